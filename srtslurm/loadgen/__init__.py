@@ -1,0 +1,1 @@
+"""The load generator: a job's `sa-bench` step, and `srtslurm bench`."""

@@ -1,0 +1,1 @@
+"""Recipe to steps. Pure: no clock, disk, network or environment."""

@@ -1,0 +1,1 @@
+"""Frozen, validated models of a recipe and of the cluster file."""

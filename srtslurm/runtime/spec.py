@@ -1,0 +1,132 @@
+"""What a job is made of: the planner builds these records, and the supervisor runs them.
+
+Any text in them may hold the tokens of `tokens.py`. Nodes are indices into the allocation.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Container:
+    image: str  # a file or folder, or a registry reference in either spelling (nvcr.io/a/b:1, nvcr.io#a/b:1)
+    mounts: tuple[str, ...] = ()  # SOURCE:TARGET[:FLAGS]
+    # Steps on one node that give the same name start from the file system that earlier tasks of that name left,
+    # as root. That is how software is installed once per node.
+    name: str = ""
+    devices: tuple[str, ...] = ()  # device files to pass in; none means NVIDIA's own hook
+
+
+@dataclass(frozen=True)
+class Call:
+    """An HTTP request: a POST of `body` as JSON, or a GET when there is none."""
+
+    url: str
+    body: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One condition for being ready.
+
+    tcp       `target` is HOST:PORT, and accepts a connection
+    http      `target` is a URL, and answers `status`
+    log       `target` is a regular expression, and the step has printed a match
+    count     `target` answers JSON whose list `items` has at least `count` entries that fit `where`
+    generate  a POST of `body` to `target` answers with at least one generated token
+    """
+
+    kind: str
+    target: str
+    status: int = 200
+    body: dict[str, Any] | None = None
+    label: str = ""  # what is awaited, for messages: "decode workers"
+    items: str = ""
+    where: dict[str, list[Any]] = field(default_factory=dict)  # field name to its accepted values
+    count: int = 0
+    members: dict[str, str] = field(default_factory=dict)  # step name to text in its entry, to name who is missing
+
+
+@dataclass(frozen=True)
+class Restart:
+    """All steps of one worker restart together."""
+
+    policy: str = "never"  # or on-failure, always
+    max_restarts: int = 3
+    backoff_s: float = 10
+    max_backoff_s: float = 300
+
+
+@dataclass(frozen=True)
+class Scrape:
+    """Prometheus figures to sample during measurements: our name for each, to a pattern for its sample lines."""
+
+    url: str
+    sums: dict[str, str] = field(default_factory=dict)
+    means: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One launch. A service is ready once its probes pass, and must then stay up; a task, once it exits with 0.
+
+    A task without `argv` launches nothing, and is ready once its probes pass.
+    """
+
+    name: str  # unique in the plan; names the log file
+    role: str  # prefill, decode, agg, frontend, proxy, service, setup, check or benchmark
+    argv: tuple[str, ...]
+    nodes: tuple[int, ...]
+    service: bool = True
+    worker: int | None = None
+    gpus: tuple[int, ...] = ()  # on each node; the plan masks them itself, in `env`
+    tasks_per_node: int = 1
+    mpi: str = ""  # srun's --mpi
+    env: dict[str, str] = field(default_factory=dict)
+    unset: tuple[str, ...] = ()  # variables to remove, the image's own included
+    files: dict[str, str] = field(default_factory=dict)  # name to text, written to tokens.FILES
+    preamble: str = ""  # shell that the user asked for, run by bash ahead of argv and in its container
+    container: Container | None = None
+    srun_options: dict[str, str] = field(default_factory=dict)  # an empty value gives a bare flag
+    ports: tuple[str, ...] = ()  # it listens on these, on each of its nodes
+    after: tuple[str, ...] = ()  # it starts when these steps are ready
+    go_after: tuple[str, ...] = ()  # it gets a line on its standard input when these are: it can prepare until then
+    probes: tuple[Probe, ...] = ()
+    timeout_s: float | None = None  # to become ready; None leaves only the job's time limit
+    critical: bool = True  # if not, the point outlives this step's failure
+    restart: Restart = Restart()
+    fatal: dict[str, str] = field(default_factory=dict)  # pattern of a log line that ends the point, to the likely fix
+    log_facts: dict[str, str] = field(default_factory=dict)  # name to a pattern whose first group is a number
+    scrape: Scrape | None = None
+    reset: tuple[Call, ...] = ()  # empties its caches, when it is kept running for the next point
+    versions: tuple[str, ...] = ()  # Python distributions whose versions to record from its container
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One point. It ends when every task has, or with `hold`, when it is cancelled."""
+
+    name: str
+    steps: tuple[Step, ...]
+    url: str  # the public endpoint
+    hold: bool = False
+    teardown: tuple[Step, ...] = ()  # tasks to run once all else has stopped, whatever happened
+    identity: dict[str, str] = field(default_factory=dict)  # distribution, or "image", to what the recipe expects
+    scrape_interval_s: float = 2
+
+
+@dataclass(frozen=True)
+class Job:
+    """One allocation. Its plans run in turn, and a service that the next plan would start unchanged keeps running."""
+
+    name: str
+    plans: tuple[Plan, ...]
+    nodes: tuple[int, ...]  # one count for each component of a heterogeneous job
+    launcher: str = "slurm"  # or local
+    container_runtime: str = "pyxis"  # or apptainer, docker, podman, none
+    container_args: tuple[str, ...] = ()  # the site's extra options for that runtime
+    interface: str = ""  # empty: the one that the node's own name or default route leads to
+    pythons: dict[str, str] = field(default_factory=dict)  # architecture (`uname -m`) to tokens.PYTHON
+    time_limit_s: int | None = None

@@ -1,0 +1,46 @@
+"""Values that are known only once a job runs. A plan names them, and the supervisor fills them in, in one pass."""
+
+from __future__ import annotations
+
+import re
+
+PATTERN = re.compile(r"<<(ip|host|nic|port|dir|job|secret|env):([\w.-]+)>>")
+
+# A step in a container sees these folders at /logs, /srtslurm/files and /srtslurm/scratch.
+LOGS = "<<dir:logs>>"  # the point's logs and results
+FILES = "<<dir:files>>"  # where the steps' generated files are written
+SCRATCH = "<<dir:scratch>>"  # on the node's own disk, private to the job, and removed at its end
+POINT = "<<dir:point>>"  # the point's folder; outside containers only
+
+JOB_ID = "<<job:id>>"
+ANY_ADDRESS = "<<job:any>>"  # 0.0.0.0 under Slurm, 127.0.0.1 under --local
+ZIPAPP = "<<job:zipapp>>"  # our own code: `PYTHON ZIPAPP loadgen ...` runs srtslurm.loadgen; mounted in containers
+PYTHON = "<<job:python>>"  # an interpreter with our dependencies, for the node's architecture; outside containers only
+
+
+def ip(node: int) -> str:
+    return f"<<ip:{node}>>"
+
+
+def host(node: int) -> str:
+    return f"<<host:{node}>>"
+
+
+def nic(node: int) -> str:
+    """The name of the interface that holds the node's address."""
+    return f"<<nic:{node}>>"
+
+
+def port(number: int) -> str:
+    """That number under Slurm. `--local` moves a job's ports to a free range, keeping neighbours together."""
+    return f"<<port:{number}>>"
+
+
+def secret(name: str) -> str:
+    """A value from the job's owner-only secrets file. Allowed in a step's environment and nowhere else."""
+    return f"<<secret:{name}>>"
+
+
+def from_environment(name: str) -> str:
+    """A secret from the environment that the job was submitted in. Allowed where `secret` is."""
+    return f"<<env:{name}>>"
