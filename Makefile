@@ -1,0 +1,72 @@
+# Each target sets up what it needs, in .venv and .tools. Only test-slurm needs root.
+PYTHON ?= python3
+BIN := .venv/bin
+UV := $(BIN)/uv
+# Wheels only: some of NVIDIA's source packages are placeholders that download from elsewhere as they build.
+INSTALL := $(UV) pip install --quiet --only-binary :all:
+DYNAMO_VERSION := 1.6.1
+TOKENIZER := HuggingFaceTB/SmolLM2-135M-Instruct
+TOKENIZER_FILES := config.json generation_config.json tokenizer.json tokenizer_config.json
+
+.PHONY: demo test test-slurm test-slow test-engines lint check bench
+
+demo: .venv/.installed
+	@run=$$($(BIN)/srtslurm submit configs/gb300-fp4-glm5-8k1k.yaml --local --simulate) && $(BIN)/srtslurm results "$$run"
+
+test: .venv/.installed-dev
+	$(BIN)/pytest $(ARGS)
+
+test-slurm: .venv/.installed-dev .tools/dynamo .tools/routers .tools/tokenizer .tools/apptainer
+	$(BIN)/pytest -m 'slurm and not engines' $(ARGS)
+
+test-slow: .venv/.installed-dev
+	$(BIN)/pytest -m 'slow and not slurm and not engines' $(ARGS)
+
+test-engines: .venv/.installed-dev .tools/dynamo .tools/routers .tools/tokenizer
+	$(BIN)/pytest -m engines $(ARGS)
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+
+check: lint test
+	$(BIN)/pytest -m slow tests/jobs/test_install.py
+
+bench: .venv/.installed-dev
+	@status=0; for script in benchmarks/bench_*.py; do echo "== $$script"; $(BIN)/python $$script || status=1; done; exit $$status
+
+$(UV):
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+
+.venv/.installed: pyproject.toml | $(UV)
+	$(UV) pip install --quiet --python .venv --editable .
+	@touch $@
+
+.venv/.installed-dev: pyproject.toml | $(UV)
+	$(UV) pip install --quiet --python .venv --editable '.[dev]'
+	@touch $@ .venv/.installed
+
+# These cannot be moved once made, so a failure removes the folder lest it count as built.
+UNDO = || { rm -rf $@; exit 1; }
+
+# The frontend and the mocker run without aisimulate, which has no wheel.
+.tools/dynamo: | $(UV)
+	$(UV) venv --quiet --python $(BIN)/python $@
+	echo 'aisimulate; sys_platform == "never"' > $@/overrides.txt
+	$(INSTALL) --python $@ --override $@/overrides.txt ai-dynamo==$(DYNAMO_VERSION) $(UNDO)
+
+.tools/routers: | $(UV)
+	$(UV) venv --quiet --python $(BIN)/python $@
+	$(INSTALL) --python $@ sglang-router==0.3.2 vllm-router==0.1.17 $(UNDO)
+
+.tools/tokenizer: | .venv/.installed
+	$(BIN)/hf download --quiet $(TOKENIZER) $(TOKENIZER_FILES) --local-dir $@ $(UNDO)
+	rm -rf $@/.cache
+
+.tools/apptainer:
+	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge apptainer $(UNDO)
+
+.tools/python3.9:
+	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge python=3.9 $(UNDO)
