@@ -1,7 +1,19 @@
 """What to measure. The planner writes a Load as JSON, and `srtslurm bench` builds one from its options."""
 
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from srtslurm.errors import UserError, did_you_mean
+
+PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99, "p99.9": 99.9}
+LATENCIES = ("ttft", "tpot", "itl", "e2el")
+SLO_METRICS = (*(f"{stat}_{name}_ms" for name in LATENCIES for stat in ("mean", *PERCENTILES)), "interactivity")
+# Gaps between chunks are not kept per request, so they have no interval.
+STEADY_METRICS = tuple(name for name in SLO_METRICS if "_itl_" not in name)
+MAX_REQUESTS = 10_000_000  # in one measurement
+MAX_TOKENS = 16_000_000  # in one prompt or answer
 
 
 @dataclass(frozen=True)
@@ -37,3 +49,64 @@ class Load:
     capacity: int | None = None  # the deployment's batch cap, where the curve is likely to bend
     steady_tolerance: float | None = None  # stop once the figures are known within this share
     steady_metrics: list[str] = field(default_factory=list)  # latencies that must be known too
+    simulated: bool = False  # the server shares the client's cores, so a slow client is recorded but fails nothing
+    stall_s: float = 120  # give up when no stream has had a token for this long; five times as long in warm-up
+    processes: int | None = None  # None sizes them to the load and the cores
+
+    @property
+    def chat(self) -> bool:
+        return self.endpoint.rstrip("/").endswith("chat/completions")
+
+    def measured_requests(self, concurrency: int) -> int:
+        return max(1, round(self.num_prompts_mult * concurrency)) if self.num_prompts is None else self.num_prompts
+
+    def warmup_requests(self, concurrency: int) -> int:
+        return round(self.num_warmup_mult * concurrency) if self.num_warmup is None else self.num_warmup
+
+
+def check_slo(limits: Mapping[str, float]) -> None:
+    """Raise UserError unless each key is a metric that can be limited and each limit is a positive number."""
+    for name, limit in limits.items():
+        if name not in SLO_METRICS:
+            raise UserError(f"unknown SLO metric {name}; {did_you_mean(name, SLO_METRICS)}")
+        if not 0 < limit < math.inf:
+            raise UserError(f"the limit on {name} must be a positive number, not {limit}")
+
+
+def check_steady(tolerance: float | None, metrics: Iterable[str]) -> None:
+    """Raise UserError unless a measurement can stop on these terms."""
+    if tolerance is not None and not 0 < tolerance < 1:
+        raise UserError(f"the steady tolerance is a share between 0 and 1, such as 0.05, not {tolerance}")
+    for name in metrics:
+        if name not in STEADY_METRICS:
+            raise UserError(f"cannot wait for {name} to be steady; {did_you_mean(name, STEADY_METRICS)}")
+        if tolerance is None:
+            raise UserError(f"waiting for {name} to be steady needs a tolerance, such as 0.05")
+
+
+def check_load(load: Load) -> None:
+    """Raise UserError for a load that cannot be measured as asked. Reads nothing but the load."""
+    check_slo(load.slo)
+    check_steady(load.steady_tolerance, load.steady_metrics)
+    if not load.concurrencies or min(load.concurrencies) < 1:
+        raise UserError("each concurrency must be 1 or more")
+    top = max(load.concurrencies)
+    rules = {
+        "an SLO search takes one concurrency, its upper bound": not load.slo or len(load.concurrencies) == 1,
+        f"isl and osl must be from 1 to {MAX_TOKENS:,}": bool(load.dataset_path)
+        or all(1 <= length <= MAX_TOKENS for length in (load.isl, load.osl)),
+        "the range ratio must be from 0 to 1": 0 <= load.range_ratio <= 1,
+        "the prefix ratio must be at least 0 and below 1": 0 <= load.prefix_ratio < 1,
+        "a shared prefix needs random prompts, not a dataset": not (load.prefix_ratio and load.dataset_path),
+        "a request rate must be above 0": all(r is None or r > 0 for r in (load.request_rate, load.warmup_rate)),
+        f"a measurement takes from 1 to {MAX_REQUESTS:,} requests": 1 <= load.measured_requests(top) <= MAX_REQUESTS,
+        f"a warm-up takes from 0 to {MAX_REQUESTS:,} requests": 0 <= load.warmup_requests(top) <= MAX_REQUESTS,
+        f"{load.num_prompts} prompts cannot fill a concurrency of {top}; send more, or lower the concurrency": (
+            not load.slo or load.measured_requests(top) >= top
+        ),
+        "the stall timeout must be above 0": load.stall_s > 0,
+        "the number of processes must be from 1 to 256": load.processes is None or 1 <= load.processes <= 256,
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise UserError(rule)

@@ -1,0 +1,52 @@
+"""A job's benchmark step: `python -m srtslurm.loadgen SPEC.json`, where the file holds a spec.Load."""
+
+import importlib
+import json
+import signal
+import sys
+from pathlib import Path
+
+from srtslurm.errors import UserError
+from srtslurm.loadgen import output, search
+from srtslurm.loadgen.metrics import Result
+from srtslurm.loadgen.session import Observer, Session
+from srtslurm.loadgen.spec import Load
+from srtslurm.runtime.layout import PHASE_MARK, read_json
+
+
+class StepLog(Observer):
+    def phase(self, name: str, concurrency: int) -> None:
+        print(PHASE_MARK + json.dumps({"phase": name, "concurrency": concurrency}), flush=True)
+
+    def result(self, result: Result) -> None:
+        print(("" if result["status"] == "ok" else "error: ") + output.describe(result), flush=True)
+
+
+def run(load: Load) -> int:
+    session = Session(load, StepLog())
+    if load.wait_for_go:
+        importlib.import_module("pyarrow.parquet")  # while the model loads, and a broken install shows at once
+        if not sys.stdin.readline():
+            return 0
+    results = session.run()
+    if load.slo:
+        print(search.conclusion(results, load.slo), flush=True)
+    return int(any(result["status"] != "ok" for result in results.values()))
+
+
+def main() -> int:
+    if len(sys.argv) != 2:
+        print("usage: python -m srtslurm.loadgen SPEC.json", file=sys.stderr)
+        return 2
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding ends the children
+    try:
+        return run(Load(**read_json(Path(sys.argv[1]))))
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

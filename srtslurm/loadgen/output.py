@@ -1,0 +1,62 @@
+"""A measurement's files, and the lines that tell people about it."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from srtslurm.loadgen.metrics import Floats, Result, input_tokens, latencies_ms
+from srtslurm.loadgen.pool import Outcome
+from srtslurm.loadgen.spec import Load
+from srtslurm.runtime.layout import publish, write_json
+
+
+def result_path(load: Load, concurrency: int) -> Path:
+    return Path(load.output) / f"results_concurrency_{concurrency}{load.file_suffix}.json"
+
+
+def save(load: Load, result: Result, outcome: Outcome, weights: Floats | None) -> None:
+    """The result goes last, so that where it exists its records do too."""
+    name = f"requests_concurrency_{result['max_concurrency']}{load.file_suffix}.parquet"
+    publish(Path(load.output) / name, _parquet(outcome, weights))
+    write_json(result_path(load, result["max_concurrency"]), result)
+
+
+def _parquet(outcome: Outcome, weights: Floats | None) -> bytes:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    # Built from buffers, because pyarrow.array imports pandas, which takes longer than all the rest.
+    def column(kind: Any, valid: NDArray[np.bool_], *data: NDArray[Any]) -> Any:
+        buffers = [np.packbits(valid, bitorder="little"), *data]
+        return pa.Array.from_buffers(kind, len(valid), [pa.py_buffer(part.tobytes()) for part in buffers])
+
+    records = outcome.records
+    numbers = {
+        "start_s": records["start"] - records["start"].min(),
+        **{f"{name}_ms": values for name, values in latencies_ms(records).items()},
+        "input_tokens": input_tokens(outcome),
+        "output_tokens": records["output_tokens"],
+        **({} if weights is None else {"weight": weights}),
+    }
+    columns = {name: column(pa.from_numpy_dtype(v.dtype), ~np.isnan(v), v) for name, v in numbers.items()}
+    sizes = np.char.str_len(records["error"])
+    letters = np.frombuffer(b"".join(records["error"][sizes > 0]), np.uint8)
+    columns["error"] = column(pa.string(), sizes > 0, np.r_[0, np.cumsum(sizes)].astype(np.int32), letters)
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.Table.from_arrays(list(columns.values()), names=list(columns)), sink)
+    return bytes(sink.getvalue())
+
+
+def describe(result: Result) -> str:
+    """One line."""
+    line = f"concurrency {result['max_concurrency']}{' (simulated)' if result['simulated'] else ''}: "
+    if result["status"] != "ok":
+        return line + f"{result['status']}: {result['reason']}"
+    line += f"{result['output_throughput']:,.1f} output tokens/s"
+    for key, label in (("median_ttft_ms", "TTFT"), ("p99_ttft_ms", "p99 TTFT"), ("median_tpot_ms", "TPOT")):
+        line += f", {label} {result[key]:,.2f} ms" if result[key] is not None else ""
+    line += f", {result['completed']} completed, {result['failed']} failed"
+    line += f", steady within {result['steady_interval']:.1%}" if result.get("steady") else ""
+    return line + {True: ", meets the SLO", False: ", misses the SLO", None: ""}[result.get("slo_met")]

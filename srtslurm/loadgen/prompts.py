@@ -1,0 +1,199 @@
+"""Prompts, as the text of a JSON string. Each is put together as it is sent, so none is held in memory.
+
+sa-bench's prompts are runs of consecutive token ids, so all of them are slices of one cycle through the vocabulary.
+That cycle is decoded, counted and escaped once. Each prompt opens with a tag of a few words that no other has.
+"""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from srtslurm.errors import UserError
+from srtslurm.loadgen.spec import MAX_TOKENS, Load
+from srtslurm.loadgen.tokenizer import Vocabulary, load_vocabulary, plain_words
+
+TAG_WORDS = 4
+
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The requests of one phase."""
+
+    input_lens: Ints  # 0 where only the server can tell
+    output_lens: Ints
+    text: Callable[[int], bytes]
+
+    def __len__(self) -> int:
+        return len(self.output_lens)
+
+
+def generator(*key: object) -> np.random.Generator:
+    """Random numbers that depend on the key alone, so a resumed job sends what the first would have."""
+    return np.random.default_rng(int.from_bytes(hashlib.sha256(repr(key).encode()).digest(), "big"))
+
+
+def escape(text: str) -> bytes:
+    return msgspec.json.encode(text)[1:-1]
+
+
+class Tags:
+    """Numbers spelt in one-token words, fastest-changing digit first, so that prompts part at their first token."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        pairs = zip(vocabulary.words, vocabulary.counts, strict=True)
+        single = dict.fromkeys(word for word, count in pairs if count == 1 and word[1:].isalpha())
+        self._digits = [word.encode() for word in single][: 2**15]
+        if len(self._digits) < 16:
+            raise UserError("the tokenizer has too few whole words to tell prompts apart with; use a dataset")
+
+    def draw(self, rng: np.random.Generator) -> int:
+        """Where a batch starts counting."""
+        return int(rng.integers(len(self._digits) ** TAG_WORDS))
+
+    def spell(self, number: int, words: int = TAG_WORDS) -> bytes:
+        base = len(self._digits)
+        return b"".join([self._digits[number // base**place % base] for place in range(words)])
+
+
+class RandomPrompts:
+    def __init__(self, load: Load, vocabulary: Vocabulary, rng: np.random.Generator) -> None:
+        self._load = load
+        self._tags = Tags(vocabulary)
+        self._template_tokens = vocabulary.template_tokens
+        self._longest = load.isl - vocabulary.template_tokens
+        if self._longest < 1:
+            raise UserError(
+                f"isl is {load.isl}, but the chat template alone takes {vocabulary.template_tokens} tokens; "
+                "raise isl or turn the template off"
+            )
+        # On the chat endpoint it is the server that applies the template.
+        self._before, self._after = map(
+            escape, vocabulary.template if vocabulary.template and not load.chat else ("", "")
+        )
+        words = [escape(word) for word in vocabulary.words]
+        laps = 2 + load.isl // sum(vocabulary.counts)
+        self._words = len(words)
+        self._text = memoryview(b"".join(words) * laps)
+        self._byte_at = np.cumsum([0, *[len(word) for word in words] * laps])
+        self._token_at = np.cumsum([0, *vocabulary.counts * laps])
+        self._shared_tag = self._tags.draw(rng)
+        self._shared_word = int(rng.integers(self._words))
+
+    def batch(self, count: int, rng: np.random.Generator) -> Batch:
+        lengths, output_lens = self._lengths(self._longest, count, rng), self._lengths(self._load.osl, count, rng)
+        tag_words = np.minimum(lengths, TAG_WORDS)
+        shared_end, shared = self._shared(np.minimum(lengths * self._load.prefix_ratio, lengths - tag_words))
+        first, last = self._slices(lengths - tag_words - shared, rng)
+        lengths = shared + tag_words + self._token_at[last] - self._token_at[first]
+        starts, ends, tag = self._byte_at[first], self._byte_at[last], self._tags.draw(rng)
+        shared_tag, shared_start = self._tags.spell(self._shared_tag), self._byte_at[self._shared_word]
+
+        def text(i: int) -> bytes:
+            prefix = shared_tag + self._text[shared_start : shared_end[i]] if shared[i] else b""
+            own = self._tags.spell(tag + i, tag_words[i])
+            return b"".join((self._before, prefix, own, self._text[starts[i] : ends[i]], self._after))
+
+        return Batch(lengths + self._template_tokens, output_lens, text)
+
+    def _lengths(self, longest: int, count: int, rng: np.random.Generator) -> Ints:
+        return rng.integers(max(1, int(longest * self._load.range_ratio)), longest + 1, count)
+
+    def _shared(self, wanted: NDArray[Any]) -> tuple[Ints, Ints]:
+        """Where each prompt's part of the common prefix ends, and its tokens. The prefix has a tag of its own."""
+        start = self._token_at[self._shared_word]
+        last = self._word_at(start + np.maximum(wanted - TAG_WORDS, 0))
+        return self._byte_at[last], np.where(wanted >= TAG_WORDS, self._token_at[last] - start + TAG_WORDS, 0)
+
+    def _slices(self, lengths: Ints, rng: np.random.Generator) -> tuple[Ints, Ints]:
+        """Runs of whole words with these numbers of tokens. A run that would end inside a word is drawn again."""
+        first, last = np.zeros_like(lengths), np.zeros_like(lengths)
+        todo = np.arange(len(lengths))
+        for _ in range(200):
+            first[todo] = self._word_at(rng.integers(self._token_at[self._words], size=len(todo)))
+            goal = self._token_at[first[todo]] + lengths[todo]
+            last[todo] = self._word_at(goal)
+            todo = todo[self._token_at[last[todo]] != goal]
+            if not len(todo):
+                break
+        return first, last
+
+    def _word_at(self, tokens: NDArray[Any]) -> Ints:
+        return np.searchsorted(self._token_at, tokens, side="right") - 1
+
+
+class _Message(msgspec.Struct):
+    role: str = "user"
+    content: str | None = None
+
+
+class _Input(msgspec.Struct):
+    messages: list[_Message]
+    max_tokens: int | None = None
+
+
+class _Line(msgspec.Struct):
+    prompt: str = ""
+    expected_output_len: int | None = None
+    max_tokens: int | None = None
+    input: _Input | None = None
+
+
+class FilePrompts:
+    """A JSON Lines file in either of sa-bench's two forms, shuffled, and gone through again if it is too short."""
+
+    def __init__(self, path: Path, default_osl: int) -> None:
+        self._tags = Tags(plain_words())
+        self._texts: list[bytes] = []
+        self._output_lens: list[int] = []
+        try:
+            with path.open(encoding="utf-8-sig") as lines:
+                for number, line in enumerate(lines, 1):
+                    if line.strip():
+                        self._add(line, default_osl, f"{path}:{number}")
+        except (OSError, UnicodeError) as error:
+            raise UserError(f"cannot read the dataset {path}: {error}") from None
+        if not self._texts:
+            raise UserError(f"the dataset {path} holds no prompts")
+
+    def _add(self, line: str, default_osl: int, where: str) -> None:
+        try:
+            entry = msgspec.json.decode(line, type=_Line, strict=False)
+        except msgspec.DecodeError as error:
+            raise UserError(f'{where}: {error}; each line is like {{"prompt": "...", "max_tokens": 128}}') from None
+        prompt, osl = entry.prompt, entry.expected_output_len or entry.max_tokens or default_osl
+        if entry.input:
+            said = [message.content for message in entry.input.messages if message.role == "user" and message.content]
+            prompt, osl = said[-1] if said else "", entry.input.max_tokens or default_osl
+        if not prompt:
+            raise UserError(f'{where}: no prompt; give "prompt", or "input" with a user\'s message in "messages"')
+        if not 1 <= osl <= MAX_TOKENS:
+            raise UserError(f"{where}: the output length must be from 1 to {MAX_TOKENS:,}, not {osl}")
+        self._texts.append(escape("\n" + prompt))
+        self._output_lens.append(osl)
+
+    def batch(self, count: int, rng: np.random.Generator) -> Batch:
+        order, tag = np.resize(rng.permutation(len(self._texts)), count), self._tags.draw(rng)
+        output_lens = np.array(self._output_lens)[order]
+        return Batch(np.zeros_like(order), output_lens, lambda i: self._tags.spell(tag + i) + self._texts[order[i]])
+
+
+def prepare(load: Load, rng: np.random.Generator) -> RandomPrompts | FilePrompts:
+    if load.dataset_path:
+        return FilePrompts(Path(load.dataset_path), load.osl or 128)
+    if load.tokenizer is None:
+        return RandomPrompts(load, plain_words(), rng)
+    vocabulary = load_vocabulary(load.tokenizer, with_template=load.chat_template or load.chat)
+    if load.chat_template and vocabulary.template is None:
+        raise UserError(
+            f"the tokenizer in {load.tokenizer} has no chat template; send plain prompts (--no-chat-template, or "
+            "benchmark.use_chat_template: false), or name the model's benchmark.custom_tokenizer"
+        )
+    return RandomPrompts(load, vocabulary, rng)

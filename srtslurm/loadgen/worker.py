@@ -1,0 +1,188 @@
+"""One process's share of a phase: a fixed number of slots, each taking the next request as it comes free."""
+
+import asyncio
+import gc
+import heapq
+import os
+import socket
+import struct
+from dataclasses import dataclass
+from time import monotonic, process_time
+
+import numpy as np
+import uvloop
+from numpy.typing import NDArray
+
+from srtslurm.loadgen.prompts import Batch
+from srtslurm.loadgen.stream import DETAIL_BYTES, Stream
+from srtslurm.loadgen.tally import Board, Tally
+from srtslurm.loadgen.target import Target, api_key
+
+TICK_S = 0.02
+# Opening thousands of connections in one turn of the loop would start their clocks long before they can be served.
+LAUNCHES_PER_TURN = 16
+# Closing with a reset leaves no TIME_WAIT, which would use up the ports at about 470 requests a second.
+_NO_LINGER = struct.pack("ii", 1, 0)
+
+
+@dataclass(frozen=True)
+class Phase:
+    target: Target
+    batch: Batch
+    concurrency: int
+    arrivals: NDArray[np.float64]  # the earliest start of each request, from the start of the phase
+    reuse_connections: bool
+    stall_s: float
+
+
+class Worker:
+    def __init__(self, phase: Phase, board: Board, origin: float, parent: int) -> None:
+        self._phase, self._board, self._origin, self._parent = phase, board, origin, parent
+        self._loop = uvloop.new_event_loop()
+        self._tally = Tally()
+        self._gaps: list[float] = []
+        self._gaps_seen = 0
+        self._lags: list[float] = []
+        self._waiting: list[int] = []  # a heap of claimed requests that have not started
+        self._active: set[Stream] = set()
+        self._idle: list[Stream] = []
+        self._reused: set[Stream] = set()
+        self._connecting: dict[Stream, asyncio.Task[None]] = {}
+        self._launcher: asyncio.Handle | None = None
+        self._crash: BaseException | None = None
+
+    def run(self, first_requests: range) -> Tally:
+        gc.freeze()
+        gc.set_threshold(200_000)  # a collection pauses every stream, and little here makes cycles
+        cpu = process_time()
+        self._waiting = list(first_requests)
+        self._loop.set_exception_handler(self._on_crash)
+        self._loop.call_soon(self._launch)
+        self._loop.call_soon(self._tick, monotonic())
+        self._loop.run_forever()
+        if self._crash:
+            raise self._crash
+        self._fold()
+        self._tally.cpu_s = self._tally.busiest_cpu_s = process_time() - cpu
+        return self._tally
+
+    def _on_crash(self, _: object, context: dict[str, BaseException]) -> None:
+        """The loop would log a bug and carry on, a request short."""
+        error = context.get("exception")
+        if error and not isinstance(error, OSError):
+            self._crash = error
+            self._loop.stop()
+
+    def _launch(self) -> None:
+        self._launcher = None
+        for _ in range(LAUNCHES_PER_TURN):
+            if not self._waiting:
+                return
+            early = self._origin + self._phase.arrivals[self._waiting[0]] - monotonic()
+            if early > 0.0005:  # the loop's timers count in milliseconds
+                self._launcher = self._loop.call_later(max(early, 0.001), self._launch)
+                return
+            self._send(heapq.heappop(self._waiting))
+        self._launcher = self._loop.call_soon(self._launch)
+
+    def _send(self, index: int, fresh: bool = False) -> None:
+        while self._idle and not self._idle[-1].transport:
+            self._idle.pop()
+        stream = self._idle.pop() if self._idle and not fresh else Stream(self._gaps.append, self._on_end)
+        if stream.transport:
+            self._reused.add(stream)
+        else:
+            self._connecting[stream] = self._loop.create_task(self._connect(stream))
+        batch = self._phase.batch
+        wanted = int(batch.output_lens[index])
+        if not self._active:
+            self._board.last_token[0] = monotonic()  # a pause between arrivals is no stall
+        self._active.add(stream)
+        stream.begin(index, self._phase.target.request(batch.text(index), wanted), wanted)
+
+    async def _connect(self, stream: Stream) -> None:
+        target = self._phase.target
+        name = target.host if target.tls else None
+        try:
+            await self._loop.create_connection(
+                lambda: stream, target.address, target.port, ssl=target.tls, server_hostname=name
+            )
+        except (OSError, UnicodeError) as error:
+            stream.fail("no_connection", str(error) or type(error).__name__)
+        finally:
+            del self._connecting[stream]
+
+    def _on_end(self, stream: Stream) -> None:
+        self._active.remove(stream)
+        was_reused = stream in self._reused
+        self._reused.discard(stream)
+        if stream.transport and stream.reusable and self._phase.reuse_connections and not stream.error:
+            self._idle.append(stream)
+        else:
+            self._hang_up(stream)
+        if was_reused and stream.error == "cut_stream" and not stream.answered:
+            self._send(stream.index, fresh=True)  # the server closed an idle connection just as it was taken
+            return
+        self._record(stream)
+        index = self._board.claim(after_failure=bool(stream.error))
+        if index is not None:
+            heapq.heappush(self._waiting, index)
+            self._launcher = self._launcher or self._loop.call_soon(self._launch)
+        elif not self._active and not self._waiting:
+            self._loop.stop()
+
+    def _hang_up(self, stream: Stream) -> None:
+        if stream.transport and not stream.transport.is_closing():
+            if connection := stream.transport.get_extra_info("socket"):
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
+            stream.transport.abort()
+        elif stream.error == "stalled" and stream in self._connecting:
+            self._connecting[stream].cancel()
+
+    def _record(self, stream: Stream) -> None:
+        now, records = monotonic(), self._board.records
+        tokens = (0, 0) if stream.error else (stream.prompt_tokens, stream.output_tokens)
+        records[stream.index] = (stream.start, stream.first, stream.last, 0, *tokens, stream.error)
+        records["end"][stream.index] = now
+        if not stream.error:
+            self._board.last_token[0] = now
+        elif stream.error not in self._tally.examples:
+            detail = stream.detail.replace(key, "***") if (key := api_key()) else stream.detail  # servers echo it
+            printable = "".join(c if c.isprintable() else " " for c in detail[:DETAIL_BYTES])
+            self._tally.examples[stream.error] = " ".join(printable.split())
+
+    def _tick(self, due: float) -> None:
+        now = monotonic()
+        lag = max(now - due, 0)
+        # A long pause stands for all the ticks that it swallowed.
+        self._lags += [lag - missed * TICK_S for missed in range(int(lag / TICK_S) + 1)]
+        if os.getppid() != self._parent:
+            os._exit(1)
+        if len(self._gaps) > self._gaps_seen or lag > 1:  # after a pause of our own, tokens may be waiting unread
+            self._board.last_token[0] = now
+        if len(self._gaps) > 4096 or len(self._lags) > 4096:
+            self._fold()
+        self._gaps_seen = len(self._gaps)
+        if self._active and now - self._board.last_token[0] > self._phase.stall_s:
+            self._check_stall(now)
+        if self._board.closed:
+            self._waiting.clear()
+        if self._active or self._waiting:
+            self._loop.call_later(TICK_S, self._tick, monotonic() + TICK_S)
+        else:
+            self._loop.stop()
+
+    def _check_stall(self, now: float) -> None:
+        """One stream may rightly wait for minutes in the server's queue, so only silence on all of them counts."""
+        latest = max(stream.last for stream in self._active)  # first tokens leave no gap
+        if now - latest < self._phase.stall_s:
+            self._board.last_token[0] = latest
+            return
+        self._board.close()
+        for stream in list(self._active):
+            stream.fail("stalled", f"no token on any stream for {self._phase.stall_s:g} s")
+
+    def _fold(self) -> None:
+        for values, histogram in ((self._gaps, self._tally.gaps), (self._lags, self._tally.lag)):
+            histogram.add(np.fromiter(values, float, len(values)))
+            values.clear()
