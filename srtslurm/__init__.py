@@ -7,7 +7,18 @@ import importlib
 from typing import Any
 
 __version__ = "0.1.0"
-__all__ = ["load_results"]
+__all__ = [
+    "ResultsWarning",
+    "best_under_slo",
+    "compare",
+    "inferencex_records",
+    "load_costs",
+    "load_metrics",
+    "load_requests",
+    "load_results",
+    "pareto",
+    "read_engine_log",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,93 @@
+"""The wording and number formats that the terminal and the page share."""
+
+import math
+from collections import defaultdict
+
+import pandas as pd
+
+from srtslurm.results.files import Record
+from srtslurm.results.runs import UNFINISHED
+
+SIMULATED = "These figures come from the simulator, and say nothing about real GPUs."
+
+
+def figure(value: float | None) -> str:
+    """Three significant digits, and every digit before the point."""
+    if value is None or pd.isna(value) or not math.isfinite(value):
+        return "-"
+    decimals = 0 if value == 0 else max(0, 2 - math.floor(math.log10(abs(value))))
+    return f"{value:,.{min(decimals, 6)}f}"
+
+
+def count(value: int | None) -> str:
+    return "-" if value is None or pd.isna(value) else f"{int(value):,}"
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def point_title(row: Record) -> str:
+    """A point of a sweep goes by its selector, such as 8k1k_lowlat[2]. Any other goes by its name."""
+    return f"{row['group']}[{row['zip_index']}]" if row.get("point_status") else str(row["name"])
+
+
+def workload_title(row: Record) -> str:
+    lengths = f"{row['isl']:,} in / {row['osl']:,} out" if row["isl"] and row["osl"] else row["benchmark"]
+    return " · ".join(filter(None, (model_title(row["model"]), lengths))) or "Results"
+
+
+def model_title(model: str | None) -> str:
+    """A client records the folder that it was given, where the hub's name would say the same in far less."""
+    parts = [part for part in (model or "").split("/") if part]
+    if cached := next((part for part in parts if part.startswith("models--")), None):
+        return cached.removeprefix("models--").replace("--", "/")
+    return parts[-1] if parts and str(model).startswith("/") else model or ""
+
+
+def shortened(rows: list[Record]) -> list[str]:
+    """The lengths that --simulate sent in place of the recipe's."""
+    sent = {
+        f"{row['sent_isl']:,}/{row['sent_osl']:,} for {row['isl']:,}/{row['osl']:,}": None
+        for row in rows
+        if all(row[key] for key in ("isl", "osl", "sent_isl", "sent_osl"))
+        and (row["isl"], row["osl"]) != (row["sent_isl"], row["sent_osl"])
+    }
+    return [f"Input/output lengths were shortened to {', '.join(sent)}."] if sent else []
+
+
+def failures(rows: list[Record]) -> list[Record]:
+    """One entry for each cause on each point, with the concurrencies that it cost."""
+    causes: defaultdict[tuple[str, ...], list[Record]] = defaultdict(list)
+    for row in rows:
+        if row["status"] not in ("ok", *UNFINISHED):
+            causes[row["path"], row["name"], row["status"], row["error"]].append(row)
+    told = {(path, error) for path, _, _, error in causes}
+    for row in rows:  # a point can also fail after its last measurement
+        error = row["point_error"] or row.get("accuracy_error")
+        bad = row["point_status"] not in (None, "ok", *UNFINISHED)
+        if (bad or row.get("accuracy_error")) and (row["path"], error) not in told:
+            status = row["point_status"] if bad else "failed"
+            causes[row["path"], row["name"], status, error] = [row | {"concurrency": None}]
+    return [
+        lost[0]
+        | {"title": point_title(lost[0]), "status": status, "error": error or "no cause was recorded"}
+        | {"fix": lost[0]["fix"] if error == lost[0]["point_error"] else None}
+        | {"lost": ", ".join(str(row["concurrency"]) for row in lost if row["concurrency"])}
+        for (_, _, status, error), lost in causes.items()
+    ]
+
+
+def advised(rows: list[Record]) -> list[Record]:
+    """Each point's advice at its highest throughput, which is where the balance matters."""
+    ranked = sorted((row for row in rows if row["advice"]), key=lambda row: row["output_throughput"])
+    best = {row["path"]: row for row in ranked}
+    return [row for row in rows if best.get(row["path"]) is row]
+
+
+def marks(row: Record) -> list[str]:
+    """What to print beside a row, apart from its being simulated."""
+    words = [word for word in (row["caveat"] or "").split(", ") if word not in ("", "simulated")]
+    if row["search"] and row["status"] == "ok":
+        words.append("answer" if row["answer"] else "within limits" if row.get("slo_met") else "over limits")
+    return words + (["stopped when steady"] if row.get("steady") else [])

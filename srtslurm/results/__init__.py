@@ -1,0 +1,22 @@
+"""Run directories and other tools' results, as pandas frames."""
+
+from srtslurm.results.comparison import Comparison, compare
+from srtslurm.results.cost import load_costs
+from srtslurm.results.export import inferencex_records
+from srtslurm.results.load import ResultsWarning, load_metrics, load_requests, load_results
+from srtslurm.results.samples import read_engine_log
+from srtslurm.results.select import best_under_slo, pareto
+
+__all__ = [
+    "Comparison",
+    "ResultsWarning",
+    "best_under_slo",
+    "compare",
+    "inferencex_records",
+    "load_costs",
+    "load_metrics",
+    "load_requests",
+    "load_results",
+    "pareto",
+    "read_engine_log",
+]

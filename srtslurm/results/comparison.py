@@ -1,0 +1,228 @@
+"""Two runs, measurement by measurement: what changed, by how much, and whether that is a regression."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+import pandas as pd
+
+from srtslurm.errors import UserError
+from srtslurm.results.details import provenance_of, settings_of, varying
+from srtslurm.results.files import Problems, Record
+from srtslurm.results.load import Source, as_frame, records, requests_file, warn
+from srtslurm.results.select import check_metric, lower_is_better
+
+THRESHOLD = 0.05
+METRICS = ("tput_per_gpu", "median_tpot_ms", "median_ttft_ms", "accuracy_score")
+BLOCKS = 10
+# Two rows are the same measurement if they agree on all of these that both know.
+_SHAPE = ("topology", "total_gpus", "decode_gpus", "benchmark", "isl", "osl", "request_rate")
+_KEYS = ["group", "zip_index", "concurrency", "name", "topology", "caveat"]
+_CHANGE = ["metric", "baseline", "candidate", "change", "low", "high", "verdict"]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    changes: pd.DataFrame  # a row for each metric of each matched measurement
+    differences: pd.DataFrame  # setting, baseline, candidate, and the points that it applies to
+    missing: pd.DataFrame  # valid in the baseline, and absent or not valid in the candidate
+    unmatched: pd.DataFrame  # the candidate's, with no valid baseline
+    simulated: bool
+
+    @property
+    def regressions(self) -> pd.DataFrame:
+        return self.changes[self.changes["verdict"] == "regression"]
+
+    @property
+    def passed(self) -> bool:
+        return self.regressions.empty and self.missing.empty
+
+
+def compare(
+    baseline: Source, candidate: Source, threshold: float = THRESHOLD, metrics: Mapping[str, float] | None = None
+) -> Comparison:
+    """Judge a candidate against a baseline. `metrics` maps the metrics to judge to their own thresholds, as shares."""
+    frames = as_frame(baseline), as_frame(candidate)
+    for metric in metrics or ():
+        check_metric(frames[0], metric)
+    old, new = (_comparable(frame) for frame in frames)
+    if len({row["simulated"] for row in old + new}) > 1:
+        raise UserError("some of these results are simulated and some are real; compare like with like")
+    if not (old := [row for row in old if row["status"] == "ok"]):
+        raise UserError("the baseline has no valid measurement to compare with; `srtslurm results` shows why")
+    settings = {key: settings_of(row) for key, row in {_point(row): row for row in old + new}.items()}
+    partner = _match(old, new, settings)
+    pairs = [(old[ours], new[theirs]) for ours, theirs in sorted(partner.items()) if new[theirs]["status"] == "ok"]
+    missing = [row | _absence(new[partner[index]] if index in partner else None) for index, row in enumerate(old)]
+    taken = set(partner.values())
+    return Comparison(
+        changes=_changes(pairs, dict(metrics or dict.fromkeys(METRICS, threshold)), chosen=bool(metrics)),
+        differences=_differences(pairs, settings),
+        missing=_listed(row for row in missing if row["status"] != "ok"),
+        unmatched=_listed(row for index, row in enumerate(new) if index not in taken),
+        simulated=bool(old[0]["simulated"]),
+    )
+
+
+def _comparable(frame: pd.DataFrame) -> list[Record]:
+    """Two searches probe different concurrencies, so each is stood for by its answer, or by its lack of one."""
+    rows = [row | {"status": "profiled"} if row["profiled"] else row for row in records(frame)]
+    answered = {_point(row) for row in rows if row["answer"]}
+    failed = {"status": "no answer", "error": "no concurrency met the limits"}
+    searches = {_point(row): row | failed for row in rows if row["search"] and _point(row) not in answered}
+    return [row for row in rows if row["answer"] or not row["search"]] + list(searches.values())
+
+
+def _absence(partner: Record | None) -> Record:
+    if partner is None:
+        return {"status": "absent", "error": "the candidate has no such deployment and load"}
+    return {"status": partner["status"], "error": partner["error"]}
+
+
+def _listed(rows: Iterable[Record]) -> pd.DataFrame:
+    return pd.DataFrame(list(rows), columns=[*_KEYS, "status", "error"]).convert_dtypes()
+
+
+def _point(row: Record) -> tuple[str, str]:
+    return row["path"], row["name"]
+
+
+def _match(old: list[Record], new: list[Record], settings: dict[tuple[str, str], dict[str, str]]) -> dict[int, int]:
+    """Pair rows of one shape and concurrency. Where several share those, the fewest differing settings decide."""
+    shape = [key for key in _SHAPE if all(row[key] is not None for row in old + new)]
+    swept = varying([settings[point] for point in {_point(row) for row in old}])
+    items = {point: set(each.items()) for point, each in settings.items()}
+    partner: dict[int, int] = {}
+    taken: set[int] = set()
+
+    def bucket(row: Record, keys: list[str]) -> tuple[object, ...]:
+        concurrency = None if row["search"] else row["concurrency"]
+        return concurrency, *(row[key] for key in shape), *(settings[_point(row)].get(key) for key in keys)
+
+    def distance(ours: Record, theirs: Record) -> tuple[int, bool, bool]:
+        return (
+            len(items[_point(ours)] ^ items[_point(theirs)]),
+            ours["name"] != theirs["name"],
+            theirs["status"] != "ok",
+        )
+
+    for keys in (swept, []):  # the first pass pairs most rows, without holding each against every other
+        free = defaultdict(list)
+        for index, row in enumerate(new):
+            if index not in taken:
+                free[bucket(row, keys)].append(index)
+        options = [
+            (distance(row, new[theirs]), ours, theirs)
+            for ours, row in enumerate(old)
+            if ours not in partner
+            for theirs in free[bucket(row, keys)]
+            if all(None in (row[key], new[theirs][key]) or row[key] == new[theirs][key] for key in _SHAPE)
+        ]
+        for _, ours, theirs in sorted(options):
+            if ours not in partner and theirs not in taken:
+                partner[ours] = theirs
+                taken.add(theirs)
+    return partner
+
+
+def _differences(pairs: list[tuple[Record, Record]], settings: dict[tuple[str, str], dict[str, str]]) -> pd.DataFrame:
+    points = defaultdict(list)
+    for ours, theirs in {(_point(ours), _point(theirs)): (ours, theirs) for ours, theirs in pairs}.values():
+        before, after = (settings[_point(row)] | provenance_of(row) for row in (ours, theirs))
+        complete = ours["point_status"] and theirs["point_status"]  # otherwise, absent means only unknown
+        for key in varying([before, after]):
+            if complete or (key in before and key in after):
+                points[key, before.get(key), after.get(key)].append(theirs["name"])
+    lines = [(*difference, names) for difference, names in points.items()]
+    return pd.DataFrame(lines, columns=["setting", "baseline", "candidate", "points"])
+
+
+def _changes(pairs: list[tuple[Record, Record]], thresholds: dict[str, float], chosen: bool) -> pd.DataFrame:
+    problems, lines = Problems(), []
+    for ours, theirs in pairs:
+        requests = [_requests(row, problems) for row in (ours, theirs)]
+        found = []
+        for wanted, threshold in thresholds.items():
+            metric = wanted if chosen else _stand_in(wanted, ours, theirs)
+            if metric and ours.get(metric) and theirs.get(metric) is not None:
+                errors = [_relative_error(table, metric) for table in requests]
+                line = {"metric": metric, "baseline": ours[metric], "candidate": theirs[metric], "threshold": threshold}
+                found.append(line | {"error": math.hypot(*errors), "change": theirs[metric] / ours[metric] - 1})
+        if not found and (ours["result_file"] or chosen):
+            raise UserError(f"{ours['name']}: the two runs have none of {', '.join(thresholds)} in common")
+        # In a closed loop, a faster decode sends users back to prefill sooner: longer TTFT is the price of a gain.
+        gained = not chosen and any(
+            "_ms" not in line["metric"] and line["change"] > line["threshold"] for line in found
+        )
+        caveat = theirs["caveat"] or ours["caveat"]
+        lines += [{key: theirs[key] for key in _KEYS} | {"caveat": caveat, "traded": gained} | line for line in found]
+    warn(problems)
+    # The more figures are judged, the wider each interval, so that the whole comparison is right 95 times in 100.
+    width = _student(1 - 0.025 / max(1, len(lines)), BLOCKS - 1)
+    for line in lines:
+        spread = math.exp(min(width * line["error"], 50)) if math.isfinite(line["error"]) else math.nan
+        line |= {"low": (1 + line["change"]) / spread - 1, "high": (1 + line["change"]) * spread - 1}
+        line["verdict"] = _verdict(line)
+    return pd.DataFrame(lines, columns=[*_KEYS, *_CHANGE]).astype({"zip_index": "Int64", "concurrency": "Int64"})
+
+
+def _stand_in(metric: str, ours: Record, theirs: Record) -> str | None:
+    """The nearest metric that both rows have, since other tools leave out GPU counts or medians."""
+    if ours["search"] and metric.endswith("_ms"):  # the answers' concurrencies differ, and the limits held for both
+        return None
+    nearest = (metric, metric.replace("median", "mean"), metric.replace("tput_per_gpu", "output_throughput"))
+    return next((name for name in nearest if None not in (ours.get(name), theirs.get(name))), None)
+
+
+def _verdict(line: Record) -> str:
+    if abs(line["change"]) <= line["threshold"]:
+        return "same"
+    if line["low"] <= 0 <= line["high"]:
+        return "noise"
+    if (line["change"] < 0) == lower_is_better(line["metric"]):
+        return "better"
+    return "traded" if line["traded"] and "ttft" in line["metric"] else "regression"
+
+
+def _requests(row: Record, problems: Problems) -> pd.DataFrame | None:
+    if path := requests_file(row["result_file"]):
+        with problems.reading(path):
+            return pd.read_parquet(path).sort_values("start_s")
+    return None
+
+
+def _relative_error(requests: pd.DataFrame | None, metric: str) -> float:
+    """The standard error as a share of the figure, or NaN where it cannot be told.
+
+    Requests that run together are alike, so this leaves out one block of neighbours at a time (a jackknife).
+    """
+    if requests is None or len(requests) < 4:
+        return math.nan
+    blocks = min(BLOCKS, len(requests))
+    block = np.arange(len(requests)) * blocks // len(requests)
+    latency = re.fullmatch(
+        r"(mean|median|p[\d.]+)_(ttft|tpot|e2el)_ms", metric.replace("interactivity", "median_tpot_ms")
+    )
+    if latency:
+        values, stat = requests[f"{latency[2]}_ms"].to_numpy(dtype=float), latency[1].replace("median", "p50")
+        parts = [values[(block != out) & ~np.isnan(values)] for out in range(blocks)]
+        if not all(map(len, parts)):
+            return math.nan
+        figures = np.array([part.mean() if stat == "mean" else np.percentile(part, float(stat[1:])) for part in parts])
+    elif "tput" in metric or "throughput" in metric:  # at a fixed concurrency, it goes with tokens per second waited
+        tokens, waited = (np.bincount(block, requests[name].fillna(0)) for name in ("output_tokens", "e2el_ms"))
+        figures = (tokens.sum() - tokens) / (waited.sum() - waited)
+    else:
+        return math.nan
+    return float(math.sqrt(blocks - 1) * figures.std() / figures.mean()) if figures.mean() else math.nan
+
+
+def _student(level: float, freedom: int) -> float:
+    """A quantile of Student's t, by the Cornish-Fisher expansion around the normal's."""
+    z = NormalDist().inv_cdf(level)
+    terms = (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384
+    return z + sum(term / freedom**power for power, term in enumerate(terms, 1))

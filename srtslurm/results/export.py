@@ -1,0 +1,79 @@
+"""Frames as files for other programs."""
+
+import re
+
+import msgspec
+import pandas as pd
+
+from srtslurm.results.files import Record
+from srtslurm.results.load import Source, as_frame, flat, records
+from srtslurm.results.select import valid
+
+_FORMULA = r"^(?=\s*[=+\-@]|[\t\r])"
+
+
+def to_csv(frame: pd.DataFrame) -> bytes:
+    """A spreadsheet would run text that starts like a formula, so such text gets a leading apostrophe."""
+    table = flat(frame)
+    text = table.select_dtypes(["string", "object"])
+    table = table.assign(**{str(name): text[name].map(_inert, na_action="ignore") for name in text})
+    return table.rename(columns=_inert).to_csv(index=False).encode()
+
+
+def _inert(text: object) -> str:
+    return re.sub(_FORMULA, "'", str(text))
+
+
+def to_json(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value), indent=1) + b"\n"
+
+
+def to_parquet(frame: pd.DataFrame) -> bytes:
+    return flat(frame).to_parquet(index=False)
+
+
+def inferencex_records(source: Source) -> list[Record]:
+    """InferenceX's agg_ records. The format has no status, so only valid rows with known GPU counts get one."""
+    return [_aggregate(row) for row in records(valid(as_frame(source)).dropna(subset="tput_per_gpu"))]
+
+
+def _aggregate(row: Record) -> Record:
+    disagg = bool(row["prefill_gpus"] and row["decode_gpus"])
+    multinode = bool(disagg or row.get("multinode") or (row["nodes"] or 1) > 1 or (row["agg_workers"] or 1) > 1)
+    record = {
+        "hw": row["gpu_type"],
+        "conc": row["concurrency"],
+        "image": row["image"],
+        "model": row["model"],
+        "infmax_model_prefix": row.get("model_prefix"),
+        "framework": f"dynamo-{row['backend']}" if row["frontend"] == "dynamo" else row["backend"],
+        "precision": row["precision"],
+        "spec_decoding": row["spec_decoding"],
+        "disagg": disagg,
+        "isl": row["isl"],
+        "osl": row["osl"],
+        "is_multinode": multinode,
+    }
+    if multinode:  # aggregated workers go under prefill there
+        for theirs, ours in (("prefill", "prefill" if disagg else "agg"), ("decode", "decode")):
+            record |= {f"{theirs}_{key}": value for key, value in _parallelism(row, ours).items()}
+            record |= {f"{theirs}_num_workers": row[f"{ours}_workers"], f"num_{theirs}_gpu": row[f"{ours}_gpus"]}
+    else:
+        record |= _parallelism(row, "agg")
+    record |= {key: row[key] for key in ("tput_per_gpu", "output_tput_per_gpu", "input_tput_per_gpu")}
+    for key, value in row.items():
+        if value is not None and re.fullmatch(r"(mean|median|std|p[\d.]+)_(ttft|tpot|itl|e2el)_ms", key):
+            record[key.removesuffix("_ms")] = value / 1000
+            if key.endswith("_tpot_ms") and value:
+                record[key.replace("tpot_ms", "intvty")] = 1000 / value
+    return record | ({"simulated": row["simulated"], "caveat": row["caveat"]} if row["caveat"] else {})
+
+
+def _parallelism(row: Record, role: str) -> Record:
+    gpus, workers = row[f"{role}_gpus"], row[f"{role}_workers"]
+    pp = row.get(f"{role}_pp") or 1
+    # InferenceX counts a worker's GPUs as tp x pp, so data-parallel ranks belong in tp.
+    tp = (gpus // workers // pp if workers else None) if gpus else 0
+    attention = str(bool(row.get(f"{role}_dp_attention"))).lower()
+    ep = (row.get(f"{role}_ep") or 1) if gpus else 0
+    return {"tp": tp, "pp": pp, "dcp_size": 1, "pcp_size": 1, "ep": ep, "dp_attention": attention}

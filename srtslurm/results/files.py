@@ -1,0 +1,76 @@
+"""What a reader hands back, and the reading of single files.
+
+Paths are plain strings here: over thousands of small files, pathlib costs more than the parsing does.
+"""
+
+import csv
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+Record = dict[str, Any]
+ROLES = ("prefill", "decode", "agg")
+
+
+@dataclass
+class Point:
+    """One deployment under one load. Its labels become columns of each of its rows."""
+
+    labels: Record
+    rows: list[Record] = field(default_factory=list)
+    settings: Record = field(default_factory=dict)
+
+
+class Problems(list[str]):
+    """The files that could not be read, each with its cause."""
+
+    @contextmanager
+    def reading(self, path: object) -> Iterator[None]:
+        """Name a bad file and carry on, so that it does not cost the good ones."""
+        try:
+            yield
+        except BAD_FILE as error:
+            self.add(path, error)
+
+    def add(self, path: object, error: Exception) -> str:
+        if isinstance(error, json.JSONDecodeError):
+            cause = f"cut short or not JSON (line {error.lineno}, column {error.colno})"
+        elif isinstance(error, OSError):
+            cause = error.strerror or str(error)
+        elif type(error) is ValueError or isinstance(error, msgspec.DecodeError):
+            cause = str(error)
+        else:
+            cause = f"not in the expected form ({type(error).__name__}: {error})"
+        self.append(f"{path}: {cause}")
+        return self[-1]
+
+
+# All that a file of the wrong shape can raise in code that takes its shape for granted.
+BAD_FILE = (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, csv.Error)
+
+
+def read_bytes(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
+
+
+def parse(data: bytes) -> Record:
+    try:
+        value = msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        value = json.loads(data)  # Python's clients write NaN and Infinity, which are not JSON
+    if not isinstance(value, dict):
+        raise ValueError("not a benchmark result")
+    return value
+
+
+def read_record(path: str) -> Record:
+    return parse(read_bytes(path))
+
+
+def worker_labels(role: str, workers: int, gpus_per_worker: int) -> Record:
+    return {f"{role}_workers": workers, f"{role}_gpus": workers * gpus_per_worker}

@@ -1,0 +1,129 @@
+"""Folders that srtslurm did not lay out: srtctl's outputs, `srtslurm bench --output`, or loose files."""
+
+import os
+import re
+
+from srtslurm.results.files import BAD_FILE, ROLES, Point, Problems, Record, read_record, worker_labels
+from srtslurm.results.formats import AIPERF, ROLLUP, aggregate_labels, name_labels, read_accuracy, read_results
+
+ACCURACY = "accuracy_report.json"
+SUFFIXES = (".json", ".jsonl", ".csv")
+
+# Among a job's logs, only these are results. Anywhere else, each file with one of the suffixes is expected to be one.
+_RESULT = re.compile(rf"results?_conc(urrency)?_|concurrency_\d|{AIPERF}\.|{ROLLUP}\.|sglang.*\.jsonl$|bench_serving")
+_CONCURRENCY = re.compile(r"(results_)?conc(urrency_)?\d+_?")
+
+
+def result_files(folder: str, names: list[str], logs: bool) -> list[str]:
+    """The names worth reading in one folder, less those that repeat another's figures."""
+    present = {name for name in names if name.endswith(SUFFIXES) and not name.startswith(".")} - {ACCURACY}
+    if logs or f"{AIPERF}.json" in present or f"{AIPERF}.csv" in present:
+        present = set(filter(_RESULT.match, present))
+    repeats = {f"agg_{name}" for name in present}
+    if f"{AIPERF}.json" in present:
+        repeats.add(f"{AIPERF}.csv")
+    if f"{ROLLUP}.csv" in present:
+        repeats.add(f"{ROLLUP}.json")
+    if any(name.startswith(ROLLUP) for name in present) and _has_client_files(folder):
+        repeats |= {f"{ROLLUP}.csv", f"{ROLLUP}.json"}
+    return sorted(present - repeats)
+
+
+def _has_client_files(folder: str) -> bool:
+    inner = [f"{folder}/{name}" for name in os.listdir(folder) if name.startswith("sa-bench_")]
+    return any(name.endswith(".json") for path in inner if os.path.isdir(path) for name in os.listdir(path))
+
+
+def job_labels(folder: str, names: list[str], problems: Problems) -> Record:
+    """srtctl keeps what it submitted in <job id>.json. Empty where this folder is not one of its jobs."""
+    if len(found := [name for name in names if name.removesuffix(".json").isdigit() and "." in name]) == 1:
+        with problems.reading(path := f"{folder}/{found[0]}"):
+            job = read_record(path)
+            if "job_id" in job and "resources" in job:
+                return _submitted(folder, job)
+    return {}
+
+
+def finish_job(job: Record, points: list[Point]) -> list[Point]:
+    """Give a job's points its accuracy. A job that left no measurement gets a point, so that it is not overlooked."""
+    for point in points:
+        point.labels |= job
+    if points:
+        return []
+    evaluated = job.get("accuracy_score") is not None
+    row = {"status": "ok"} if evaluated else {"status": "missing", "error": "the job left no result; read its logs"}
+    return [Point(job, [row | {"concurrency": None}])]
+
+
+def _submitted(folder: str, job: Record) -> Record:
+    resources, model, benchmark = job["resources"], job.get("model") or {}, job.get("benchmark") or {}
+    labels = {
+        "group": job["job_name"],
+        "zip_index": 0,
+        "name": job["job_name"],
+        "path": folder,
+        "job_id": str(job["job_id"]),
+        "backend": job.get("backend_type"),
+        "frontend": job.get("frontend_type"),
+        "benchmark": benchmark.get("type"),
+        "isl": benchmark.get("isl"),
+        "osl": benchmark.get("osl"),
+        "model": model.get("path"),
+        "image": model.get("container"),
+        "precision": model.get("precision"),
+        "gpu_type": resources.get("gpu_type"),
+        "gpus_per_node": resources.get("gpus_per_node"),
+        "nodes": sum(resources.get(f"{role}_nodes") or 0 for role in ROLES),
+    }
+    workers = {role: resources.get(f"{role}_workers") or 0 for role in ROLES}
+    labels["topology"] = "".join(f"{count}{role[0]}" for role, count in workers.items() if count)
+    if all(resources.get(f"gpus_per_{role}") for role, count in workers.items() if count) and labels["topology"]:
+        for role, count in workers.items():
+            labels |= worker_labels(role, count, resources.get(f"gpus_per_{role}") or 0)
+        labels["total_gpus"] = sum(labels[f"{role}_gpus"] for role in ROLES)
+    return {key: value for key, value in labels.items() if value is not None}
+
+
+def read_files(folder: str, names: list[str], job: Record, problems: Problems) -> list[Point]:
+    """Files whose names differ only in the concurrency are one point."""
+    points: dict[tuple[str, str], Point] = {}
+    title = os.path.basename(os.path.dirname(folder) if _CONCURRENCY.fullmatch(os.path.basename(folder)) else folder)
+    for name in names:
+        path = f"{folder}/{name}"
+        try:
+            rows = read_results(path)
+        except BAD_FILE as error:
+            problems.add(path, error)
+            continue
+        stem = _CONCURRENCY.sub("", name.rpartition(".")[0].removeprefix("agg_"))
+        for row in rows:
+            own = row.pop("labels", {})
+            key = stem, repr(own)
+            if key not in points:
+                named = name_labels(folder, name) | _published_labels(folder, name, problems)
+                labels = {"name": stem if "model_prefix" in named else title, "path": folder, "group": title}
+                points[key] = Point(labels | {"zip_index": 0} | named | own | job)
+            points[key].rows.append(row)
+    return list(points.values())
+
+
+def _published_labels(folder: str, name: str, problems: Problems) -> Record:
+    """An InferenceX client file's agg_ record, where it lies beside it, names the image and the hardware."""
+    if os.path.exists(path := f"{folder}/agg_{name}"):
+        with problems.reading(path):
+            return aggregate_labels(read_record(path))
+    return {}
+
+
+def accuracy_labels(folder: str, problems: Problems) -> Record:
+    with problems.reading(path := f"{folder}/{ACCURACY}"):
+        return read_accuracy(path)
+    return {"accuracy_error": problems[-1]}
+
+
+def join_accuracy(labels: Record, report: Record) -> None:
+    """A point may have two reports, its checks' and an evaluation's. The evaluation gives the headline."""
+    error = labels.get("accuracy_error") or report.get("accuracy_error")
+    evaluated = labels.get("accuracy_provider") == "lm-eval"
+    labels |= {key: value for key, value in report.items() if not evaluated or key not in labels}
+    labels["accuracy_error"] = error

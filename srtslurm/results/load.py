@@ -1,0 +1,209 @@
+"""Find the results under some paths, and load them into frames."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+
+from srtslurm.errors import UserError
+from srtslurm.results import foreign, runs
+from srtslurm.results.files import Point, Problems, Record
+from srtslurm.results.frame import INDEX, to_frame
+from srtslurm.results.samples import Series, read_samples
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike]
+Source = Paths | pd.DataFrame  # a frame is one from load_results, or any selection of its rows
+
+
+class ResultsWarning(UserWarning):
+    """A file could not be read. The others were."""
+
+
+def load_results(paths: Paths, *more: PathLike) -> pd.DataFrame:
+    """A row for every planned measurement, indexed by (group, zip_index, concurrency).
+
+    Each path is a run directory, one point's folder, another tool's results, or a folder holding any of those.
+    The `run` column tells several apart. A bad file is named in a warning and in `frame.attrs["problems"]`.
+    """
+    listed = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    finder = _Finder()
+    for path in [*listed, *more]:
+        finder.add(Path(path).expanduser())
+    if not finder.runs:
+        raise UserError("\n".join(finder.problems) or "no path was given")
+    for name, points in zip(_short_names(list(finder.runs)), finder.runs.values(), strict=True):
+        for point in points:
+            point.labels["run"] = name
+    frame = to_frame([point for points in finder.runs.values() for point in points], finder.problems)
+    warn(finder.problems)
+    return frame
+
+
+def as_frame(source: Source) -> pd.DataFrame:
+    return source if isinstance(source, pd.DataFrame) else load_results(source)
+
+
+def flat(frame: pd.DataFrame) -> pd.DataFrame:
+    """With the index as columns, whether or not the caller has already made it so."""
+    return frame.reset_index(drop=frame.index.names == [None] or frame.index.names[0] in frame.columns)
+
+
+def records(frame: pd.DataFrame) -> list[Record]:
+    """Rows as plain dictionaries, with None for whatever is missing."""
+    table = flat(frame)
+    columns = [table[name].to_numpy(dtype=object, na_value=None).tolist() for name in table]
+    return [dict(zip(map(str, table), values, strict=True)) for values in zip(*columns, strict=True)]
+
+
+def warn(problems: Problems) -> None:
+    for problem in problems:
+        warnings.warn(problem, ResultsWarning, stacklevel=3)
+
+
+def _short_names(paths: list[str]) -> list[str]:
+    """As few trailing folders as tell the paths apart."""
+    parts = [Path(path).parts for path in paths]
+    for depth in range(1, max(map(len, parts))):
+        names = ["/".join(each[-depth:]) for each in parts]
+        if len(set(names)) == len(names):
+            return names
+    return paths
+
+
+class _Finder:
+    """Walks the paths. What two of them both lead to, as a job's link and its run do, is read once."""
+
+    def __init__(self) -> None:
+        self.runs: dict[str, list[Point]] = {}
+        self.problems = Problems()
+        self.seen: set[str] = set()
+        self.found = 0
+
+    def add(self, given: Path) -> None:
+        if not given.exists():
+            raise UserError(f"{given}: no such file or folder; give a run directory or a folder of results")
+        path, before = given.resolve(), (self.found, len(self.problems))
+        if point := next((folder for folder in (path, *path.parents[:4]) if _is_point(folder)), None):
+            self._add_point(point, only=str(path) if path.is_file() and path.parent != point else None)
+        elif path.is_dir() or (path.name == "run.json" and _is_run(path.parent)):
+            folder = path if path.is_dir() else path.parent
+            self._add_folder(str(folder), str(folder), self._job_above(folder))
+        else:
+            self._add_files(str(path.parent), str(path.parent), [path.name], self._job_above(path))
+        if before == (self.found, len(self.problems)) and str(path) not in self.seen:
+            self.problems.append(f"{given}: no results here; give a run directory or a folder of results")
+
+    def _keep(self, run: str, points: list[Point]) -> None:
+        self.found += len(points)
+        if points:
+            self.runs.setdefault(run, []).extend(points)
+
+    def _first_visit(self, path: str) -> bool:
+        first = path not in self.seen
+        self.found += not first
+        self.seen.add(path)
+        return first
+
+    def _add_point(self, folder: Path, only: str | None = None) -> None:
+        run = str(folder.parent.parent) if _is_run(folder.parent.parent) else None
+        if self._first_visit(only or str(folder)):
+            if run:
+                runs.point_names(run, self.problems)  # for its check of the format
+            [point] = runs.read_points(run, [folder.name if run else str(folder)], self.problems)
+            point.rows = [row for row in point.rows if only in (None, row.get("result_file"))]
+            self._keep(run or str(folder), [point] if point.rows else [])
+
+    def _add_folder(self, root: str, folder: str, job: Record) -> None:
+        if _is_point(Path(folder)):
+            self._add_point(Path(folder))
+        elif _is_run(Path(folder)):
+            names = [
+                name for name in runs.point_names(folder, self.problems) if self._first_visit(f"{folder}/points/{name}")
+            ]
+            self._keep(folder, runs.read_points(folder, names, self.problems))
+        elif self._first_visit(f"{folder}/"):
+            with self.problems.reading(folder):
+                self._add_other(root, folder, job)
+
+    def _add_other(self, root: str, folder: str, job: Record) -> None:
+        with os.scandir(folder) as listing:
+            entries = [entry for entry in listing if not entry.name.startswith(".")]
+        names = [entry.name for entry in entries if not entry.is_dir()]
+        own, start = foreign.job_labels(folder, names, self.problems), len(self.runs.get(root, ()))
+        job = own or job
+        self._add_files(root, folder, foreign.result_files(folder, names, logs=bool(job)), job)
+        if job and foreign.ACCURACY in names:
+            foreign.join_accuracy(job, foreign.accuracy_labels(folder, self.problems))
+        for entry in sorted((entry for entry in entries if entry.is_dir()), key=lambda entry: entry.name):
+            # A link is followed to a point or a run, but not off into whatever else it might lead to.
+            target = Path(entry.path).resolve()
+            if not entry.is_symlink() or _is_point(target) or _is_run(target):
+                self._add_folder(root, str(target), job)
+        if own:
+            self._keep(root, foreign.finish_job(job, self.runs.get(root, [])[start:]))
+
+    def _add_files(self, run: str, folder: str, names: list[str], job: Record) -> None:
+        fresh = [name for name in names if self._first_visit(f"{folder}/{name}")]
+        self._keep(run, foreign.read_files(folder, fresh, job, self.problems))
+
+    def _job_above(self, path: Path) -> Record:
+        """The srtctl job that a path lies in, as <job>/logs/<results>/<file> does."""
+        for folder in path.parents[:3]:
+            if (folder / "logs").is_dir() and os.access(folder, os.R_OK):
+                return foreign.job_labels(str(folder), os.listdir(folder), Problems())
+        return {}
+
+
+def _is_point(folder: Path) -> bool:
+    return os.path.exists(folder / "point.json")
+
+
+def _is_run(folder: Path) -> bool:
+    return os.path.exists(folder / "run.json") and os.path.isdir(folder / "points")
+
+
+def requests_file(result_file: str | None) -> Path | None:
+    """The per-request records beside a measurement, if its client wrote any."""
+    if result_file is None:
+        return None
+    result = Path(result_file)
+    path = result.with_name(result.stem.replace("results_", "requests_", 1) + ".parquet")
+    return path if path.exists() else None
+
+
+_KEYS = [*INDEX, "run", "name", "status", "simulated"]
+
+
+def load_requests(source: Source) -> pd.DataFrame:
+    """A row for every request of every measurement, under the same index as load_results."""
+    problems, tables = Problems(), []
+    for row in records(as_frame(source)):
+        if path := requests_file(row["result_file"]):
+            with problems.reading(path):
+                tables.append(pd.read_parquet(path).assign(**{key: row[key] for key in _KEYS}))
+    warn(problems)
+    empty = ["start_s", "ttft_ms", "e2el_ms", "tpot_ms", "input_tokens", "output_tokens", "error", *_KEYS]
+    return (pd.concat(tables) if tables else pd.DataFrame(columns=empty)).set_index(INDEX)
+
+
+def load_metrics(source: Source) -> pd.DataFrame:
+    """A row for every sample of every step during a measurement, with a column for each metric."""
+    problems, lines = Problems(), []
+    points: dict[str, Series] = {}
+    for row in records(as_frame(source)):
+        if row["path"] not in points:
+            points[row["path"]] = Series(read_samples(row["path"], problems))
+        steps = points[row["path"]].during(row) if row["result_file"] else []
+        keys, start = {key: row[key] for key in _KEYS}, min((step[0].time for step in steps), default=0)
+        start = row["start_time"] if isinstance(row.get("start_time"), float) else start
+        lines += [
+            keys | {"time": one.time, "elapsed_s": one.time - start, "step": one.step, "role": one.role} | one.values
+            for step in steps
+            for one in step
+        ]
+    warn(problems)
+    frame = pd.DataFrame(lines, columns=None if lines else [*_KEYS, "time", "elapsed_s", "step", "role"])
+    return frame.assign(time=pd.to_datetime(frame["time"], unit="s", utc=True)).set_index(INDEX)
