@@ -1,0 +1,169 @@
+"""Submitting, following, resuming and cancelling a run's jobs. Each is safe while another is at work."""
+
+import contextlib
+import dataclasses
+import os
+import platform
+import shutil
+import signal
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from srtslurm.errors import UserError
+from srtslurm.jobs import local, slurm
+from srtslurm.jobs.ledger import CLAIM_S, Submission
+from srtslurm.jobs.status import JobStatus, Run
+
+Announce = Callable[[str, str], None]  # is told the name and id of each job submitted
+
+
+def submit_due(run: Run, announce: Announce, jobs: dict[str, JobStatus] | None = None) -> int:
+    """Submit the jobs that are due, as far as the run's cap allows, and return how many still are.
+
+    A local run has a cap of one, and its supervisor is detached: it outlives the caller unless it is cancelled.
+    """
+    jobs = run.survey() if jobs is None else jobs
+    due = [name for name, job in jobs.items() if job.due and not job.ok and not job.active]
+    room = len(due)
+    if due and (cap := run.manifest["max_queued_jobs"]):
+        others = run.survey([name for name in run.members if name not in run.jobs])
+        room = max(0, cap - sum(job.active for job in (jobs | others).values()))
+    for name in due[:room]:
+        with _uninterrupted():
+            if job_id := _submit(run, name, jobs[name].submission.number + 1):
+                announce(name, job_id)
+    return len(due[room:])
+
+
+def follow(run: Run, announce: Announce | None) -> Iterator[dict[str, JobStatus]]:
+    """The jobs' statuses, again and again until all have ended. With `announce`, it also feeds a capped run."""
+    capped = run.manifest["max_queued_jobs"] and not run.manifest["dry_run"]
+    jobs: dict[str, JobStatus] = {}
+    watched = run.jobs
+    while watched:
+        # A local job is not over until its supervisor is: the next would share the machine with it.
+        jobs |= run.survey(watched, thorough=run.local)
+        yield jobs
+        if run.local or not shutil.which("squeue"):  # then no answer will come later either
+            _require_answers(jobs)
+        watched = [name for name, job in jobs.items() if job.active or (capped and job.due and not job.ok)]
+        if capped and announce:
+            submit_due(run, announce, jobs)
+        if watched:
+            time.sleep((0.05 if run.local else 0.5) + min(10, len(watched) / 200))  # spare the file system
+
+
+def resume(run: Run) -> list[str]:
+    """Make due every job that has ended with something missing, and return their names."""
+    if run.manifest.get("dry_run"):
+        raise UserError(f"{run.folder.path} is a dry run's output; start the sweep with `srtslurm submit`")
+    jobs = _confirmed(run)
+    _require_answers(jobs)
+    again = [name for name, job in jobs.items() if not job.ok and not job.active]
+    for name in again:
+        run.ledger(name).request(jobs[name].submission.number + 1)
+    return again
+
+
+def cancel(run: Run, patience_s: float = 60) -> tuple[list[str], list[str]]:
+    """The jobs that were cancelled, and those of them that have not yet stopped."""
+    due = [name for name in run.jobs if run.ledger(name).requested() > run.ledger(name).latest().number]
+    for name in due:
+        run.ledger(name).withdraw()
+    jobs = _confirmed(run)
+    _require_answers(jobs)
+    active = {name: job.submission for name, job in jobs.items() if job.active}
+    for name in active:
+        run.ledger(name).withdraw()
+    _stop(run, list(active.values()))
+    left, deadline = list(active), time.monotonic() + patience_s
+    while left and time.monotonic() < deadline:
+        time.sleep(0.1)
+        left = [name for name, job in run.survey(left, thorough=True).items() if job.active]
+    return list(dict.fromkeys([*active, *due])), left
+
+
+def _confirmed(run: Run) -> dict[str, JobStatus]:
+    """A survey in which no job is half submitted, nor, if a short wait will do, on its way out of the queue."""
+    deadline = time.monotonic() + 30
+    while True:
+        jobs = run.survey(thorough=True)
+        unsure = any(job.state == "SUBMITTING" for job in jobs.values())
+        if not unsure and not (any(job.leaving for job in jobs.values()) and time.monotonic() < deadline):
+            return jobs
+        time.sleep(0.2)
+
+
+def _require_answers(jobs: dict[str, JobStatus]) -> None:
+    for job in jobs.values():
+        for name, point in job.points.items():
+            if point.status == "unknown":
+                raise UserError(f"cannot tell whether {name} is still running: {point.detail}")
+
+
+def _stop(run: Run, submissions: list[Submission]) -> None:
+    if run.local:
+        for submission in submissions:
+            local.cancel(submission)
+    elif submissions:
+        from srtslurm.jobs import tracking
+
+        tracking.cancel([submission.job_id for submission in submissions])
+
+
+def _submit(run: Run, name: str, number: int) -> str:
+    """The new job's id, or nothing if someone else got there first."""
+    if missing := [variable for variable in run.manifest["environment"] if variable not in os.environ]:
+        raise UserError(f"the recipe takes {', '.join(missing)} from the environment; export it")
+    job, ledger = run.folder.job(name), run.ledger(name)
+    if not run.local and str(job.path.parent.parent) != run.manifest["path"]:
+        raise UserError(f"the run's scripts expect it at {run.manifest['path']}; move it back there")
+    submission = Submission(number, time.time(), uid=os.getuid(), script=str(job.script), host=platform.node())
+    if not ledger.claim(submission):
+        return ""
+    cwd = Path(run.manifest["cwd"]) if Path(run.manifest["cwd"]).is_dir() else job.path
+    if run.local:
+        job_id = f"local-{os.urandom(4).hex()}"
+        process = local.start(run.folder, job, job_id, cwd, Path(run.manifest["tools"]))
+    else:
+        try:
+            job_id, process = slurm.sbatch(job.script, cwd, CLAIM_S - 10), []
+        except slurm.SlurmError as error:
+            if not isinstance(error, slurm.NoAnswerError):  # or else it may be queued, and will be found there
+                ledger.release(submission)
+            raise UserError(f"{name} was not submitted: {error}") from None
+    submission = dataclasses.replace(submission, job_id=job_id, process=process)
+    ledger.record(submission)
+    if not ledger.requested():  # cancelled in the meantime
+        _stop(run, [submission])
+    if run.manifest["links"]:
+        _link(run, name, job_id)
+    return job_id
+
+
+def _link(run: Run, name: str, job_id: str) -> None:
+    """Pipelines written for srtctl read outputs/<job id>/logs/, and follow sweep_<job id>.log there."""
+    point, log = run.folder.point(name), run.folder.job(name).log(job_id)
+    link = Path(run.manifest["links"], job_id)
+    link.parent.mkdir(parents=True, exist_ok=True)
+    if link.is_symlink():  # Slurm has used this id before
+        link.unlink()
+    link.symlink_to(os.path.relpath(point.path, link.parent.resolve()))
+    log.touch()
+    (point.logs / log.name).hardlink_to(log)  # unlike a symbolic link, it survives being archived
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C and its kin, so that a job that was submitted is also written down."""
+    caught: list[int] = []
+    kinds = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    handlers = {kind: signal.signal(kind, lambda number, _: caught.append(number)) for kind in kinds}
+    try:
+        yield
+    finally:
+        for kind, handler in handlers.items():
+            signal.signal(kind, handler)
+        for number in caught:
+            signal.raise_signal(number)

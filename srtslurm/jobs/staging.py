@@ -1,0 +1,108 @@
+"""What `srtslurm setup` keeps ready for compute nodes, so that a job needs no internet.
+
+TOOLS/ARCH/python      starts an interpreter with the load generator's libraries
+TOOLS/ARCH/bin/        programs, first on a job's PATH
+TOOLS/ARCH/packages/   what those two lead to
+"""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from srtslurm.errors import UserError
+from srtslurm.recipe.cluster import Cluster
+from srtslurm.runtime.layout import publish
+
+LIBRARIES = ("httptools", "jinja2", "msgspec", "numpy", "tokenizers", "uvloop")
+PROGRAMS = ("etcd", "nats-server", "nginx")  # conda-forge's packages have the same names
+CONDA_PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
+OUR_VERSION = "{}.{}".format(*sys.version_info)
+
+
+def root(cluster: Cluster) -> Path:
+    return Path(os.path.expandvars(cluster.tools_dir or "~/.local/share/srtslurm")).expanduser().absolute()
+
+
+def pythons(cluster: Cluster) -> dict[str, str]:
+    """An interpreter with the load generator's libraries, by architecture."""
+    staged = {path.parent.name: str(path) for path in root(cluster).glob("*/python")}
+    return {platform.machine(): sys.executable} | staged
+
+
+def stage_python(cluster: Cluster, architecture: str, nodes_version: str = "") -> Path:
+    """With `nodes_version`, the nodes' own Python is used. Otherwise one is fetched."""
+    import importlib.metadata
+
+    folder = root(cluster) / architecture
+    version = nodes_version or OUR_VERSION
+    libraries = folder / "packages" / f"libraries-{version}"
+    # The versions that run here, where they exist for that Python, so that measurements agree.
+    wanted = [f"{name}<={importlib.metadata.version(name)}" for name in LIBRARIES]
+    target = (f"--python-version={version}", f"--python-platform={architecture}-manylinux_2_28")
+    _uv(
+        "pip", "install", f"--python={sys.executable}", f"--target={libraries}", *target, "--only-binary=:all:", *wanted
+    )
+    interpreter = cluster.python if nodes_version else str(_fetch_python(folder / "packages", architecture))
+    launcher = f'#!/bin/sh\nPYTHONPATH={shlex.quote(str(libraries))} exec {shlex.quote(interpreter)} -s "$@"\n'
+    publish(folder / "python", launcher.encode(), 0o777)
+    return folder / "python"
+
+
+def stage_programs(cluster: Cluster, architecture: str) -> Iterator[tuple[str, str]]:
+    """Each program's name, and why it could not be staged if it could not."""
+    folder = root(cluster) / architecture
+    (folder / "bin").mkdir(parents=True, exist_ok=True)
+    for name in PROGRAMS:
+        link = folder / "bin" / name
+        native = architecture == platform.machine() and shutil.which(name)
+        try:
+            if not (name in cluster.binaries or link.exists() or native):
+                program = _conda(folder / "packages" / name, architecture, name, name)
+                link.unlink(missing_ok=True)
+                link.symlink_to(program)
+            yield name, ""
+        except UserError as error:
+            yield name, f"{error}; put a build for {architecture} at {link}"
+
+
+def _fetch_python(packages: Path, architecture: str) -> Path:
+    name = f"python{OUR_VERSION}"
+    try:
+        if shutil.which("micromamba"):
+            return _conda(packages / name, architecture, f"python={OUR_VERSION}", name)
+        build = f"cpython-{OUR_VERSION}-linux-{architecture}-gnu"
+        _uv("python", "install", "--no-bin", f"--install-dir={packages}", build)
+    except UserError as error:
+        raise UserError(f"{error}\nTo use the nodes' own Python, give its version with --python-version") from None
+    return max(packages.glob(f"cpython-*/bin/{name}"))
+
+
+def _conda(prefix: Path, architecture: str, package: str, program: str) -> Path:
+    if not shutil.which("micromamba"):
+        raise UserError("micromamba, which would fetch it from conda-forge, is not installed")
+    if not prefix.exists():
+        source = ("--override-channels", "--channel=conda-forge", f"--platform={CONDA_PLATFORMS[architecture]}")
+        try:
+            _run("micromamba", "create", "--yes", "--quiet", f"--prefix={prefix}", *source, package)
+        except BaseException:
+            shutil.rmtree(prefix, ignore_errors=True)
+            raise
+    for path in prefix.glob(f"*bin/{program}"):
+        return path
+    raise UserError(f"{prefix} holds no {program}")
+
+
+def _uv(*arguments: str) -> None:
+    # Copies, not links into uv's cache, which the nodes may not see.
+    _run(sys.executable, "-m", "uv", *arguments, UV_LINK_MODE="copy")
+
+
+def _run(*argv: str, **env: str) -> None:
+    done = subprocess.run(argv, env=os.environ | env, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise UserError(" ".join(" ".join(done.stderr.strip().splitlines()[-3:]).split()))
