@@ -1,17 +1,64 @@
 """The `srtslurm` command."""
 
+import importlib
+import os
 import sys
 
 import typer
 
+from srtslurm import __version__
 from srtslurm.errors import UserError
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+# The commands of each module, in the order that --help lists them.
+MODULES = {
+    "recipes": ("check", "dry-run", "migrate", "schema"),
+    "submit": ("submit", "apply"),
+    "runs": ("status", "logs", "wait", "cancel", "resume"),
+    "results": ("results", "report", "compare"),
+    "bench": ("bench",),
+    "site": ("doctor", "setup"),
+}
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"srtslurm {__version__}")
+        raise typer.Exit
+
+
+def _options(version: bool = typer.Option(False, "--version", callback=_version, help="Show the version.")) -> None:
+    """Benchmark disaggregated LLM serving on Slurm, from one YAML file.
+
+    \b
+      srtslurm dry-run sweep.yaml                     see what would run
+      srtslurm submit sweep.yaml --local --simulate   try it on this machine
+      srtslurm submit sweep.yaml --wait               run it on Slurm
+      srtslurm results RUN                            read the figures
+    """
+
+
+def build(command: str = "") -> typer.Typer:
+    """Loads only the module of the command that is about to run."""
+    app = typer.Typer(
+        name="srtslurm",
+        callback=_options,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    for module in [name for name, commands in MODULES.items() if command in commands] or MODULES:
+        for function in importlib.import_module(f"srtslurm.cli.{module}").COMMANDS:
+            app.command(function.__name__.strip("_").replace("_", "-"))(function)
+    return app
 
 
 def main() -> None:
     try:
-        app()
+        build(*sys.argv[1:2])(prog_name="srtslurm")
     except UserError as error:
         print(error, file=sys.stderr)
+        sys.exit(1)
+    except BrokenPipeError:  # such as `| head`; without this, Python complains again as it flushes on exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

@@ -9,13 +9,14 @@ from srtslurm.runtime.spec import Plan
 @dataclass(frozen=True)
 class RoleFacts:
     workers: int = 0
-    gpus_per_worker: int = 0
+    gpus_per_worker: int = 0  # those that its parallelism uses
     tp: int = 0
     pp: int = 0
     ep: int = 0
     dp: int = 0
     dp_attention: bool = False
     max_batch: int | None = None  # requests that one worker runs at once, over all its ranks
+    gpus_held: int = 0  # by each worker, used or not
 
 
 @dataclass(frozen=True)
@@ -67,5 +68,12 @@ class PlannedPoint:
     plan: Plan
     allocation: Allocation
     recipe: dict[str, Any]  # resolved, in schema 2, secrets masked
+    architecture: str = ""  # the nodes' `uname -m`, where known
+    images: tuple[str, ...] = ()
+    environment: tuple[str, ...] = ()  # variables that must be set at submission
+    binaries: tuple[str, ...] = ()  # programs that it runs outside containers
+    load_s: float = 0  # rough estimates, for deciding what to pack
+    measure_s: float = 0
+    flag_check: Plan | None = None  # passes the engine's flags through the image's own parser, on one node
     secrets: dict[str, str] = field(default_factory=dict, repr=False)  # the values of the plan's secret tokens
     paths: dict[str, str] = field(default_factory=dict)  # files and folders that it needs, to what each is for

@@ -1,10 +1,11 @@
 """The cluster file, srtslurm.yaml: what belongs to a site rather than to a recipe."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field, PositiveInt
 
-from srtslurm.recipe.fields import Model, Options, TimeLimit, Words
+from srtslurm.fields import Model, Options, TimeLimit, Words
+from srtslurm.recipe.hardware import Hardware
 from srtslurm.recipe.sections import HealthCheck, HostSetup
 
 
@@ -21,7 +22,9 @@ class Cluster(Model):
     use_segment_sbatch_directive: bool | None = Field(
         None, description="Ask for `--segment`; by default only where sbatch knows it."
     )
-    use_exclusive_sbatch_directive: bool = Field(False, description="Ask for `--exclusive`.")
+    use_exclusive_sbatch_directive: bool | None = Field(
+        None, description="Ask for `--exclusive`; by default unless the directives ask for a number of CPUs."
+    )
     use_het_jobs: bool = Field(False, description="Give prefill and decode a job component each.")
     default_sbatch_directives: Options = Field({}, description="More sbatch options; the recipe's win, key by key.")
     default_health_check: HealthCheck | None = Field(None, description="For recipes without `health_check`.")
@@ -44,4 +47,4 @@ class Cluster(Model):
     binaries: Options = Field({}, description="Paths of `etcd`, `nats-server` and `nginx` on the compute nodes.")
     templates: str = Field("", description="A folder of templates that replace ours, file by file.")
     max_queued_jobs: PositiveInt | None = Field(None, description="Keep no more than this many of a run's jobs queued.")
-    hardware: dict[str, dict[str, Any]] = Field({}, description="Additions to the hardware table, by GPU type.")
+    hardware: dict[str, Hardware] = Field({}, description="Additions to the hardware table, by GPU type.")

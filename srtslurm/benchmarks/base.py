@@ -1,0 +1,98 @@
+"""What every benchmark provides, and what it is told about the deployment."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from srtslurm.engines.base import Process, Shape
+from srtslurm.errors import Problem
+from srtslurm.fields import Concurrencies, Count, Environment, Model
+from srtslurm.runtime.spec import Container, Step
+
+READY = "ready"  # the step that ends once the deployment has generated a token
+
+
+@dataclass(frozen=True)
+class Target:
+    """A planned deployment, as its clients see it."""
+
+    url: str
+    served_name: str
+    model: str  # its path in the container, or its name on the hub
+    node: int  # where clients run
+    container: (
+        Container | None
+    )  # the engine's or the benchmark's `container_image`, with the model and the recipe's mounts
+    prepared: tuple[str, ...]  # what a client that does not wait for the deployment must still wait for
+    env: dict[str, str]  # the SRT_* variables, the recipe's `environment` and the benchmark's `env`
+    gpus: dict[str, int]  # those that work, by role
+    shape: Shape  # of a worker that decodes
+    capacity: int | None  # requests that all such workers run at once
+    workers: list[Process]  # those that take requests
+    mounts: tuple[str, ...] = ()
+    simulated: bool = False  # the workers are our simulator
+    srun_options: dict[str, str] = field(default_factory=dict)
+    before: list[dict[str, Any]] = field(default_factory=list)  # requests that start profilers; see loadgen.spec.Load
+    after: list[dict[str, Any]] = field(default_factory=list)
+
+    def task(self, name: str, argv: list[str], **details: Any) -> Step:
+        """A client on the host. It waits for the deployment unless `after` says otherwise."""
+        details.setdefault("after", (READY,))
+        details.setdefault("env", host_safe(self.env))
+        role = details.pop("role", "benchmark")
+        return Step(name, role, tuple(argv), (self.node,), service=False, srun_options=self.srun_options, **details)
+
+    def on_host(self, path: str) -> str:
+        """Recipes give paths as a container sees them, and our own clients run outside one."""
+        for source, target, *_ in sorted((mount.split(":") for mount in self.mounts), key=lambda parts: -len(parts[1])):
+            if f"{path}/".startswith(f"{target.rstrip('/')}/"):
+                return source + path[len(target.rstrip("/")) :]
+        return path
+
+
+def host_safe(env: dict[str, str]) -> dict[str, str]:
+    """Less what would point our own interpreter at an image's programs and libraries."""
+    return {name: value for name, value in env.items() if name != "PATH" and not name.startswith(("PYTHON", "LD_"))}
+
+
+class ClientPlacement(Model):
+    node: Literal["head", "last_decode", "dedicated"] = Field("head", description="Where the client runs.")
+
+
+class Benchmark(Model):
+    """A recipe's `benchmark` section, and the steps that carry it out."""
+
+    type: str
+    concurrencies: Concurrencies = Field((), description='Requests in flight: `8`, `"4x8"`, `"4, 8"` or a list.')
+    isl: Count | None = Field(None, description="Input length in tokens.")
+    osl: Count | None = Field(None, description="Output length in tokens.")
+    env: Environment = Field({}, description="The client's variables.")
+    placement: ClientPlacement = ClientPlacement.model_construct()
+    colocate_with_frontend: bool = Field(True, description="Those that ask for a dedicated node share one.")
+
+    holds: ClassVar[bool] = False  # the deployment stays up until it is cancelled
+    local_clients: ClassVar[bool] = False  # its clients may use localhost, so the endpoint listens on every address
+    sends_lengths: ClassVar[bool] = False  # isl and osl are what it sends, rather than labels
+
+    def steps(self, target: Target) -> list[Step]:
+        raise NotImplementedError
+
+    def problems(self, target: Target) -> Iterator[Problem]:
+        yield from ()
+
+    @property
+    def measured(self) -> tuple[int, ...]:
+        """The concurrencies that will each have a result."""
+        return self.concurrencies
+
+    @property
+    def estimate_s(self) -> float:
+        """Roughly how long it takes, for deciding what fits in one job."""
+        return 1800
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """Files that it reads, as a container sees them."""
+        return ()

@@ -1,0 +1,183 @@
+"""Fixed-length random prompts by sa-bench's method, sent by our own load generator."""
+
+import json
+import math
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+
+from srtslurm.benchmarks.base import READY, Benchmark, Target
+from srtslurm.errors import Problem
+from srtslurm.fields import Model
+from srtslurm.loadgen.spec import Load
+from srtslurm.runtime import tokens
+from srtslurm.runtime.spec import Step
+from srtslurm.simulator.load import shorten
+
+Rate = Annotated[
+    PositiveFloat,
+    BeforeValidator(lambda value: math.inf if value == ".inf" else value, json_schema_input_type=float | str),
+]
+
+
+class Steady(Model):
+    tolerance: float = Field(0.02, gt=0, lt=1, description="Stop once the figures are known within this share.")
+    metrics: tuple[str, ...] = Field((), description="Latencies that must be known too, such as `median_tpot_ms`.")
+
+
+class SaBench(Benchmark):
+    type: Literal["sa-bench"] = "sa-bench"
+    req_rate: Rate = Field(math.inf, description="Requests a second; fractions too.")
+    random_range_ratio: float = Field(0.8, gt=0, le=1, description="Lengths are uniform from this share upward.")
+    num_prompts_mult: PositiveFloat = Field(10, description="Measured requests for each unit of concurrency.")
+    num_warmup_mult: NonNegativeFloat = Field(2, description="Warm-up requests, likewise.")
+    use_chat_template: bool = Field(True, description="Wrap prompts in the model's chat template.")
+    custom_tokenizer: str | None = Field(None, description="A tokenizer class in the engine's image.")
+    tokenizer_mode: str | None = Field(None, description="A tokenizer mode of the engine's image.")
+    endpoint: Literal["/v1/completions", "/v1/chat/completions"] = Field("/v1/completions", description="The route.")
+    dataset_name: Literal["random", "custom"] = Field("random", description="`custom` reads `dataset_path`.")
+    dataset_path: str | None = Field(None, description="A file of prompts.")
+    prefix_ratio: float = Field(0, ge=0, lt=1, description="The share of each prompt that all have in common.")
+    reuse_http_connections: bool = Field(False, description="Keep connections open between requests.")
+    seed: NonNegativeInt | None = Field(None, description="Repeats an earlier run's prompts; by default a new one.")
+    slow_down_sleep_time: PositiveFloat | None = Field(None, description="Stall decode steps by this long at first.")
+    slow_down_wait_time: PositiveFloat | None = Field(None, description="Seconds until that stops.")
+    slo: dict[str, PositiveFloat] = Field({}, description="Limits to search within, in place of `concurrencies`.")
+    max_concurrency: int | None = Field(None, gt=0, description="The search's bound; by default twice the batch caps.")
+    steady: Steady | None = Field(None, description="End each measurement once its figures have settled.")
+
+    sends_lengths = True
+
+    @model_validator(mode="after")
+    def _complete(self) -> "SaBench":
+        if (self.dataset_name == "custom") != bool(self.dataset_path):
+            raise ValueError("dataset_name: custom and dataset_path go together; give both or neither")
+        if missing := [name for name in ("isl", "osl") if not (self.dataset_path or getattr(self, name))]:
+            raise ValueError(f"sa-bench needs {' and '.join(missing)}; give the length in tokens")
+        if not (self.concurrencies or self.slo):
+            raise ValueError("there is nothing to measure; give concurrencies, or an slo to search within")
+        if self.slo and len(self.concurrencies) + bool(self.max_concurrency) > 1:
+            raise ValueError("an slo search takes one upper bound; give max_concurrency and no concurrencies")
+        if self.max_concurrency and not self.slo:
+            raise ValueError("max_concurrency bounds a search; add slo, or list concurrencies")
+        if bool(self.slow_down_sleep_time) != bool(self.slow_down_wait_time):
+            raise ValueError("slow_down_sleep_time and slow_down_wait_time go together; give both or neither")
+        return self
+
+    @property
+    def measured(self) -> tuple[int, ...]:
+        return () if self.slo else self.concurrencies
+
+    @property
+    def estimate_s(self) -> float:
+        request_s = 0.02 * (self.osl or 1024) + 0.0002 * (self.isl or 1024)
+        return (len(self.measured) or 6) * (self.num_prompts_mult + self.num_warmup_mult) * request_s
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.dataset_path,) if self.dataset_path else ()
+
+    def problems(self, target: Target) -> Iterator[Problem]:
+        if target.shape.spec_decoding != "none" and not self.use_chat_template and self.endpoint == "/v1/completions":
+            cause = "speculative decoding accepts fewer drafts on prompts without the chat template"
+            yield Problem("benchmark.use_chat_template", cause, "set it to true", "warning")
+        if self.slo and not self._bound(target):
+            yield Problem("benchmark.slo", "the search has no bound, as no batch cap is set", "give max_concurrency")
+        if self.slow_down_sleep_time and not target.simulated and not self._slow_down(target):
+            cause = "slow_down needs decode workers with their own HTTP server"
+            yield Problem(
+                "benchmark.slow_down_sleep_time", cause, "use the engine's own router, or remove it", "warning"
+            )
+
+    def steps(self, target: Target) -> list[Step]:
+        load, export = self._load(target), []
+        if target.simulated:
+            load = _shortened(load)
+        else:
+            load, step = self._with_tokenizer(load, target)
+            export = [step]
+        client = target.task(
+            "benchmark",
+            [tokens.PYTHON, tokens.ZIPAPP, "loadgen", f"{tokens.FILES}/load.json"],
+            files={"load.json": json.dumps(vars(load))},
+            after=tuple(step.name for step in export),
+            go_after=(READY,),
+        )
+        return [*export, client]
+
+    def _bound(self, target: Target) -> int:
+        return self.max_concurrency or max(self.concurrencies, default=2 * (target.capacity or 0))
+
+    def _load(self, target: Target) -> Load:
+        gpus = target.gpus
+        split = f"_ctx_{gpus['prefill']}_gen_{gpus['decode']}" if "prefill" in gpus else ""
+        return Load(
+            url=target.url,
+            model=target.served_name,
+            output=f"{tokens.LOGS}/sa-bench_isl_{self.isl or 0}_osl_{self.osl or 0}",
+            file_suffix=f"_gpus_{sum(gpus.values())}{split}" if gpus else "",
+            isl=self.isl or 0,
+            osl=self.osl or 0,
+            concurrencies=[self._bound(target)] if self.slo else list(self.concurrencies),
+            endpoint=self.endpoint,
+            request_rate=self.req_rate if math.isfinite(self.req_rate) else None,
+            range_ratio=self.random_range_ratio,
+            num_prompts_mult=self.num_prompts_mult,
+            num_warmup_mult=self.num_warmup_mult,
+            chat_template=self.use_chat_template,
+            reuse_connections=self.reuse_http_connections,
+            dataset_path=self.dataset_path and target.on_host(self.dataset_path),
+            prefix_ratio=self.prefix_ratio,
+            seed=self.seed,
+            point=tokens.POINT,
+            wait_for_go=True,
+            before=target.before + self._slow_down(target),
+            after=target.after,
+            slo=self.slo,
+            capacity=target.capacity,
+            steady_tolerance=self.steady.tolerance if self.steady else None,
+            steady_metrics=list(self.steady.metrics) if self.steady else [],
+        )
+
+    def _slow_down(self, target: Target) -> list[dict[str, Any]]:
+        if target.simulated or not self.slow_down_sleep_time:
+            return []
+        return [
+            {"url": f"http://{worker.address}/slow_down", "body": {"forward_sleep_time": sleep}, "delay_s": delay}
+            for sleep, delay in ((self.slow_down_sleep_time, 0), (None, self.slow_down_wait_time))
+            for worker in target.workers
+            if worker.role == "decode" and worker.serves_http
+        ]
+
+    def _with_tokenizer(self, load: Load, target: Target) -> tuple[Load, Step]:
+        """The model, and any special tokenizer's code, may exist only in the engine's container."""
+        options = {
+            "model": target.model,
+            "custom-tokenizer": self.custom_tokenizer,
+            "tokenizer-mode": self.tokenizer_mode,
+        }
+        words = [f"--{name}={value}" for name, value in options.items() if value]
+        folder = f"{tokens.SCRATCH}/tokenizer-{zlib.crc32(repr((words, target.mounts)).encode()):08x}"
+        argv = ["python3", tokens.ZIPAPP, "loadgen.export", *words, f"--output={folder}"]
+        step = target.task(
+            "tokenizer", argv, role="setup", container=target.container, env=target.env, after=target.prepared
+        )
+        return replace(load, tokenizer=folder), step
+
+
+def _shortened(load: Load) -> Load:
+    short = shorten(load.isl or 1024, load.osl or 1024, load.concurrencies)
+    return replace(
+        load,
+        isl=short.isl,
+        osl=short.osl,
+        num_prompts_mult=min(load.num_prompts_mult, short.num_prompts_mult),
+        num_warmup_mult=min(load.num_warmup_mult, short.num_warmup_mult),
+        warmup_rate=None,
+        dataset_path=None,
+        chat_template=False,
+        simulated=True,
+    )

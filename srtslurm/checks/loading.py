@@ -1,0 +1,64 @@
+"""The points of one run: all valid, or none."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from srtslurm.checks.review import Review
+from srtslurm.errors import UserError
+from srtslurm.planning.facts import setting
+from srtslurm.planning.records import PlannedPoint
+from srtslurm.recipe.cluster import Cluster
+from srtslurm.recipe.site import survey
+from srtslurm.sweep.edits import parse_edits
+
+
+def load_points(
+    targets: Sequence[str],
+    cluster: Cluster,
+    *,
+    sets: Sequence[str] = (),
+    unsets: Sequence[str] = (),
+    simulate: bool = False,
+    local: bool = False,
+) -> list[PlannedPoint]:
+    """Prints warnings to standard error, and raises UserError with every error."""
+    review = Review(survey(cluster, simulate=simulate, local=local), parse_edits(sets, unsets))
+    points = [verdict.planned for verdict in review.run(targets) if verdict.planned]
+    review.report(("note", "warning"))
+    if review.count("error"):
+        raise UserError("\n".join(str(finding) for finding in review.findings.values() if finding.level == "error"))
+    return as_one_run(points)
+
+
+def as_one_run(points: list[PlannedPoint]) -> list[PlannedPoint]:
+    """Gives each point its own folder and its own place in the frame, and a value for whatever any of them sweeps."""
+    swept = dict.fromkeys(name for point in points for name in point.facts.settings)
+    files: dict[str, set[str]] = {}
+    for point in points:
+        files.setdefault(point.facts.group, set()).add(point.facts.file)
+    names: dict[str, int] = {}
+    places: dict[str, int] = {}
+    run, seen = [], set()
+    for point in points:
+        facts = point.facts
+        if (identity := (Path(facts.file).resolve(), facts.name, facts.group, facts.zip_index)) in seen:
+            continue  # two selectors matched it
+        seen.add(identity)
+        name = _unique(re.sub(r"^\.|[/\\%]", "_", facts.name).encode()[:200].decode(errors="ignore"), names)
+        group = facts.group if len(files[facts.group]) == 1 else f"{Path(facts.file).stem}/{facts.group}"
+        group = _unique(f"{facts.zip_index}:{group}", places).partition(":")[2]
+        settings = {key: facts.settings.get(key, setting(facts, key)) for key in swept}
+        facts = replace(facts, name=name, group=group, settings=settings)
+        run.append(replace(point, facts=facts, plan=replace(point.plan, name=name)))
+    return run
+
+
+def _unique(name: str, taken: dict[str, int]) -> str:
+    candidate = name
+    while candidate in taken:
+        taken[name] += 1
+        candidate = f"{name}~{taken[name]}"
+    taken[candidate] = 1
+    return candidate

@@ -1,0 +1,101 @@
+"""What `dry-run` prints."""
+
+import json
+import re
+from typing import Any
+
+from srtslurm.checks.examine import Verdict
+from srtslurm.fields import as_text
+from srtslurm.jobs import packing
+from srtslurm.planning.records import Facts, PlannedPoint
+from srtslurm.recipe.cluster import Cluster
+from srtslurm.recipe.model import ROLES
+
+_MOST_TO_PACK = 500  # points; the hint about --pack has to hold their plans in memory
+_HEADINGS = ("point", "topology", "nodes", "GPUs", "GPU-h", "concurrency", "varies")
+_RIGHT = (2, 3, 4)
+
+
+def as_json(verdict: Verdict) -> str:
+    assert verdict.planned and verdict.recipe
+    facts, steps = verdict.planned.facts, verdict.planned.plan.steps
+    keys = ("file", "name", "group", "zip_index", "topology", "nodes", "backend", "frontend", "benchmark", "isl", "osl")
+    line: dict[str, Any] = {key: getattr(facts, key) for key in keys}
+    line["concurrencies"] = verdict.recipe.benchmark.concurrencies
+    for name in ROLES:
+        role = getattr(facts, name)
+        line[name] = {"workers": role.workers, "gpus_per_worker": role.gpus_held}
+    line["steps"] = [
+        {
+            key: getattr(step, key)
+            for key in ("name", "role", "worker", "nodes", "gpus", "argv", "env", "files", "after")
+        }
+        | {"image": step.container and step.container.image}
+        for step in steps
+    ]
+    # Ports are what they will be under Slurm. Addresses are not known yet, and stay as named tokens.
+    return re.sub(r"<<port:(\d+)>>", r"\1", json.dumps(line))
+
+
+class Table:
+    """Keeps a few words of each point, so that a large sweep needs little memory."""
+
+    def __init__(self, cluster: Cluster, pack: bool) -> None:
+        self.cluster, self.pack = cluster, pack
+        self.rows: list[tuple[list[str], dict[str, str]]] = []
+        self.points: list[PlannedPoint] = []
+        self.gpu_hours = 0.0
+
+    def add(self, point: PlannedPoint) -> None:
+        facts = point.facts
+        hours = facts.nodes * facts.gpus_per_node * point.allocation.time_limit_s / 3600
+        cells = [facts.name, facts.topology, str(facts.nodes), str(facts.total_gpus), f"{hours:,.0f}", _load(facts)]
+        settings = {name: as_text(value) or "-" for name, value in facts.settings.items()}
+        self.rows.append((cells, settings))
+        self.gpu_hours += hours
+        if self.pack or len(self.rows) <= _MOST_TO_PACK:
+            self.points.append(point)
+
+    def show(self) -> None:
+        if not self.rows:
+            return
+        table = [list(_HEADINGS), *([*cells, _varies(settings)] for cells, settings in self.rows)]
+        widths = [max(len(row[column]) for row in table) for column in range(len(_HEADINGS) - 1)] + [0]
+        for row in table:
+            cells = (
+                cell.rjust(n) if i in _RIGHT else cell.ljust(n)
+                for i, (cell, n) in enumerate(zip(row, widths, strict=True))
+            )
+            print("  ".join(cells).rstrip())
+        count = len(self.rows)
+        print(f"\n{count:,} point{'s' * (count != 1)}, at most {self.gpu_hours:,.0f} GPU-hours at the time limit.")
+        if len(self.points) == count > 1:
+            self._show_packing()
+
+    def _show_packing(self) -> None:
+        jobs = packing.group(self.points, self.cluster, pack=True)
+        saving = f"{len(jobs)} jobs, and about {packing.saved_gpu_hours(jobs):,.1f} GPU-hours less of loading models"
+        if self.pack:
+            print(f"Packed: {saving}.")
+        elif packing.saved_gpu_hours(jobs):
+            print(f"Some points share a deployment. With --pack: {saving}.")
+
+
+def _load(facts: Facts) -> str:
+    numbers = list(map(str, facts.concurrencies))
+    if not numbers:
+        return "search" if any(name.startswith("slo.") for name in facts.load) else facts.benchmark
+    return ",".join(numbers) if len(numbers) < 5 else f"{numbers[0]}..{numbers[-1]} ({len(numbers)})"
+
+
+def _varies(settings: dict[str, str], room: int = 72) -> str:
+    """Leaves out counts that the other columns show, and says once what several settings of a role share."""
+    merged: dict[tuple[str, str], list[str]] = {}
+    for name, value in settings.items():
+        role, _, rest = name.partition(".")
+        if role not in ROLES:
+            merged[name, value] = []
+        elif rest not in ("workers", "nodes"):
+            merged.setdefault((f"{role}.", value), []).append(rest)
+    text = " ".join(f"{head}{','.join(names)}={value}" for (head, value), names in merged.items())
+    return text if len(text) <= room else f"{text[: room - 3]}..."

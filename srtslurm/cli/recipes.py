@@ -1,0 +1,118 @@
+"""Commands that read recipes and run nothing."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from srtslurm.cli.options import Files, Local, Pack, Sets, Simulate, Unsets
+
+
+def check(
+    paths: Annotated[list[str], typer.Argument(help="Recipe files, FILE:SELECTOR, or folders to search.")],
+    strict: Annotated[bool, typer.Option("--strict", help="Count warnings as errors.")] = False,
+    sets: Sets = None,
+    unsets: Unsets = None,
+) -> None:
+    """Find mistakes in recipes before they reach the queue.
+
+    \b
+      srtslurm check configs/ --strict
+    """
+    from srtslurm.checks.review import Review, recipe_files
+    from srtslurm.recipe.site import load_cluster, survey
+    from srtslurm.sweep.edits import parse_edits
+
+    review = Review(survey(load_cluster()), parse_edits(sets or (), unsets or ()))
+    files = recipe_files(paths)
+    for _ in review.run(files):
+        pass
+    review.report()
+    errors, warnings = review.count("error"), review.count("warning")
+    skipped = f", {review.skipped} skipped" if review.skipped else ""
+    print(
+        f"{len(files)} files, {review.planned} points{skipped}: {errors} errors, {warnings} warnings", file=sys.stderr
+    )
+    raise typer.Exit(1 if errors or (strict and warnings) else 0)
+
+
+def dry_run(
+    targets: Annotated[list[str] | None, typer.Argument(metavar="FILE[:SELECTOR]...", help="Recipe files.")] = None,
+    files: Files = None,
+    sets: Sets = None,
+    unsets: Unsets = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each point.")] = False,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the jobs' scripts here.")] = None,
+    local: Local = False,
+    simulate: Simulate = False,
+    pack: Pack = False,
+) -> None:
+    """Show what would be submitted.
+
+    \b
+      srtslurm dry-run configs/gb300-fp4-glm5-8k1k.yaml
+      srtslurm dry-run 'sweep.yaml:zip_override_lowlat[0]' --set benchmark.isl=4096 --json
+    """
+    from srtslurm.checks.loading import as_one_run
+    from srtslurm.checks.review import Review
+    from srtslurm.cli import preview
+    from srtslurm.recipe.site import load_cluster, survey
+    from srtslurm.sweep.edits import parse_edits
+
+    if not (targets := [*(targets or ()), *(files or ())]):
+        raise typer.BadParameter("name a recipe file")
+    cluster = load_cluster()
+    review = Review(survey(cluster, simulate=simulate, local=local), parse_edits(sets or (), unsets or ()))
+    table, kept = preview.Table(cluster, pack), []
+    for verdict in review.run(targets):
+        assert verdict.planned
+        if as_json:
+            print(preview.as_json(verdict))
+        else:
+            table.add(verdict.planned)
+        kept += [verdict.planned] if output else []
+    review.report()
+    table.show()
+    if review.count("error"):
+        raise typer.Exit(1)
+    if output:
+        from srtslurm.jobs import bundle
+
+        bundle.write(output, as_one_run(kept), cluster, local=local, pack=pack, tags=(), dry_run=True)
+        print(f"The scripts are in {output}/jobs", file=sys.stderr)
+
+
+def migrate(
+    file: Annotated[str, typer.Argument(help="A schema 1 recipe.")],
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write here, not to standard output.")] = None,
+) -> None:
+    """Rewrite a schema 1 recipe in schema 2, having proved that both give the same plans.
+
+    \b
+      srtslurm migrate old.yaml > new.yaml
+    """
+    from srtslurm.checks.migration import migrate as rewrite
+    from srtslurm.recipe.site import load_cluster, survey
+
+    text, points = rewrite(file, survey(load_cluster()))
+    if output:
+        output.write_text(text, encoding="utf-8")
+    else:
+        print(text, end="")
+    print(f"{file}: the plans of all {points} points are equal. Comments are not carried over.", file=sys.stderr)
+
+
+def schema(cluster: Annotated[bool, typer.Option("--cluster", help="Describe srtslurm.yaml instead.")] = False) -> None:
+    """Print the JSON Schema of a recipe file, for editors.
+
+    \b
+      srtslurm schema > recipe.schema.json
+    """
+    from srtslurm.recipe.json_schema import cluster_schema, recipe_schema
+
+    print(json.dumps(cluster_schema() if cluster else recipe_schema(), indent=1))
+
+
+COMMANDS = [check, dry_run, migrate, schema]

@@ -1,0 +1,11 @@
+"""The engines that a recipe can name. To add one, write its module and list it here."""
+
+from srtslurm.engines.base import Engine
+from srtslurm.engines.mocker import Mocker
+from srtslurm.engines.sglang import SGLang
+from srtslurm.engines.trtllm import TensorRTLLM
+from srtslurm.engines.vllm import VLLM
+from srtslurm.fields import by_type
+
+ENGINES: dict[str, type[Engine]] = by_type(SGLang, TensorRTLLM, VLLM, Mocker)
+DEFAULT_ENGINE = "sglang"

@@ -1,0 +1,127 @@
+"""Dynamo's runtime, which wraps every engine's workers: its planes, its versions, and how it is installed."""
+
+import hashlib
+import re
+from typing import Literal
+
+from pydantic import Field, model_validator
+
+from srtslurm.fields import Model, Words
+from srtslurm.runtime import tokens
+
+_PIP = "python3 -m pip install --break-system-packages --quiet"
+
+# Pre-releases are only on the vendor's own index. Wheels staged in /configs/wheels need no network at all.
+_RELEASE = f"""\
+version=$1; shift
+set -- "$@" "ai-dynamo==$version" "ai-dynamo-runtime==$version"
+{_PIP} --no-index --find-links=/configs/wheels "$@" 2>/dev/null ||
+    {_PIP} --extra-index-url=https://pypi.nvidia.com "$@"
+"""
+
+# The first node to take the lock builds; the others, and later jobs, find its wheels.
+_SOURCE = f"""\
+repository=$1 revision=$2 wheels=$3-$(uname -m); shift 3
+mkdir -p "$(dirname "$wheels")"
+(
+    flock 9
+    [ -d "$wheels" ] && exit
+    apt-get update -qq && apt-get install -qq -y curl git libclang-dev protobuf-compiler
+    export PATH=$PATH:$HOME/.cargo/bin RUSTFLAGS="${{RUSTFLAGS:-}} --cfg tokio_unstable"
+    command -v cargo || curl -sSf https://sh.rustup.rs | sh -s -- -y
+    {_PIP} maturin
+    cd "$(mktemp -d)"
+    git clone --filter=blob:none -- "$repository" .
+    git checkout "$revision" -- || {{ git fetch origin -- "$revision" && git checkout FETCH_HEAD; }}
+    for line; do
+        find . -name Cargo.toml -exec env LINE="$line" perl -pi -e \\
+            'BEGIN {{ ($crate) = $ENV{{LINE}} =~ /^\\s*([\\w-]+)/ }} s/^$crate\\s*=.*/$ENV{{LINE}}/' {{}} +
+    done
+    (cd lib/bindings/python && maturin build --release --out "$wheels.new")
+    python3 -m pip wheel --no-deps --wheel-dir "$wheels.new" .
+    mv "$wheels.new" "$wheels"
+) 9>"$wheels.lock"
+{_PIP} --force-reinstall --no-deps "$wheels"/*.whl
+{_PIP} "$wheels"/*.whl
+"""
+
+
+class Source(Model):
+    pypi: str | None = Field(None, description="A released version.")
+    wheel: str | None = Field(None, description="A nightly version, installed without its dependencies.")
+    rev: str | None = Field(None, description="A commit, tag or `refs/pull/N/head` to build, once, into /configs.")
+    git: str = Field("https://github.com/ai-dynamo/dynamo.git", description="The repository that has `rev`.")
+    sha: str | None = Field(None, description="The commit that `rev` stands for.")
+    patches: Words = Field((), description="Cargo dependency lines to swap in before building.")
+
+    @model_validator(mode="after")
+    def _one_form(self) -> "Source":
+        if sum(map(bool, (self.pypi, self.wheel, self.rev))) != 1:
+            raise ValueError("a source has one form; give just one of pypi, wheel and rev")
+        if self.rev in ("main", "master", "HEAD"):
+            raise ValueError(f"{self.rev} moves; give a commit or a tag, or set dynamo.top_of_tree")
+        if self.patches and not self.rev:
+            raise ValueError("patches need a build from source; give rev")
+        return self
+
+
+class Dynamo(Model):
+    install: bool = Field(True, description="Install Dynamo into the container, once on each node.")
+    source: Source | None = Field(None, description="What to install; by default release 0.8.0.")
+    top_of_tree: bool = Field(False, description="Build the newest commit instead.")
+    request_plane: Literal["tcp", "nats", "http"] = Field("tcp", description="How requests reach workers.")
+    event_plane: Literal["nats", "zmq"] | None = Field(None, description="How events travel; by default Dynamo's own.")
+
+    @model_validator(mode="after")
+    def _one_source(self) -> "Dynamo":
+        if self.top_of_tree and self.source:
+            raise ValueError("top_of_tree and source both say what to install; keep one")
+        return self
+
+    @property
+    def version(self) -> tuple[int, int] | None:
+        """Known only where the recipe names a release."""
+        match = self.source and re.match(r"(\d+)\.(\d+)", self.source.pypi or self.source.wheel or "")
+        return (int(match[1]), int(match[2])) if match else None
+
+    @property
+    def needs_nats(self) -> bool:
+        # Up to 1.1 events go through NATS unless told otherwise; 1.6 is the oldest seen to run without it.
+        events = self.event_plane or ("zmq" if (self.version or (0, 0)) >= (1, 6) else "nats")
+        return "nats" in (self.request_plane, events)
+
+    def mode_flags(self, role: str) -> list[str]:
+        """For the workers whose flag changed in 1.0. SGLang's and TensorRT-LLM's never did."""
+        if role == "agg":
+            return []
+        return [f"--is-{role}-worker"] if (self.version or (1, 0)) < (1, 0) else ["--disaggregation-mode", role]
+
+    def env(self, node: int) -> dict[str, str]:
+        planes = {"DYN_EVENT_PLANE": self.event_plane} if self.event_plane else {}
+        return {
+            "DYN_REQUEST_PLANE": self.request_plane,
+            "DYN_SKIP_SGLANG_LOG_FORMATTING": "1",
+            "DYN_SYSTEM_HOST": tokens.ip(node),
+            "DYN_TCP_RPC_HOST": tokens.ip(node),
+            "DYN_EVENT_PLANE_HOST": tokens.ip(node),
+            "DYN_TCP_RESPONSE_STREAM_HOST": tokens.nic(node),
+            **planes,
+        }
+
+    def install_argv(self) -> list[str]:
+        source = self.source or Source(pypi="0.8.0")
+        if self.top_of_tree:
+            return ["bash", "-ec", _SOURCE, "install", source.git, "HEAD", f"{tokens.SCRATCH}/dynamo"]
+        if source.rev:
+            revision = source.sha or source.rev
+            key = hashlib.sha256(repr((source.git, revision, source.patches)).encode()).hexdigest()[:16]
+            # A pull request's head moves, so its build is not kept.
+            cache = tokens.SCRATCH if revision.startswith("refs/") else "/configs/dynamo-wheels"
+            return ["bash", "-ec", _SOURCE, "install", source.git, revision, f"{cache}/{key}", *source.patches]
+        return [
+            "bash",
+            "-ec",
+            _RELEASE,
+            "install",
+            *([source.wheel, "--no-deps"] if source.wheel else [source.pypi or ""]),
+        ]

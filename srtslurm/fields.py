@@ -1,0 +1,126 @@
+"""Field types that take values the way people type them."""
+
+import functools
+import json
+import operator
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, ClassVar, TypeVar, get_args
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
+
+    nullable: ClassVar[tuple[str, ...]] = ()  # where null is a value; elsewhere it asks for the default
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: Any) -> Any:
+        if isinstance(data, dict) and None in data.values():
+            optional = cls.model_fields.keys() - cls.nullable
+            return {key: value for key, value in data.items() if value is not None or key not in optional}
+        return data
+
+
+M = TypeVar("M", bound=Model)
+
+
+def as_text(value: Any) -> str:
+    """A YAML value as a program should see it in a flag or a variable."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool | dict | list):
+        return json.dumps(value, ensure_ascii=False)
+    return "" if value is None else str(value)
+
+
+def clock(seconds: int) -> str:
+    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+
+
+def _seconds(value: Any) -> int:
+    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(value).strip())
+    if not match:
+        raise ValueError(f"{value!r} is not a Slurm time; write hours:minutes:seconds, such as 4:00:00")
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    seconds = int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    if not seconds:
+        raise ValueError("the time limit is zero; write hours:minutes:seconds, such as 4:00:00")
+    return seconds
+
+
+def _texts(value: Any) -> Any:
+    return {key: as_text(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _variables(env: dict[str, str]) -> dict[str, str]:
+    for name in env:
+        if not name or "=" in name or " " in name:
+            raise ValueError(f"{name.partition('=')[0]!r} is not a variable's name; write NAME: value")
+    return env
+
+
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"{as_text(value)} is not a number; write one")
+    return value
+
+
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(f"{text!r} is not a regular expression ({error}); escape special characters") from None
+    return text
+
+
+TimeLimit = Annotated[int, BeforeValidator(_seconds, json_schema_input_type=str | int), PlainSerializer(clock)]
+Options = Annotated[dict[str, str], BeforeValidator(_texts, json_schema_input_type=dict[str, Any])]
+Environment = Annotated[Options, AfterValidator(_variables)]
+Words = tuple[str, ...]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_no_boolean)]
+Port = Annotated[int, Field(gt=0, lt=65536)]
+Pattern = Annotated[str, AfterValidator(_pattern)]
+Flags = dict[str, Any]
+
+
+def _concurrencies(value: Any) -> Any:
+    items = value if isinstance(value, list | tuple) else [value]
+    words = [word for item in items for word in re.split(r"\s*[x,]\s*|\s+", as_text(item).strip(), flags=re.I)]
+    if not items:
+        return ()
+    if not all(word.isdecimal() and word[0] != "0" for word in words):
+        raise ValueError(f"{as_text(value)!r} is not a list of positive whole numbers; write such as [4, 8]")
+    if isinstance(value, str) and re.fullmatch(r"\d{1,3},\d{3}", value) and int(words[0]) * 100 < int(words[1]):
+        raise ValueError(f"{value!r} could be one number or two; write {''.join(words)} or [{', '.join(words)}]")
+    numbers = tuple(map(int, words))
+    if len(set(numbers)) < len(numbers):
+        raise ValueError(f"{as_text(value)!r} names a concurrency twice, and each has one result; drop the repeat")
+    return numbers
+
+
+Concurrencies = Annotated[
+    tuple[int, ...], BeforeValidator(_concurrencies, json_schema_input_type=int | str | list[int | str])
+]
+
+
+def _typed(default: str) -> BeforeValidator:
+    def with_type(value: Any) -> Any:
+        if isinstance(value, str):
+            return {"type": value}
+        return {**value, "type": value.get("type") or default} if isinstance(value, dict) else value
+
+    return BeforeValidator(with_type)
+
+
+def one_of(models: Iterable[type[Model]], default: str) -> Any:
+    """The annotation of a section whose `type` picks its model. The type alone may stand for the section."""
+    return Annotated[functools.reduce(operator.or_, models), Field(discriminator="type"), _typed(default)]
+
+
+def by_type(*models: type[M]) -> dict[str, type[M]]:
+    return {name: model for model in models for name in get_args(model.model_fields["type"].annotation)}

@@ -1,0 +1,24 @@
+"""The vLLM router."""
+
+from typing import Literal
+
+from srtslurm.engines.base import Process, Serving
+from srtslurm.engines.vllm import VLLM
+from srtslurm.frontends.base import Workers
+from srtslurm.frontends.routers import StaticRouter, worker_flags
+
+
+class VLLMRouter(StaticRouter):
+    type: Literal["vllm-router"] = "vllm-router"
+
+    engines = (VLLM,)
+
+    def launch(self, workers: Workers, node: int, host: str, port: str, serving: Serving) -> Process:
+        if not serving.registry:
+            command = ["vllm-router", *worker_flags(workers, "--vllm-pd-disaggregation")]
+            return self.process(command, node, host, port, serving)
+        command = ["vllm-router", "--vllm-pd-disaggregation", "--kv-connector", serving.registry.connector]
+        command += ["--vllm-discovery-address", f"{serving.registry.host}:{serving.registry.port}"]
+        process = self.process(command, node, host, port, serving)
+        process.ports.append(serving.registry.port)
+        return process

@@ -1,0 +1,50 @@
+"""What to ask Slurm for."""
+
+import re
+
+from srtslurm.errors import Problem
+from srtslurm.planning.context import Context, slurm_options
+from srtslurm.planning.records import Allocation
+
+_OURS = {
+    "nodes": "the roles decide it; remove it",
+    "time": "set slurm.time_limit",
+    "job-name": "set name",
+    **dict.fromkeys(("output", "error", "array", "wrap", "signal", "open-mode"), "remove it"),
+}
+
+
+def allocate(context: Context, tasks_per_node: int) -> Allocation:
+    recipe, cluster = context.recipe, context.site.cluster
+    given = {
+        name.lstrip("-"): value
+        for name, value in (cluster.default_sbatch_directives | recipe.sbatch_directives).items()
+    }
+    for key, options in (("sbatch_directives", given), ("srun_options", recipe.srun_options)):
+        for name, value in options.items():
+            if not re.fullmatch(r"-*[A-Za-z][\w-]+", name) or re.search(r"[\r\n]", value):
+                context.problems.append(
+                    Problem(f"{key}.{name}", f"{name!r} is not a one-line long option", "write name: value")
+                )
+    for name in given.keys() & _OURS.keys():
+        context.problems.append(Problem(f"sbatch_directives.{name}", f"srtslurm sets --{name} itself", _OURS[name]))
+    # Left to its defaults, Slurm gives each task one core, and the engines would be measured starving.
+    exclusive = cluster.use_exclusive_sbatch_directive
+    if exclusive is None:
+        exclusive = not any(name.startswith(("cpus-per", "oversubscribe")) for name in given)
+    asks_gpus = cluster.use_gpus_per_node_directive and not given.keys() & {"gres", "gpus"}
+    ours = {
+        "account": cluster.default_account,
+        "partition": cluster.default_partition,
+        "ntasks-per-node": str(tasks_per_node),
+        "gpus-per-node": str(context.roles.gpus_per_node) if asks_gpus else "",
+        "exclusive": "true" if exclusive else "",
+    }
+    named = {"account": recipe.slurm.account, "partition": recipe.slurm.partition}
+    directives = {name: value for name, value in ours.items() if value} | given | {k: v for k, v in named.items() if v}
+    return Allocation(
+        nodes=context.layout.components,
+        time_limit_s=recipe.slurm.time_limit or cluster.default_time_limit,
+        directives=slurm_options(directives),
+        segment=False if "segment" in given else cluster.use_segment_sbatch_directive,
+    )

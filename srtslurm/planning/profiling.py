@@ -1,0 +1,74 @@
+"""Applies a recipe's `profiling` to the chosen roles' workers."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from srtslurm.engines.base import Pool, Process, Profile
+from srtslurm.errors import Problem
+from srtslurm.planning.context import Context
+from srtslurm.planning.roles import Sized
+from srtslurm.recipe.sections import ProfiledRole, Profiling
+from srtslurm.runtime import tokens
+
+_SECTIONS = {"prefill": "prefill", "decode": "decode", "agg": "aggregated"}
+
+
+@dataclass(frozen=True)
+class Profiler:
+    settings: Profiling
+    chosen: ProfiledRole
+    profile: Profile
+    folder: str
+
+    def configure(self, pool: Pool) -> Pool:
+        return replace(pool, args=pool.args | self.profile.args)
+
+    def attach(self, processes: list[Process], under_dynamo: bool) -> list[dict[str, Any]]:
+        """Wraps the chosen processes, and returns the requests that start their recording."""
+        calls, ranks = [], {}
+        for process in processes:
+            index = process.worker.index if process.worker else 0
+            rank = ranks[index] = ranks.get(index, -1) + 1
+            selected = self.chosen.capture_scope == "selected"
+            if selected and index != self.chosen.worker_index:
+                continue
+            process.env |= self.profile.env
+            if self.settings.type != "torch" and (not selected or rank == self.chosen.worker_rank):
+                process.argv[:0] = self._nsys(f"{self.folder}/worker{index}-{rank}-%q{{SLURM_PROCID}}", under_dynamo)
+            process.argv[:0] = ["sh", "-c", 'mkdir -p "$0" && exec "$@"', self.folder]
+            if process.leads and self.profile.start is not None:
+                path = f"{process.system}/engine" if under_dynamo else process.http
+                calls.append(
+                    {"url": f"http://{tokens.ip(process.nodes[0])}:{path}/start_profile", "body": self.profile.start}
+                )
+        return calls
+
+    def _nsys(self, output: str, under_dynamo: bool) -> list[str]:
+        settings = self.settings
+        argv = ["nsys", "profile", f"--trace={settings.nsys_trace}", "--cuda-graph-trace=node", "--kill=none"]
+        if settings.type == "nsys-time":
+            argv += [f"--delay={settings.delay_secs}", f"--duration={settings.duration_secs}"]
+        else:
+            argv += ["--capture-range=cudaProfilerApi", f"--capture-range-end={settings.capture_range_end}"]
+        if under_dynamo if settings.trace_fork_before_exec is None else settings.trace_fork_before_exec:
+            argv.append("--trace-fork-before-exec=true")
+        return [*argv, *settings.extra_nsys_args, "--force-overwrite=true", f"--output={output}"]
+
+
+def profiler_for(context: Context, role: Sized) -> Profiler | None:
+    settings = context.recipe.profiling
+    if settings.type == "none":
+        return None
+    sections = {name: getattr(settings, section) for name, section in _SECTIONS.items() if getattr(settings, section)}
+    for name in sections.keys() - context.roles.by_name.keys():
+        context.problems.append(Problem(f"profiling.{_SECTIONS[name]}", f"there are no {name} workers", "remove it"))
+    if context.site.simulate or (sections and role.name not in sections):
+        return None
+    chosen, folder = sections.get(role.name, ProfiledRole.model_construct()), f"{tokens.LOGS}/profiles/{role.name}"
+    if chosen.worker_index >= role.workers:
+        key = f"profiling.{_SECTIONS[role.name]}.worker_index"
+        context.problems.append(Problem(key, f"{role.name} has {role.workers} workers", "count from 0"))
+    if settings.type == "nsys-time":
+        return Profiler(settings, chosen, Profile(), folder)
+    profile = role.engine.profile(settings.type, chosen.start_step, chosen.stop_step - chosen.start_step, folder)
+    return Profiler(settings, chosen, profile, folder)

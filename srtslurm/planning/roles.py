@@ -1,0 +1,128 @@
+"""Works out each role's engine, settings and size from whichever of them the recipe states."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from srtslurm.engines import DEFAULT_ENGINE, ENGINES, Engine
+from srtslurm.engines.base import Shape
+from srtslurm.errors import Problem, RecipeError
+from srtslurm.fields import Flags
+from srtslurm.recipe.hardware import EngineDefaults, Hardware, row_name
+from srtslurm.recipe.model import ROLES, Recipe, Role, parse_topology
+from srtslurm.recipe.site import Site
+
+
+@dataclass(frozen=True)
+class Sized:
+    name: str
+    spec: Role
+    engine: Engine
+    defaults: EngineDefaults
+    args: Flags
+    shape: Shape
+    workers: int
+    gpus: int  # for each worker
+
+    @property
+    def working_gpus(self) -> int:
+        return min(self.shape.gpus or self.gpus, self.gpus)
+
+    @property
+    def capacity(self) -> int | None:
+        return self.shape.max_batch and self.shape.max_batch * self.workers
+
+
+@dataclass(frozen=True)
+class Roles:
+    by_name: dict[str, Sized]
+    gpu_type: str
+    hardware: Hardware
+    gpus_per_node: int
+
+    def __iter__(self) -> Iterator[Sized]:
+        return iter(self.by_name.values())
+
+    @property
+    def decoding(self) -> Sized:
+        return self.by_name.get("decode") or self.by_name["agg"]
+
+    @property
+    def topology(self) -> str:
+        return "".join(f"{role.workers}{role.name[0]}" for role in self)
+
+
+def within_args(role: str, problems: Iterable[Problem]) -> list[Problem]:
+    """Gives an engine's problems their whole key."""
+    return [
+        replace(problem, key=problem.key[1:])
+        if problem.key.startswith("/")
+        else replace(problem, key=f"roles.{role}.args.{problem.key}", cause=f"{role}: {problem.cause}")
+        for problem in problems
+    ]
+
+
+def size_roles(recipe: Recipe, site: Site) -> Roles:
+    gpu_type = recipe.resources.gpu_type or site.cluster.default_gpu_type
+    hardware = site.hardware.get(row_name(gpu_type)) or site.hardware[""]
+    per_node = recipe.resources.gpus_per_node or site.cluster.gpus_per_node or hardware.gpus_per_node
+    counts = parse_topology(recipe.topology) if recipe.topology else {}
+    specs = {name: recipe.roles.get(name, Role.model_construct()) for name in ROLES if name in (counts or recipe.roles)}  # type: ignore[call-overload]
+    if list(specs) not in (["prefill", "decode"], ["agg"]):
+        cause = f"the recipe has {' and '.join(specs) or 'no'} workers"
+        raise RecipeError(Problem("roles", cause, "give it prefill and decode, or agg alone"))
+    problems = list(_disagreements(recipe, counts, specs))
+    roles = {}
+    for name, spec in specs.items():
+        try:
+            roles[name] = _size(name, spec, spec.engine or recipe.engine, counts, hardware, per_node)
+        except RecipeError as error:
+            problems += error.problems
+    if problems:
+        raise RecipeError(*problems)
+    return Roles(roles, gpu_type, hardware, per_node)
+
+
+def _disagreements(recipe: Recipe, counts: dict[str, int], specs: dict[str, Role]) -> Iterator[Problem]:
+    if counts and recipe.roles and not counts.keys() & recipe.roles.keys():
+        cause = f"topology {recipe.topology} has no use for the settings of {' and '.join(recipe.roles)}"
+        yield Problem("topology", cause, f"give settings to {' and '.join(counts)}")
+    for name, spec in specs.items():
+        if spec.workers and counts and spec.workers != counts[name]:
+            cause = f"{name} has {spec.workers} workers, but topology {recipe.topology} has {counts[name]}"
+            yield Problem(f"roles.{name}.workers", cause, "remove it: the topology is enough")
+        if spec.nodes == "colocate" and name != "decode":
+            yield Problem(f"roles.{name}.nodes", "only decode can be colocated", "give a number, or leave it out")
+        if any(other.engine for other in specs.values()) and (recipe.engine or not spec.engine):
+            yield Problem(
+                f"roles.{name}.engine", "engines are named in two ways", "name one at the top, or on every role"
+            )
+
+
+def _size(
+    name: str, spec: Role, engine: Engine | None, counts: dict[str, int], hardware: Hardware, per_node: int
+) -> Sized:
+    engine = engine or ENGINES[DEFAULT_ENGINE].model_construct()
+    defaults = hardware.engines.get(engine.type) or EngineDefaults.model_construct()
+    try:
+        args = engine.settings(spec.args)
+        args = engine.settings(defaults.args) | args if defaults.args else args
+        shape = engine.shape(args)
+    except RecipeError as error:
+        raise RecipeError(*within_args(name, error.problems)) from None
+    workers = spec.workers or counts.get(name) or int(name == "agg" and spec.nodes in (None, 1))
+    if not workers:
+        raise RecipeError(
+            Problem(f"roles.{name}.workers", f"{name} has no workers", "give their number, or a topology")
+        )
+    gpus = spec.gpus or shape.gpus or per_node
+    if isinstance(spec.nodes, int) and not spec.gpus:
+        gpus, spare = divmod(spec.nodes * per_node, workers)
+        if spare:
+            cause = f"{name}'s {spec.nodes * per_node} GPUs do not divide among {workers} workers"
+            raise RecipeError(
+                Problem(f"roles.{name}.workers", cause, "state the GPUs per worker, or change a count", "unfit")
+            )
+    if gpus > per_node and gpus % per_node:
+        cause = f"a {name} worker's {gpus} GPUs do not divide into nodes of {per_node}"
+        raise RecipeError(Problem(f"roles.{name}.gpus", cause, f"use a multiple of {per_node}", "unfit"))
+    return Sized(name, spec, engine, defaults, args, shape, workers, gpus)

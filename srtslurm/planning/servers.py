@@ -1,0 +1,287 @@
+"""Steps for the workers, for the routers before them, and for the check that all of it serves."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from srtslurm.benchmarks.base import host_safe
+from srtslurm.engines import Engine
+from srtslurm.engines.base import PUBLIC_PORT, Pool, Process, Registry, Serving
+from srtslurm.engines.simulated import Simulated
+from srtslurm.errors import Problem, RecipeError
+from srtslurm.frontends import FRONTENDS, Frontend, nginx
+from srtslurm.frontends.simulated import SimulatedRouter
+from srtslurm.planning.context import Context, slurm_options
+from srtslurm.planning.profiling import profiler_for
+from srtslurm.planning.roles import Sized, within_args
+from srtslurm.planning.services import Services
+from srtslurm.runtime import tokens
+from srtslurm.runtime.spec import Call, Container, Probe, Restart, Scrape, Step
+
+SERVING = "serving"  # the step that ends once every worker is registered and a token has come through
+
+# Lines after which no engine recovers. Each engine adds its own.
+FATAL = {
+    r"(CUDA|HIP) out of memory|OutOfMemoryError": "lower the memory fraction, the batch cap or the largest CUDA graph",
+    r"NCCL error|DistBackendError|ncclSystemError": "check NCCL_SOCKET_IFNAME, NCCL_IB_HCA and the nodes' fabric",
+    r"NIXL_ERR_BACKEND|Failed to register memory|KV (cache )?transfer failed": "check RDMA devices and UCX settings",
+    r"error: (unrecognized arguments|ambiguous option)|No such option": "this image's engine lacks that flag; remove it",
+    r"[Aa]ddress already in use|EADDRINUSE": "another process holds the port; end it, or ask for exclusive nodes",
+}
+_QUIET_DYNAMO = "info,dynamo_runtime::pipeline::network::ingress::push_handler=warn"  # it logs each request at info
+
+
+@dataclass
+class Servers:
+    """The processes of a deployment. Services are planned from these, and then they become steps."""
+
+    context: Context
+    frontend: Frontend
+    serving: Serving
+    engines: dict[str, Engine] = field(default_factory=dict)
+    processes: dict[str, Process] = field(default_factory=dict)  # the workers', by step name
+    profile_calls: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def leaders(self) -> dict[str, Process]:
+        return {name: process for name, process in self.processes.items() if process.leads}
+
+    @property
+    def public_node(self) -> int:
+        return next(iter(self.leaders.values())).nodes[0] if self.serving.public_host else self.context.layout.frontend
+
+    @property
+    def url(self) -> str:
+        return f"http://{tokens.ip(self.public_node)}:{tokens.port(PUBLIC_PORT)}"
+
+
+def launch_workers(context: Context) -> Servers:
+    recipe, roles, layout = context.recipe, context.roles, context.layout
+    frontend, direct = recipe.frontend, recipe.frontend.is_direct(roles.by_name)
+    context.problems.extend(_mismatches(context, direct))
+    connector = roles.decoding.engine.announces
+    serving = Serving(
+        model=context.model,
+        served_name=context.served_name,
+        ports=context.ports,
+        gpus_per_node=roles.gpus_per_node,
+        gpu_type=roles.gpu_type.lower(),
+        image=context.image(),
+        dynamo=recipe.dynamo if frontend.uses_dynamo else None,
+        public_host=_listen_address(context, layout.engine_nodes[0]) if direct else "",
+        registry=Registry(connector, tokens.ip(layout.frontend), context.ports.one()) if connector else None,
+    )
+    context.problems.extend(frontend.problems(serving))
+    pools = {role.name: _pool(context, role) for role in roles}
+    for role in roles:
+        context.problems.extend(within_args(role.name, role.engine.problems(pools[role.name], serving)))
+    if any(problem.level in ("error", "unfit") for problem in context.problems):
+        raise RecipeError()
+    if context.site.simulate:
+        frontend, serving = SimulatedRouter.model_construct(simulation=recipe.simulation), replace(serving, dynamo=None)
+    servers = Servers(context, frontend, serving)
+    for role in roles:
+        _launch_role(servers, role, pools[role.name])
+    return servers
+
+
+def _mismatches(context: Context, direct: bool) -> list[Problem]:
+    frontend, roles, problems = context.recipe.frontend, context.roles, []
+    for role in roles:
+        if not isinstance(role.engine, frontend.engines):
+            able = [name for name, other in FRONTENDS.items() if isinstance(role.engine, other.engines)]
+            cause = f"the {frontend.type} frontend cannot serve {role.engine.type} workers"
+            problems.append(Problem("frontend.type", cause, f"use one of: {', '.join(able)}"))
+    if direct and roles.topology != "1a":
+        cause = f"{frontend.type} has no router here, so it serves one aggregated worker and not {roles.topology}"
+        problems.append(Problem("frontend.type", cause, "choose a frontend that routes"))
+    if direct and (frontend.args or frontend.placement.node != "head"):
+        problems.append(Problem("frontend.args", "there is no router to configure or place", "remove those settings"))
+    if roles.decoding.engine.announces and (direct or frontend.uses_dynamo or "agg" in roles.by_name):
+        cause = f"the {roles.decoding.engine.announces} connector needs prefill and decode behind the engine's router"
+        problems.append(Problem("engine.connector", cause, "choose that router, or another connector"))
+    if frontend.uses_dynamo and len({role.engine.type for role in roles}) > 1:
+        problems.append(Problem("roles.decode.engine", "Dynamo cannot pair two engines", "use one for both roles"))
+    return problems
+
+
+def _listen_address(context: Context, node: int) -> str:
+    return tokens.ANY_ADDRESS if context.recipe.benchmark.local_clients else tokens.ip(node)
+
+
+def _pool(context: Context, role: Sized) -> Pool:
+    given = role.spec.kv_events
+    events = {"publisher": "zmq", "topic": "kv-events", **(given if isinstance(given, dict) else {})} if given else None
+    return Pool(role.name, role.args, role.shape, context.layout.workers[role.name], events)
+
+
+def _launch_role(servers: Servers, role: Sized, pool: Pool) -> None:
+    context, serving = servers.context, servers.serving
+    engine = Simulated.model_construct(simulation=context.recipe.simulation) if context.site.simulate else role.engine
+    profiler = profiler_for(context, role)
+    processes = engine.launch(profiler.configure(pool) if profiler else pool, serving)
+    ranks: dict[int, int] = {}
+    for process in processes:
+        assert process.worker
+        rank = ranks[process.worker.index] = ranks.get(process.worker.index, -1) + 1
+        suffix = f".{rank}" if len(processes) > role.workers else ""
+        servers.processes[f"{role.name}-{process.worker.index}{suffix}"] = process
+        process.argv += () if context.site.simulate else role.spec.extra_args
+        if serving.dynamo:
+            process.system = process.env["DYN_SYSTEM_PORT"] = context.ports.one()
+            process.ports.append(process.system)
+            process.defaults |= {"DYN_LOG": _QUIET_DYNAMO, **serving.dynamo.env(process.nodes[0])}
+    servers.engines[role.name] = engine
+    if profiler:
+        servers.profile_calls += profiler.attach(processes, bool(serving.dynamo))
+
+
+def _fatal(context: Context, engine: type[Engine] | Engine) -> dict[str, str]:
+    extra = dict.fromkeys(context.health.extra_fatal_log_patterns, "the recipe lists this line as fatal")
+    return (FATAL | engine.fatal if context.health.fatal_log_markers else {}) | extra
+
+
+def worker_steps(servers: Servers, services: Services, after: tuple[str, ...]) -> list[Step]:
+    context, steps = servers.context, []
+    shared = {"HEAD_NODE_IP": tokens.ip(context.layout.head), **services.discovery}
+    loading: dict[int, list[str]] = {}
+    for role in context.roles:
+        engine, spec, hardware = servers.engines[role.name], role.spec, context.roles.hardware
+        given = context.env(hardware.env | role.defaults.env | spec.env | context.recipe.environment)
+        given = host_safe(given) if context.site.simulate else given
+        templated = {name: value for name, value in given.items() if "{node" in value}
+        restart = spec.restart
+        common: dict[str, Any] = {
+            "preamble": context.preamble,
+            "container": context.container(context.image(role), prepared=True, staged=True),
+            "timeout_s": context.health.timeout_s,
+            "critical": spec.critical,
+            "restart": Restart(
+                restart.policy, restart.max_restarts, restart.backoff_seconds, restart.max_backoff_seconds
+            ),
+            "fatal": _fatal(context, engine),
+            "log_facts": engine.log_facts,
+            "versions": (*filter(None, [engine.distribution]), *(["ai-dynamo"] if context.dynamo else [])),
+        }
+        srun = slurm_options(context.recipe.srun_options | spec.srun_options)
+        unset = tuple(name for name in hardware.unset if name not in given)
+        for name, process in servers.processes.items():
+            if process.role != role.name or not process.worker:
+                continue
+            services.wire(process)
+            node = process.nodes[0]
+            env = shared | process.defaults | given | process.env | context.mask(process.gpus if process.masked else ())
+            for variable, value in templated.items():
+                node_id = str(node - context.layout.engine_nodes.start)
+                env[variable] = value.replace("{node}", tokens.host(node)).replace("{node_id}", node_id)
+            for variable in process.unset:
+                env.pop(variable, None)
+            queue, limit = loading.setdefault(node, []), engine.starts_per_node
+            steps.append(
+                Step(
+                    name,
+                    role.name,
+                    tuple(process.argv),
+                    process.nodes,
+                    worker=process.worker.index,
+                    gpus=process.gpus,
+                    tasks_per_node=len(process.gpus) if process.mpi else 1,
+                    mpi="pmix" if process.mpi else "",
+                    env=env,
+                    unset=unset + process.unset,
+                    files=process.files,
+                    srun_options=process.srun_options | srun,
+                    ports=tuple(process.ports),
+                    after=(*after, queue[-limit]) if 0 < limit <= len(queue) else after,
+                    **_observation(engine, process),
+                    **common,
+                )
+            )
+            queue.append(name)
+    return steps
+
+
+def _observation(engine: Engine, process: Process) -> dict[str, Any]:
+    """How a worker shows that it is ready and how busy it is, and how its caches are emptied."""
+    if not process.leads:
+        return {}
+    url = f"http://{tokens.ip(process.nodes[0])}:{process.system or process.http}"
+    if process.scheme != "http" and not process.system:
+        return {"probes": (Probe("tcp", process.address),)}
+    # Under Dynamo, registering is what shows a worker ready. Its own /health is asked only to take turns at loading.
+    probes = (Probe("http", f"{url}/health"),) if process.serves_http or engine.starts_per_node else ()
+    return {
+        "probes": probes,
+        "scrape": Scrape(url + engine.metrics_path, engine.sums, engine.means) if engine.sums else None,
+        "reset": (Call(url + engine.flush_path, {}),) if process.serves_http and engine.flush_path else (),
+    }
+
+
+def frontend_steps(servers: Servers, services: Services, after: tuple[str, ...]) -> list[Step]:
+    """The routers, nginx if there are several, and last the check that ends once a token has come through each."""
+    context, frontend, serving = servers.context, servers.frontend, servers.serving
+    leaders, public, port = servers.leaders, servers.public_node, tokens.port(PUBLIC_PORT)
+    others = [node for node in context.layout.engine_nodes if node != public][: frontend.num_additional_frontends + 1]
+    alone = serving.registry or frontend.placement.node == "first_decode" or len(context.layout.engine_nodes) == 1
+    places = [] if serving.public_host else [(public, _listen_address(context, public), port)]
+    if places and frontend.replicates and frontend.enable_multiple_frontends and not alone:
+        places = [(node, tokens.ip(node), context.ports.one()) for node in others]
+    routers = [frontend.launch(leaders, *place, serving) for place in places]
+    waits = (*after, *leaders) if frontend.starts_last and not serving.registry else after
+    steps = [_router_step(servers, services, index, router, waits) for index, router in enumerate(routers)]
+    if routers and routers[0].http != port:
+        steps.append(_nginx_step(context, routers, public, after))
+    urls = [f"http://{router.address}" for router in routers]
+    body = {"model": serving.served_name, "prompt": "Hello there", "max_tokens": 2, "ignore_eos": True}
+    probes = [probe for url in urls for probe in frontend.probes(url, leaders)]
+    probes += [Probe("generate", f"{url}/v1/completions", body=body) for url in dict.fromkeys([*urls, servers.url])]
+    needs = (*servers.processes, *(step.name for step in steps))
+    check = Step(
+        SERVING, "check", (), (public,), False, after=needs, probes=tuple(probes), timeout_s=context.health.timeout_s
+    )
+    return [*steps, check]
+
+
+def _router_step(servers: Servers, services: Services, index: int, router: Process, after: tuple[str, ...]) -> Step:
+    context, frontend, dynamo = servers.context, servers.frontend, servers.serving.dynamo
+    given = context.env(context.recipe.environment | context.recipe.frontend.env)
+    wiring = services.discovery | dynamo.env(router.nodes[0]) if dynamo else {}
+    image = context.site.image(frontend.container_image) if frontend.container_image else context.image()
+    return Step(
+        f"frontend-{index}",
+        "frontend",
+        (*(["numactl", "--cpunodebind=0", "--membind=0"] if frontend.numa_bind else []), *router.argv),
+        router.nodes,
+        # Images built on Open MPI start it on import, and it then wants a PMIx server.
+        mpi="pmix" if any(process.mpi for process in servers.processes.values()) else "",
+        env=wiring | (host_safe(given) if context.site.simulate else given),
+        files=router.files,
+        preamble=context.preamble,
+        container=context.container(image, prepared=bool(dynamo)),
+        ports=tuple(router.ports),
+        after=after,
+        probes=(Probe("tcp", router.address),),
+        timeout_s=context.health.timeout_s,
+        fatal=_fatal(context, Engine),
+        scrape=Scrape(f"http://{router.address}/metrics", frontend.sums) if frontend.sums else None,
+    )
+
+
+def _nginx_step(context: Context, routers: list[Process], node: int, after: tuple[str, ...]) -> Step:
+    frontend, cluster = context.recipe.frontend, context.site.cluster
+    if frontend.nginx_raise_ulimit is None:
+        frontend = frontend.model_copy(update={"nginx_raise_ulimit": cluster.nginx_raise_ulimit})
+    on_host = "nginx" in cluster.binaries or not context.contained
+    binary, port = cluster.binaries.get("nginx", "nginx"), tokens.port(PUBLIC_PORT)
+    proxy = nginx.launch(frontend, routers, node, _listen_address(context, node), port, binary)
+    return Step(
+        "nginx",
+        "proxy",
+        tuple(proxy.argv),
+        (node,),
+        files=proxy.files,
+        container=None if on_host else Container(context.site.image(frontend.nginx_container)),
+        ports=(port,),
+        after=after,
+        probes=(Probe("tcp", proxy.address),),
+        timeout_s=context.health.timeout_s,
+    )

@@ -1,0 +1,102 @@
+"""A recipe: srt-slurm's schema 2, with our additions."""
+
+import re
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, model_validator
+
+from srtslurm.benchmarks import BENCHMARKS, DEFAULT_BENCHMARK, Benchmark
+from srtslurm.engines import DEFAULT_ENGINE, ENGINES, Engine
+from srtslurm.engines.dynamo import Dynamo
+from srtslurm.engines.simulated import Simulation
+from srtslurm.fields import Count, Environment, Flags, Model, Options, Words, one_of
+from srtslurm.frontends import DEFAULT_FRONTEND, FRONTENDS, Frontend
+from srtslurm.recipe import sections
+from srtslurm.recipe.services import Service
+
+if TYPE_CHECKING:  # The registries decide these unions at run time; all that callers need is the base class.
+    AnyEngine, AnyFrontend, AnyBenchmark = Engine, Frontend, Benchmark
+else:
+    AnyEngine = one_of(ENGINES.values(), DEFAULT_ENGINE)
+    AnyFrontend = one_of(FRONTENDS.values(), DEFAULT_FRONTEND)
+    AnyBenchmark = one_of(BENCHMARKS.values(), DEFAULT_BENCHMARK)
+
+ROLES = ("prefill", "decode", "agg")
+
+
+class RestartPolicy(Model):
+    policy: Literal["never", "on-failure", "always"] = Field("never", description="When to start a worker again.")
+    max_restarts: NonNegativeInt = Field(3, description="For each worker.")
+    backoff_seconds: NonNegativeFloat = Field(10, description="The first wait, which then doubles.")
+    max_backoff_seconds: NonNegativeFloat = Field(300, description="The longest wait.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _policy_alone(cls, data: Any) -> Any:
+        return {"policy": data} if isinstance(data, str) else data
+
+
+def _nodes(value: Any) -> Any:
+    if value in (None, "colocate"):
+        return value
+    if isinstance(value, bool) or not str(value).isdecimal() or not int(value):
+        raise ValueError(f"{value} is not a number of nodes; give 1 or more, `colocate` for decode, or leave it out")
+    return int(value)
+
+
+class Role(Model):
+    workers: Count | None = Field(None, le=4096, description="Model replicas; by default from `topology`.")
+    gpus: Count | None = Field(None, le=4096, description="For each worker; by default from `nodes`, or from `args`.")
+    nodes: Annotated[int | Literal["colocate"] | None, BeforeValidator(_nodes)] = Field(
+        None, description="By default as many as the workers need. `colocate` puts decode on prefill's free GPUs."
+    )
+    args: Flags = Field({}, description="The engine's flags, or for TensorRT-LLM its YAML.")
+    extra_args: Words = Field((), description="Appended to the command as they are.")
+    env: Environment = Field({}, description="The workers' variables.")
+    kv_events: bool | dict[str, Any] = Field(False, description="Publish KV cache events; ports are allocated.")
+    critical: bool = Field(True, description="False lets the point outlive a worker, and marks what that touched.")
+    restart: RestartPolicy = RestartPolicy.model_construct()
+    engine: AnyEngine | None = Field(None, description="In place of the top-level `engine`, on every role.")
+    container: str | None = Field(None, description="By default the model's.")
+    srun_options: Options = Field({}, description="Merged over the top-level ones.")
+
+
+def parse_topology(text: str) -> dict[str, int]:
+    match = re.fullmatch(r"([1-9]\d{0,3})p([1-9]\d{0,3})d|([1-9]\d{0,3})a", text.replace(" ", "").lower())
+    if not match:
+        raise ValueError(f"{text} is not a topology; write such as 1p3d, or 2a for two aggregated workers")
+    return {role: int(count) for role, count in zip(ROLES, match.groups(), strict=True) if count}
+
+
+def _topology(value: Any) -> Any:
+    parse_topology(str(value))
+    return value
+
+
+class Recipe(Model):
+    schema_: Literal[2] = Field(2, alias="schema", description="Without it, the file is read as schema 1.")
+    name: str = Field(pattern=r"^[^\x00-\x1f]+$", description="Names the point and its job.")
+    model: sections.ModelSection
+    topology: Annotated[str | None, BeforeValidator(_topology)] = Field(
+        None, description="Worker counts: `1p3d`, or `2a` for aggregated ones. A list gives a point for each."
+    )
+    resources: sections.Resources = sections.Resources.model_construct()
+    engine: AnyEngine | None = Field(None, description="A type, or a mapping of `type` and options; by default SGLang.")
+    roles: dict[Literal["prefill", "decode", "agg"], Role] = Field({}, description="Prefill and decode, or agg.")
+    frontend: AnyFrontend = Field({}, validate_default=True)  # type: ignore[assignment]
+    dynamo: Dynamo = Dynamo.model_construct()
+    benchmark: AnyBenchmark = Field({}, validate_default=True)  # type: ignore[assignment]
+    services: tuple[Service, ...] = ()
+    slurm: sections.Slurm = sections.Slurm.model_construct()
+    environment: Environment = Field({}, description="For workers, routers and clients; wins over a role's `env`.")
+    container_mounts: Options = Field({}, description="Host path to container path. `$VARS` expand.")
+    extra_mount: Words = Field((), description="The same, as `HOST:CONTAINER[:FLAGS]`.")
+    srun_options: Options = Field({}, description="For the workers' and the client's srun; empty gives a bare flag.")
+    sbatch_directives: Options = Field({}, description="For sbatch, likewise.")
+    setup_script: str | None = Field(None, description="A script under /configs, run once in each node's container.")
+    host_setup: sections.HostSetup | None = None
+    health_check: sections.HealthCheck | None = None
+    identity: sections.Identity = sections.Identity.model_construct()
+    profiling: sections.Profiling = sections.Profiling.model_construct()
+    telemetry: sections.Telemetry = sections.Telemetry.model_construct()
+    simulation: Simulation = Simulation.model_construct()

@@ -1,0 +1,218 @@
+"""Translates srt-slurm's schema 1, and the keys that early schema 2 kept from it, into schema 2."""
+
+import functools
+from typing import Any
+
+from srtslurm.benchmarks import BENCHMARKS
+from srtslurm.engines import DEFAULT_ENGINE, ENGINES
+from srtslurm.errors import Problem, did_you_mean
+from srtslurm.sweep.document import Key
+from srtslurm.sweep.edits import apply, get
+
+_MODES = {"prefill": "prefill", "decode": "decode", "aggregated": "agg"}
+
+
+def _moves() -> dict[Key, Key]:
+    moves = {
+        "backend.set_cuda_visible_devices": "engine.set_visible_devices",
+        "frontend.orchestrator_placement": "frontend.placement.node",
+        "benchmark.client_placement": "benchmark.placement.node",
+        "dynamo.hash": "dynamo.source.rev",
+        "dynamo.cargo_patches": "dynamo.source.patches",
+        "dynamo.wheel": "dynamo.source.wheel",
+        "dynamo.version": "dynamo.source.pypi",
+    }
+    for mode, role in _MODES.items():
+        moves |= {f"resources.{role}_{name}": f"roles.{role}.{name}" for name in ("nodes", "workers", "critical")}
+        moves |= {f"backend.{engine}_config.{mode}": f"roles.{role}.args" for engine in ENGINES}
+        moves[f"resources.gpus_per_{role}"] = f"roles.{role}.gpus"
+        moves[f"backend.{mode}_environment"] = f"roles.{role}.env"
+        moves[f"backend.{mode}_extra_args"] = f"roles.{role}.extra_args"
+        moves[f"backend.kv_events_config.{mode}"] = f"roles.{role}.kv_events"
+    return {tuple(old.split(".")): tuple(new.split(".")) for old, new in moves.items()}
+
+
+MOVES = _moves()
+
+
+@functools.lru_cache(maxsize=4096)
+def new_key(key: Key) -> Key:
+    for length in (3, 2):
+        if key[:length] in MOVES:
+            return MOVES[key[:length]] + key[length:]
+    return ("engine", *key[1:]) if key[:1] == ("backend",) else key
+
+
+def old_keys(key: Key) -> list[Key]:
+    """Where schema 1 may have had a schema 2 key, for finding its line."""
+    moved = [old + key[len(new) :] for old, new in MOVES.items() if key[: len(new)] == new[: len(key)]]
+    return [*moved, ("backend", *key[1:])] if key[:1] == ("engine",) else moved
+
+
+def old_names(section: Key) -> list[str]:
+    return [str(old[-1]) for old in MOVES if old[:-1] == section]
+
+
+def translate(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
+    """Keys that it does not know stay where they are, to be refused by name."""
+    is_old = data.get("schema", 1) == 1 and "roles" not in data and "engine" not in data
+    engine = get(data, ("backend", "type")) or DEFAULT_ENGINE
+    data = _unused_engine_configs(data, engine, problems)
+    data = _one_dynamo_source(data)
+    if get(data, ("backend", "kv_events_config")) is True:
+        data = apply(
+            data, ("backend", "kv_events_config"), dict.fromkeys(list(_MODES)[: 3 if engine == "sglang" else 2], True)
+        )
+    data = _move(data)
+    data = _drop_empty_roles(data) if is_old else data
+    data = _colocation(data)
+    data = _mooncake(data)
+    data = _infra(data, problems)
+    data = _engine(data, problems)
+    for section, flag in (("frontend", "dedicated_node"), ("benchmark", "client_dedicated_node")):
+        if get(data, (section, flag)):
+            data = apply(data, (section, "placement", "node"), "dedicated")
+        data = apply(data, (section, flag), None)
+    if get(data, ("frontend", "type")) == "sglang" and (is_old or _meant_the_router(data)):
+        data = apply(data, ("frontend", "type"), "sglang-router")
+    if isinstance(period := get(data, ("telemetry", "default_frequency")), int | float):  # seconds, despite its name
+        data = apply(data, ("telemetry", "collect_interval_ms"), round(period * 1000))
+        data = apply(data, ("telemetry", "default_frequency"), None)
+    return {**(_unused_benchmark_keys(data, problems) if is_old else data), "schema": 2}
+
+
+def _move(data: dict[str, Any]) -> dict[str, Any]:
+    moved = []
+    for old, new in MOVES.items():
+        parent = data.get(old[0]) if len(old) == 2 else get(data, old[:-1])  # type: ignore[arg-type]
+        if isinstance(parent, dict) and old[-1] in parent:
+            moved.append((new, parent[old[-1]]))
+            data = apply(data, old, None)
+    for new, value in moved:
+        # What is there already came from `--set` or from schema 2, and wins.
+        present = get(data, new)
+        if isinstance(present, dict) and isinstance(value, dict):
+            data = apply(data, new, value | present)
+        elif present is None and value is not None:
+            data = apply(data, new, value)
+    return data
+
+
+def _unused_engine_configs(data: dict[str, Any], engine: Any, problems: list[Problem]) -> dict[str, Any]:
+    for other in ENGINES:
+        if other != engine and engine in tuple(ENGINES) and get(data, ("backend", f"{other}_config")):
+            cause = f"{other}_config would be ignored, since the engine is {engine}"
+            problems.append(Problem(f"backend.{other}_config", cause, f"set backend.type: {other}, or rename it"))
+            data = apply(data, ("backend", f"{other}_config"), None)
+    return data
+
+
+def _one_dynamo_source(data: dict[str, Any]) -> dict[str, Any]:
+    given = [name for name in ("top_of_tree", "hash", "wheel", "version") if get(data, ("dynamo", name))]
+    for name in given[1:]:
+        data = apply(data, ("dynamo", name), None)
+    return data
+
+
+def _drop_empty_roles(data: dict[str, Any]) -> dict[str, Any]:
+    """Schema 1 let settings stand for a role that had no workers."""
+    roles = data.get("roles", {})
+    kept = {name: role for name, role in roles.items() if role.get("workers") or role.get("nodes")}
+    return {**data, "roles": kept} if kept and not data.get("topology") else data
+
+
+def _colocation(data: dict[str, Any]) -> dict[str, Any]:
+    if data.get("schema", 1) == 1 and get(data, ("roles", "decode", "nodes")) == 0:
+        prefill = get(data, ("roles", "prefill")) or {}
+        nodes, workers, per_node = (
+            prefill.get("nodes"),
+            prefill.get("workers"),
+            get(data, ("resources", "gpus_per_node")),
+        )
+        numbers = all(isinstance(value, int) and value > 0 for value in (nodes, workers, per_node or 4))
+        gpus = prefill.get("gpus") or (nodes * (per_node or 4) // workers if numbers else None)
+        data = apply(data, ("roles", "prefill", "gpus"), gpus)
+        data = apply(data, ("roles", "decode", "gpus"), get(data, ("roles", "decode", "gpus")) or gpus)
+        data = apply(data, ("roles", "decode", "nodes"), "colocate")
+    return data
+
+
+def _add_service(data: dict[str, Any], service: dict[str, Any]) -> dict[str, Any]:
+    services = data.get("services") or []
+    return {**data, "services": [*services, service]} if isinstance(services, list) else data
+
+
+def _mooncake(data: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(store := get(data, ("backend", "mooncake_kv_store")), dict):
+        return data
+    store, data = dict(store), apply(data, ("backend", "mooncake_kv_store"), None)
+    if isinstance(store.get("env"), dict):
+        for role in data.get("roles", {}):
+            for name, value in store["env"].items():
+                data = apply(data, ("roles", role, "env", name), value)
+        del store["env"]
+    options = {name: store.pop(name) for name in ("store_config", "device_names_by_gpu") if store.get(name)}
+    args = {"args": store.pop("master_extra_args")} if "master_extra_args" in store else {}
+    return _add_service(
+        data, {"name": "mooncake-master", "type": "mooncake-master", "options": options, **args, **store}
+    )
+
+
+def _infra(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
+    if not isinstance(infra := data.get("infra", False), dict | None):
+        return data
+    infra, data, known = infra or {}, apply(data, ("infra",), None), ("etcd_nats_dedicated_node", "nats_max_payload_mb")
+    for name, value in infra.items():
+        if name not in known:
+            problems.append(Problem(f"infra.{name}", f"infra has no key {name}", did_you_mean(name, known)))
+        elif not isinstance(value, int | None):
+            problems.append(Problem(f"infra.{name}", f"{name} is {value!r}", "remove the quotes"))
+    placement = {"placement": {"node": "dedicated"}} if infra.get(known[0]) else {}
+    options = {"options": {"max_payload_mb": infra[known[1]]}} if infra.get(known[1]) else {}
+    if placement:
+        data = _add_service(data, {"name": "etcd", "type": "etcd", **placement})
+    if placement or options:
+        data = _add_service(data, {"name": "nats", "type": "nats", **placement, **options})
+    return data
+
+
+def _engine(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
+    """What is left of `backend` is the engine's type and options."""
+    if not isinstance(backend := data.get("backend", False), dict | None):
+        return data
+    options = {}
+    for name, value in (backend or {}).items():
+        if not (name.endswith("_config") and isinstance(value, dict | bool | None) and (value or name in _CONFIGS)):
+            options[name] = value
+            continue
+        for mode in value if isinstance(value, dict) else ():
+            fix = did_you_mean(mode, _MODES) if name in _CONFIGS else did_you_mean(name, _CONFIGS)
+            problems.append(Problem(f"backend.{name}.{mode}", f"there is no {name}.{mode}", fix))
+    engine = data.get("engine") or {}
+    engine = (
+        {**options, **({"type": engine} if isinstance(engine, str) else engine)}
+        if isinstance(engine, str | dict)
+        else engine
+    )
+    return {**apply(data, ("backend",), None), "engine": engine}
+
+
+_CONFIGS = [f"{name}_config" for name in (*ENGINES, "kv_events")]
+
+
+def _meant_the_router(data: dict[str, Any]) -> bool:
+    """Drafts of schema 2 still called the router `sglang`."""
+    several = get(data, ("roles", "prefill")) or get(data, ("roles", "agg", "workers")) not in (None, 1)
+    return bool(several or get(data, ("frontend", "args")) or data.get("topology") not in (None, "1a"))
+
+
+def _unused_benchmark_keys(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
+    """Schema 1 had one set of keys for all benchmarks."""
+    benchmark = data.get("benchmark")
+    if not isinstance(benchmark, dict) or (kind := benchmark.get("type") or "manual") not in tuple(BENCHMARKS):
+        return data
+    for name in benchmark.keys() - BENCHMARKS[kind].model_fields.keys():
+        if any(name in model.model_fields for model in BENCHMARKS.values()) and "type" in benchmark:
+            problems.append(Problem(f"benchmark.{name}", f"{kind} does not use {name}", "remove it", "note"))
+            data = apply(data, ("benchmark", name), None)
+    return data

@@ -1,0 +1,62 @@
+"""Takes secrets out of a recipe, leaving `${env:NAME}` in their place, which is also how one is asked for."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from srtslurm.errors import Problem
+from srtslurm.sweep.document import Key
+from srtslurm.sweep.edits import apply, get
+
+REFERENCE = re.compile(r"\$\{env:(\w+)\}")
+
+_NAME = re.compile(r"(^|[_-])(token|secret|password|passwd|pass|credentials?|apikey|key|auth)$", re.IGNORECASE)
+_FLAG = re.compile(r"(api|hf|auth|access|admin[_-]api)[_-]?(key|token)$|password$|secret$", re.IGNORECASE)
+_VALUE = re.compile(
+    r"\b(hf_\w{20}|sk-[\w-]{20}|gh[pso]_\w{20}|github_pat_\w{20}|nvapi-[\w-]{20})|://[^/@\s:]+:[^/@\s$]+@"
+)
+_HARMLESS = re.compile(r"\d{0,6}|true|false|none|empty|dummy|\$\{env:\w+\}", re.IGNORECASE)
+_VARIABLE = re.compile(r"\$\{?(\w+)\}?")
+
+
+def is_secret(name: str, value: Any) -> bool:
+    text = str(value)
+    return bool(_NAME.search(name) or (len(text) > 8 and _VALUE.search(text))) and not _HARMLESS.fullmatch(text)
+
+
+def extract(data: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    secrets: dict[str, str] = {}
+    for key in _environments(data):
+        env = get(data, key)
+        for name, value in env.items() if isinstance(env, dict) else ():
+            if value is None or not is_secret(name, value):
+                continue
+            if variable := _VARIABLE.fullmatch(str(value)):  # nobody means the text "$HF_TOKEN" as their token
+                label = variable[1]
+            else:
+                label = re.sub(r"\W", "_", name)
+                while secrets.setdefault(label, str(value)) != str(value):
+                    label += "_"
+            data = apply(data, (*key, name), f"${{env:{label}}}")
+    return data, secrets
+
+
+def _environments(data: dict[str, Any]) -> Iterator[Key]:
+    yield from (("environment",), ("frontend", "env"), ("benchmark", "env"))
+    yield from (("roles", role, "env") for role in ("prefill", "decode", "agg"))
+    services = data.get("services")
+    yield from (("services", index, "env") for index in range(len(services) if isinstance(services, list) else 0))
+
+
+def misplaced(settings: dict[str, Any]) -> Iterator[Problem]:
+    """Secrets that would end up in an argument list, where other users of the node can read them."""
+    fix = "put it in `env`; a command can read it from there as $NAME"
+    for key, value in settings.items():
+        if isinstance(value, str | list) and ".env." not in key and not key.startswith("environment."):
+            text = value if isinstance(value, str) else str(value)
+            if (
+                (len(text) > 8 and _VALUE.search(text))
+                or "${env:" in text
+                or (_FLAG.search(key[-16:]) and is_secret(key, text))
+            ):
+                yield Problem(key, f"{key} holds a secret, which would show in an argument list", fix)

@@ -1,0 +1,88 @@
+"""Validates raw data against a model, and words pydantic's complaints as causes and fixes."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from srtslurm.errors import Problem, RecipeError, did_you_mean
+from srtslurm.fields import M
+from srtslurm.sweep.document import Key
+
+_SHAPES = {
+    "dict": "a mapping; write `key: value` lines beneath it",
+    "model": "a mapping; write `key: value` lines beneath it",
+    "tuple": "a list; write [a, b]",
+    "string": "text; write one value",
+    "int": "a whole number; write digits alone",
+    "float": "a number; write digits alone",
+    "bool": "true or false; write one of them",
+}
+
+
+def validate(model: type[M], data: Any, more_names: Callable[[Key], Iterable[str]] = lambda section: ()) -> M:
+    """`more_names` gives further keys to suggest for a section."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        problems = {}
+        for details in error.errors(include_url=False):
+            problem = _explain(model, details, more_names)
+            problems.setdefault(problem.key, problem)  # a union complains once for each of its members
+        raise RecipeError(*problems.values()) from None
+
+
+def _models(annotation: Any) -> list[type[BaseModel]]:
+    if isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, BaseModel):
+        return [annotation]
+    return [model for argument in get_args(annotation) for model in _models(argument)]
+
+
+def _follow(model: type[BaseModel], location: Key) -> tuple[Key, list[type[BaseModel]]]:
+    """The location as the file has it, without pydantic's union tags, and the models that may stand there."""
+    key: Key = ()
+    models = [model]
+    for name in location:
+        if len(models) > 1:
+            models = [model for model in models if name in get_args(model.model_fields["type"].annotation)]
+            continue
+        if name != "[key]":
+            key = (*key, name)
+        if models and name in models[0].model_fields:
+            models = _models(models[0].model_fields[str(name)].annotation)
+    return key, models
+
+
+def _explain(model: type[BaseModel], details: ErrorDetails, more_names: Callable[[Key], Iterable[str]]) -> Problem:
+    kind, value, context = details["type"], details["input"], details.get("ctx", {})
+    key, _ = _follow(model, details["loc"])
+    path = ".".join(map(str, key))
+    if kind == "extra_forbidden":
+        section, models = _follow(model, details["loc"][:-1])
+        names = [field.alias or name for model in models for name, field in model.model_fields.items()]
+        return Problem(path, f"unknown key {path}", did_you_mean(key[-1], [*names, *more_names(section)]))
+    if kind == "missing":
+        return Problem(path, f"{path} is missing", f"add it, or pass --set {path}{'.path' * (path == 'model')}=...")
+    if kind == "union_tag_invalid":
+        fix = did_you_mean(context["tag"], context["expected_tags"].replace("'", "").split(", "))
+        return Problem(f"{path}.type", f"no {key[-1]} type is named {context['tag']}", fix)
+    if kind == "literal_error":
+        options = context["expected"].replace("'", "").replace(" or ", ", ").split(", ")
+        return Problem(path, f"{path} cannot be {_shown(value)}", did_you_mean(value, options))
+    if kind == "value_error":
+        cause, _, fix = str(context["error"]).rpartition("; ")
+        return Problem(path, f"{path}: {cause}" if path else cause, fix)
+    if shape := _SHAPES.get(kind.partition("_")[0] if kind.endswith(("_type", "_parsing", "_float")) else ""):
+        wanted, _, fix = shape.partition("; ")
+        return Problem(path, f"{path} is {_shown(value)}, not {wanted}", fix)
+    return Problem(
+        path, f"{path} cannot be {_shown(value)}", details["msg"].replace("Input", "it").replace("String", "it")
+    )
+
+
+def _shown(value: Any) -> str:
+    """Never the inside of a mapping or a list, nor an assignment, which could hold a secret."""
+    if isinstance(value, dict | list):
+        return "a mapping" if isinstance(value, dict) else "a list"
+    return repr(value)[:60].partition("=")[0]

@@ -1,0 +1,1 @@
+"""A YAML file to points: reading, `--set`, and expansion."""

@@ -1,0 +1,104 @@
+"""Changes to raw recipes: merging a variant over its base, `--set` and `--unset`. None alters its input."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from srtslurm.errors import UserError
+from srtslurm.sweep.document import Key, parse
+
+Edit = tuple[Key, Any]  # a value of None deletes
+
+_SEGMENT = re.compile(r"""\[(\d+)\]|\.?(?:"([^"]*)"|'([^']*)'|([^.\[\]"']+))""")
+
+
+def spelling(mapping: dict[str, Any], name: str) -> str:
+    """The mapping's own spelling of a key, so that `tp_size` replaces `tp-size` rather than joining it."""
+    if name in mapping:
+        return name
+    return next((other for other in (name.replace("_", "-"), name.replace("-", "_")) if other in mapping), name)
+
+
+def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Mappings merge, lists and scalars replace, and null deletes."""
+    merged = dict(base)
+    for given, value in changes.items():
+        name = spelling(base, given)
+        if value is None:
+            merged.pop(name, None)
+        elif isinstance(value, dict) and isinstance(base.get(name), dict):
+            merged[name] = merge(base[name], value)
+        else:
+            merged[name] = value
+    return merged
+
+
+def get(data: Any, key: Key, default: Any = None) -> Any:
+    for name in key:
+        if (isinstance(data, dict) and name in data) or (isinstance(data, list) and name in range(len(data))):
+            data = data[name]
+        else:
+            return default
+    return data
+
+
+def leaves(data: dict[str, Any], key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    for name, value in data.items():
+        if isinstance(value, dict):
+            yield from leaves(value, (*key, name))
+        else:
+            yield (*key, name), value
+
+
+def parse_edits(sets: Sequence[str], unsets: Sequence[str]) -> list[Edit]:
+    edits: list[Edit] = []
+    for argument in sets:
+        path, equals, text = argument.partition("=")
+        if not equals:
+            raise UserError(f"--set {path}: error: there is no value; write KEY=VALUE")
+        key = _parse_key(path)
+        edits.append((key, _parse_value(key, text)))
+    return edits + [(_parse_key(path), None) for path in unsets]
+
+
+def _parse_key(path: str) -> Key:
+    matches = list(_SEGMENT.finditer(path.strip()))
+    if not matches or "".join(match[0] for match in matches) != path.strip() or matches[0][1]:
+        raise UserError(
+            f"--set {path}: error: not a key; write dotted names, such as benchmark.isl or services[0].name"
+        )
+    return tuple(int(match[1]) if match[1] else match[match.lastindex or 0] for match in matches)
+
+
+def _parse_value(key: Key, text: str) -> Any:
+    """As in a file. A mapping stays text, so that JSON flags survive, and so does all that a variable is given."""
+    try:
+        value = parse(text, "--set").data
+    except UserError:
+        return text
+    in_environment = any(str(name).endswith(("env", "environment")) for name in key[-2:-1])
+    if value is None:
+        return None if text.strip() in ("null", "~") else text
+    reads_differently = isinstance(value, str) and text[0] not in "\"'"  # YAML would drop a comment or fold lines
+    return text if isinstance(value, dict) or reads_differently or (in_environment and value != text[1:-1]) else value
+
+
+def apply(data: Any, key: Key, value: Any) -> Any:
+    """The data with one value set or deleted. Raises LookupError if a list has no such item."""
+    name, rest = key[0], key[1:]
+    if isinstance(name, int):
+        if not isinstance(data, list) or name >= len(data):
+            if value is None:
+                return data
+            raise LookupError(f"there is no item {name}")
+        middle = [apply(data[name], rest, value)] if rest else [] if value is None else [value]
+        return [*data[:name], *middle, *data[name + 1 :]]
+    if isinstance(data, str) and value is not None:
+        data = {"type": data}  # `engine: vllm` is short for this
+    mapping = data if isinstance(data, dict) else {}
+    name = spelling(mapping, name)
+    if value is None and name not in mapping:
+        return data
+    if value is None and not rest:
+        return {other: item for other, item in mapping.items() if other != name}
+    return {**mapping, name: apply(mapping.get(name), rest, value) if rest else value}

@@ -1,0 +1,239 @@
+"""Expands a file into points: `override_*` and `zip_override_*` over a `base`, a grid `sweep`, and topology lists."""
+
+import fnmatch
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from srtslurm.errors import UserError, did_you_mean
+from srtslurm.fields import as_text
+from srtslurm.sweep.document import PLACEHOLDER, Document, Key
+from srtslurm.sweep.edits import Edit, apply, leaves, merge
+
+MAX_POINTS = 20_000
+
+_SECTION = re.compile(r"(zip_)?override_(.+)")
+
+
+@dataclass(frozen=True)
+class Point:
+    """One recipe, not yet validated. Points share the parts of `data` that they have in common: never alter it."""
+
+    document: Document
+    data: dict[str, Any]
+    group: str
+    zip_index: int = 0
+    sections: tuple[Key, ...] = ((),)  # where in the file its keys are, strongest first
+    axes: tuple[Key, ...] = ()  # the keys that its section varies
+    parameters: dict[str, Any] = field(default_factory=dict)  # its place in a grid
+
+    @property
+    def name(self) -> str:
+        return str(self.data.get("name", "unnamed"))
+
+    def line(self, *keys: Key) -> int:
+        """The line that comes closest to any of these spellings of a key."""
+        found = [(self.document.find(section + key), len(section)) for key in keys for section in self.sections]
+        return max(found, key=lambda item: item[0][0] - item[1])[0][1]
+
+
+def expand(document: Document, selector: str = "", edits: Sequence[Edit] = ()) -> Iterator[Point]:
+    """Raises UserError for a fault in the file's structure, before it yields any point."""
+    if not document.data:
+        raise _refuse(document, (), "the file is empty", "write a recipe in it")
+    if "base" in document.data or any(map(_SECTION.fullmatch, document.data)):
+        seeds = _variants(document, selector, edits)
+    elif selector:
+        raise _refuse(document, (), f"the file has no variants to select {selector} from", "drop the selector")
+    else:
+        data = _edited(document.data, edits)
+        seeds = [Point(document, data, str(data.get("name", "unnamed")))]
+    if (count := sum(math.prod(map(len, _grid(seed).values())) for seed in seeds)) > MAX_POINTS:
+        raise _refuse(document, ("sweep",), f"{count:,} points are over the limit of {MAX_POINTS:,}", "split the sweep")
+    return _numbered(seeds)
+
+
+def _refuse(document: Document, key: Key, cause: str, fix: str) -> UserError:
+    return UserError(f"{document.file}:{document.find(key)[1]}: error: {cause}; {fix}")
+
+
+def _edited(data: dict[str, Any], edits: Sequence[Edit]) -> dict[str, Any]:
+    for key, value in edits:
+        try:
+            data = apply(data, key, value)
+        except LookupError as error:
+            raise UserError(f"--set {'.'.join(map(str, key))}: error: {error}; count items from 0") from None
+    return data
+
+
+def _sections(document: Document) -> list[str]:
+    """The variants' names: plain overrides first, then zip groups, each sorted."""
+    data = document.data
+    sections = sorted(filter(_SECTION.fullmatch, data))
+    faults = []
+    for name in data:
+        if name in ("base", *sections):
+            if not isinstance(data[name], dict | None):
+                faults.append(_refuse(document, (name,), f"{name} is not a mapping", "indent its keys beneath it"))
+        elif name != "schema" and ("ide_" in name or not is_scratch(document, name)):
+            label = name.partition("ide_")[2] or "NAME"
+            fix = did_you_mean(name, ["base", f"override_{label}", f"zip_override_{label}"])
+            faults.append(_refuse(document, (name,), f"{name} is not a section of a file with variants", fix))
+    if not data.get("base") and not faults:
+        faults.append(
+            _refuse(document, (sections[0],) if sections else (), "there is no base", "add a `base:` section")
+        )
+    if faults:
+        raise UserError("\n".join(map(str, faults)))
+    return sections
+
+
+def is_scratch(document: Document, name: str) -> bool:
+    """Whether an unknown top-level key is only there to hold anchors."""
+    return name.startswith("x-") or (name,) in document.shared
+
+
+def _variants(document: Document, selector: str, edits: Sequence[Edit]) -> list[Point]:
+    sections = _sections(document)
+    base = document.data["base"]
+    if "schema" in document.data:
+        base = {"schema": document.data["schema"], **base}
+    # A new name goes beneath the variants' suffixes; every other edit wins over the variants.
+    base = _edited(base, [edit for edit in edits if edit[0] == ("name",)])
+    edits = [edit for edit in edits if edit[0] != ("name",)]
+    if selector == "base" or not (sections or selector):
+        return [Point(document, _edited(base, edits), "base", sections=(("base",),))]
+    indexed = re.fullmatch(r"(.+)\[(\d+)\]", selector)
+    pattern = indexed[1] if indexed else selector or "*"
+    chosen = [name for name in sections if any(fnmatch.fnmatchcase(word, pattern) for word in (name, _group(name)))]
+    if not chosen:
+        raise _refuse(document, (), f"no variant matches {selector}", did_you_mean(pattern, ["base", *sections]))
+    points = [point for name in chosen for point in _section_points(document, base, name, edits)]
+    if indexed and not (points := [point for point in points if point.zip_index == int(indexed[2])]):
+        raise _refuse(document, (chosen[0],), f"{chosen[0]} has no point {indexed[2]}", "count from 0")
+    return points
+
+
+def _group(section: str) -> str:
+    return section.partition("override_")[2]
+
+
+def _section_points(document: Document, base: dict[str, Any], section: str, edits: Sequence[Edit]) -> Iterator[Point]:
+    changes, group = document.data[section] or {}, _group(section)
+    name, places = f"{base.get('name', 'unnamed')}_{group}", ((section,), ("base",))
+    if not section.startswith("zip_"):
+        data = _edited(merge(base, {"name": name, **changes}), edits)
+        yield Point(document, data, group, 0, places, tuple(key for key, _ in leaves(changes)))
+        return
+    lengths = {key: len(value) for key, value in leaves(changes) if isinstance(value, list)}
+    axes = tuple(key for key, length in lengths.items() if length > 1)
+    for index in range(_zip_length(document, section, lengths)):
+        sliced = _slice(changes, index)
+        if ("name",) not in lengths:
+            sliced["name"] = f"{name}_{index}"
+        yield Point(document, _edited(merge(base, sliced), edits), group, index, places, axes)
+
+
+def _zip_length(document: Document, section: str, lengths: dict[Key, int]) -> int:
+    if not lengths:
+        raise _refuse(document, (section,), f"{section} has no list to zip", f"add one, or name it {section[4:]}")
+    sizes = [length for length in lengths.values() if length > 1] or [1]
+    size = max(dict.fromkeys(sizes), key=sizes.count)
+    if size > MAX_POINTS:
+        raise _refuse(document, (section,), f"{size:,} points are over the limit of {MAX_POINTS:,}", "split the sweep")
+    model = next((key[-1] for key, length in lengths.items() if length == size), "a point")
+    faults = [
+        _refuse(
+            document,
+            (section, *key),
+            f"{section}: {key[-1]} has {length} values but {model} has {size}",
+            f"give it {size} or 1; a list that is one value needs outer brackets, [[...]]",
+        )
+        for key, length in lengths.items()
+        if length not in (1, size)
+    ]
+    if faults:
+        raise UserError("\n".join(map(str, faults)))
+    return size
+
+
+def _slice(changes: dict[str, Any], index: int) -> dict[str, Any]:
+    sliced = {}
+    for name, value in changes.items():
+        if isinstance(value, list):
+            sliced[name] = value[index % len(value)]
+        else:
+            sliced[name] = _slice(value, index) if isinstance(value, dict) else value
+    return sliced
+
+
+def _grid(point: Point) -> dict[str, list[Any]]:
+    """The parameters to cross. A list of topologies outside a zip group is one more."""
+    sweep = point.data.get("sweep") or {}
+    items = sweep.items() if isinstance(sweep, dict) else [("sweep", [])]
+    grid = {name: value if isinstance(value, list) else [value] for name, value in items}
+    if isinstance(point.data.get("topology"), list):
+        grid = {"topology": point.data["topology"], **grid}
+    if not all(grid.values()):
+        where = f"{point.document.file}:{point.line(('sweep',), ('topology',))}"
+        raise UserError(f"{where}: error: a sweep maps names to lists of values; give each at least one")
+    return grid
+
+
+def _numbered(seeds: list[Point]) -> Iterator[Point]:
+    """Crosses each seed with its grid. The points of a grid are numbered on through their group."""
+    counters: dict[str, Iterator[int]] = {}
+    for seed in seeds:
+        if not (grid := _grid(seed)):
+            yield seed
+            continue
+        data = {name: value for name, value in seed.data.items() if name != "sweep"}
+        if isinstance(data.get("topology"), list):
+            data["topology"] = "{topology}"
+        slots = list(_slots(data, grid))
+        for values in itertools.product(*grid.values()):
+            parameters = dict(zip(grid, values, strict=True))
+            filled = data
+            for key, text in slots:
+                filled = apply(filled, key, _fill(text, parameters))
+            suffix = "_".join(f"{name}{value}".removeprefix("topology") for name, value in parameters.items())
+            index = next(counters.setdefault(seed.group, itertools.count()))
+            name = f"{_fill(seed.name, parameters)}_{suffix}"
+            yield replace(seed, data={**filled, "name": name}, zip_index=index, parameters=parameters)
+
+
+def _slots(data: Any, names: dict[str, Any], key: Key = ()) -> Iterator[tuple[Key, str]]:
+    """The texts that hold a parameter's placeholder."""
+    if isinstance(data, dict) and len(data) == 1 and next(iter(data)) in names and None in data.values():
+        yield key, f"{{{next(iter(data))}}}"  # an unquoted {name}, which YAML reads as a mapping
+    elif isinstance(data, dict | list):
+        # Last item first, so that deleting one does not move those still to be filled.
+        for name, value in data.items() if isinstance(data, dict) else reversed(list(enumerate(data))):
+            yield from _slots(value, names, (*key, name))
+    elif isinstance(data, str) and any(name in names for name in PLACEHOLDER.findall(data)):
+        yield key, data
+
+
+def _fill(text: str, parameters: dict[str, Any]) -> Any:
+    """A placeholder that is the whole text keeps its value's type."""
+    if (whole := PLACEHOLDER.fullmatch(text)) and whole[1] in parameters:
+        return parameters[whole[1]]
+
+    def spell(match: re.Match[str]) -> str:
+        value = parameters.get(match[1], match[0])
+        return ",".join(map(as_text, value)) if isinstance(value, list) else as_text(value)
+
+    return PLACEHOLDER.sub(spell, text)
+
+
+def placeholders(data: Any, key: Key = ()) -> Iterator[tuple[Key, str, bool]]:
+    """Each `{name}` in the data: where, the name, and whether it is the whole value."""
+    if isinstance(data, dict | list):
+        for name, value in data.items() if isinstance(data, dict) else enumerate(data):
+            yield from placeholders(value, (*key, name))
+    elif isinstance(data, str) and "{" in data:
+        for match in PLACEHOLDER.finditer(data):
+            yield key, match[1], match[0] == data
