@@ -8,6 +8,7 @@
     points/POINT/state.json    the newest attempt's State
     points/POINT/logs/         STEP.log, metrics.jsonl, and every result
     points/POINT/attempts/N/   earlier attempts: state.json, and logs/ less the measurements that were ok
+    images/                    registry images, imported once for the whole run
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from typing import Any
 
 FORMAT = 1
 MEASUREMENTS = "*/results_concurrency_*.json"  # under logs/
+DISRUPTED = "disrupted"  # the status of a measurement that a restart or a lost worker touched
 
 # A benchmark step prints this and a JSON object such as {"phase": "measure", "concurrency": 64} as each phase begins.
 PHASE_MARK = "::srtslurm:: "
@@ -38,7 +40,8 @@ class State:
     # {"phase", "start", "concurrency"}; each lasts until the next. Phases: setup, load, warmup, measure, idle, stop.
     timeline: list[dict[str, Any]] = field(default_factory=list)
     failure: dict[str, str] | None = None  # step, node, error, fix
-    # {"time", "step", "event", "concurrency"}: a worker was lost or restarted. Measurements it touched are marked.
+    # {"time", "step", "event", "concurrency"}. A worker was lost or restarted, or was missing as a measurement began.
+    # Under a benchmark that names no concurrencies, "spared" lists the measurements that were finished before it.
     disruptions: list[dict[str, Any]] = field(default_factory=list)
     steps: dict[str, dict[str, Any]] = field(default_factory=dict)  # role, started, ready, and the step's log_facts
     provenance: dict[str, Any] = field(default_factory=dict)  # nodes, gpus, driver, images, versions, mismatches
@@ -74,10 +77,24 @@ class PointDir:
     def attempts(self) -> Path:
         return self.path / "attempts"
 
+    def read_state(self) -> dict[str, Any]:
+        """Empty until a supervisor has begun the point."""
+        return _read_object(self.state)
+
+    def measurements(self) -> dict[Path, dict[str, Any]]:
+        """Each result under logs/, with its final status. Cut and foreign files are left out."""
+        disruptions = self.read_state().get("disruptions", [])
+        results = {path: _read_object(path) for path in sorted(self.logs.glob(MEASUREMENTS))}
+        return {
+            path: {**result, "status": final_status(result, disruptions)}
+            for path, result in results.items()
+            if isinstance(result.get("max_concurrency"), int)
+        }
+
     def finished(self) -> dict[int, dict[str, Any]]:
         """The measurements that need no repeating, by concurrency."""
-        results = [read_json(path) for path in self.logs.glob(MEASUREMENTS)]
-        return {result["max_concurrency"]: result for result in results if result.get("status") == "ok"}
+        results = self.measurements().values()
+        return {result["max_concurrency"]: result for result in results if result["status"] == "ok"}
 
 
 @dataclass(frozen=True)
@@ -112,11 +129,33 @@ class RunDir:
     def zipapp(self) -> Path:
         return self.path / "srtslurm.pyz"
 
+    @property
+    def images(self) -> Path:
+        return self.path / "images"
+
     def point(self, name: str) -> PointDir:
         return PointDir(self.path / "points" / name)
 
     def job(self, name: str) -> JobDir:
         return JobDir(self.path / "jobs" / name)
+
+
+def final_status(result: dict[str, Any], disruptions: list[dict[str, Any]]) -> str | None:
+    """A result's own status, unless that is ok and the deployment was not whole: the client cannot know that."""
+    status: str | None = result.get("status")
+    concurrency = result.get("max_concurrency")
+    for entry in disruptions if status == "ok" else ():
+        if entry.get("concurrency") == concurrency or concurrency not in entry.get("spared", [concurrency]):
+            return DISRUPTED
+    return status
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        value = read_json(path)
+    except (FileNotFoundError, IsADirectoryError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
 
 
 def read_json(path: Path) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 class Container:
     image: str  # a file or folder, or a registry reference in either spelling (nvcr.io/a/b:1, nvcr.io#a/b:1)
     mounts: tuple[str, ...] = ()  # SOURCE:TARGET[:FLAGS]
-    # Steps on one node that give the same name start from the file system that earlier tasks of that name left,
+    # Steps on one node that give the same name start from the file system that setup tasks of that name left,
     # as root. That is how software is installed once per node.
     name: str = ""
     devices: tuple[str, ...] = ()  # device files to pass in; none means NVIDIA's own hook
@@ -130,3 +130,29 @@ class Job:
     interface: str = ""  # empty: the one that the node's own name or default route leads to
     pythons: dict[str, str] = field(default_factory=dict)  # architecture (`uname -m`) to tokens.PYTHON
     time_limit_s: int | None = None
+
+
+def job_from_dict(data: dict[str, Any]) -> Job:
+    """The inverse of `dataclasses.asdict`, after a trip through JSON."""
+    job: Job = _record(Job, data)
+    return job
+
+
+_NESTED = {
+    "plans": Plan,
+    "steps": Step,
+    "teardown": Step,
+    "container": Container,
+    "probes": Probe,
+    "restart": Restart,
+    "scrape": Scrape,
+    "reset": Call,
+}
+
+
+def _record(kind: Any, value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(_record(kind, item) for item in value)
+    if kind is None or value is None:
+        return value
+    return kind(**{name: _record(_NESTED.get(name), item) for name, item in value.items()})
