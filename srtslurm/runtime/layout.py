@@ -1,14 +1,14 @@
 """The run directory, which is the database. Each file has one writer, and appears whole or not at all.
 
-    run.json                   format, version, created, launcher, simulated, tags, points and jobs (their names)
-    srtslurm.pyz               the code that the jobs run
-    jobs/JOB/job.json          spec.Job; beside it job.sbatch, secrets.json, and a record and a log for each submission
-    points/POINT/point.json    what was planned: planning.records.Facts
-    points/POINT/recipe.yaml   the resolved recipe, secrets masked
-    points/POINT/state.json    the newest attempt's State
-    points/POINT/logs/         STEP.log, metrics.jsonl, and every result
-    points/POINT/attempts/N/   earlier attempts: state.json, and logs/ less the measurements that were ok
-    images/                    registry images, imported once for the whole run
+run.json                   format, version, created, launcher, simulated, tags, points and jobs (their names)
+srtslurm.pyz               the code that the jobs run
+jobs/JOB/job.json          spec.Job; beside it job.sbatch, secrets.json, and a record and a log for each submission
+points/POINT/point.json    what was planned: planning.records.Facts
+points/POINT/recipe.yaml   the resolved recipe, secrets masked
+points/POINT/state.json    the newest attempt's State
+points/POINT/logs/         STEP.log, metrics.jsonl, and every result
+points/POINT/attempts/N/   earlier attempts: state.json, and logs/ less the measurements that were ok
+images/                    registry images, imported once for the whole run
 """
 
 from __future__ import annotations

@@ -130,6 +130,7 @@ class Job:
     interface: str = ""  # empty: the one that the node's own name or default route leads to
     pythons: dict[str, str] = field(default_factory=dict)  # architecture (`uname -m`) to tokens.PYTHON
     time_limit_s: int | None = None
+    stop_grace_s: float = 10  # between asking a step to stop and killing it
 
 
 def job_from_dict(data: dict[str, Any]) -> Job:

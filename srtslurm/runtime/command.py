@@ -1,0 +1,69 @@
+"""The last few lines of shell ahead of a step's command, which run wherever it does.
+
+The step's environment travels in variables with names of our own, and is only put in place here. So it wins over the
+image's and Slurm's in any runtime, cannot disturb srun or the runtime, and is in no argument list.
+"""
+
+from __future__ import annotations
+
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from srtslurm.runtime.failure import Failure
+from srtslurm.runtime.launchers import Node
+from srtslurm.runtime.spec import Step
+from srtslurm.runtime.values import Values
+
+NOTE = "::srtslurm-note:: "  # then a word and its value: for the supervisor, and left out of the log
+ANNOUNCE = f'echo "{NOTE}started ${{SLURM_JOB_ID-}}.${{SLURM_STEP_ID-}}"'
+
+_VERSIONS = f"""\
+import importlib.metadata as m, json, sys
+found = {{name: next((d.version for d in m.distributions(name=name)), None) for name in sys.argv[1:]}}
+sys.stdout.write("{NOTE}versions " + json.dumps(found) + "\\n")"""
+
+
+@dataclass(frozen=True)
+class Command:
+    script: str  # for /bin/sh
+    carriers: dict[str, str]  # to add to the environment that it starts in
+
+
+def environment(step: Step, values: Values) -> dict[str, str]:
+    env = {name: values.fill(text, secret=True) for name, text in step.env.items()}
+    for name in (*env, *step.unset):
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise Failure(f"{name!r} cannot name a variable", "use letters, digits and underscores", step.name)
+    node = values.nodes[values.node]
+    for name in node.masks.keys() & env.keys():
+        env[name] = ",".join(given_gpus(node, name, env[name].split(",")))
+    return env
+
+
+def given_gpus(node: Node, mask: str, planned: list[str]) -> list[str]:
+    """A plan counts GPUs from 0, but on a shared node the job may have been given others."""
+    given = {str(place): gpu for place, gpu in enumerate(node.masks.get(mask, ()))}
+    return [given[gpu] for gpu in planned] if given.keys() >= set(planned) else planned
+
+
+def build(step: Step, values: Values, local: bool, versions: bool) -> Command:
+    env = {"PYTHONUNBUFFERED": "1", **environment(step, values)}
+    carriers = {f"SRTSLURM_ENV_{number}": f"{name}={value}" for number, (name, value) in enumerate(env.items())}
+    unset = [*carriers, *(name for name in step.unset if name not in step.env)]
+    lines = ["export " + " ".join(f'"${name}"' for name in carriers), "unset " + " ".join(unset)]
+
+    argv = [values.fill(word) for word in step.argv]
+    python = argv[0] if PurePath(argv[0]).name.startswith("python") else "python3"
+    if local and step.mpi:
+        ranks = step.tasks_per_node * len(step.nodes)
+        argv = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", str(ranks), *argv]
+    launch = f"exec {shlex.join(argv)}"
+    if versions:
+        # Beside the step rather than as one more, which could mean unpacking the image again.
+        launch = f"({shlex.join([python, '-c', _VERSIONS, *step.versions])} 2>/dev/null &)\n{launch}"
+    if step.preamble:
+        preamble = shlex.quote(values.fill(step.preamble, shlex.quote))
+        launch = "exec bash -c " + shlex.quote(f"eval {preamble} || exit\n{launch}")
+    return Command("\n".join([*lines, launch]), carriers)

@@ -1,0 +1,204 @@
+"""Container runtimes. Each turns a step's script into the options and command that run it inside an image."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import shlex
+from dataclasses import dataclass, field
+
+from srtslurm.runtime import tokens
+from srtslurm.runtime.command import ANNOUNCE, Command
+from srtslurm.runtime.failure import Failure
+from srtslurm.runtime.spec import Step
+from srtslurm.runtime.values import INSIDE, Mount
+
+# The submitting shell's, and wrong inside an image.
+HOST_ONLY = ("TMPDIR", "PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
+
+
+@dataclass(frozen=True)
+class Request:
+    """A step, and what it is to run in."""
+
+    step: Step
+    command: Command
+    image: str
+    mounts: list[Mount]
+    devices: tuple[str, ...]
+    name: str  # unique to the job; empty for a container that nothing else shares
+    installed: bool  # a setup task of that name has run on these nodes
+    nvidia: bool
+    owner: str  # see agent.OWNER
+    scratch: str
+
+    @property
+    def installs(self) -> bool:
+        return bool(self.name) and self.step.role == "setup" and not self.step.service
+
+    @property
+    def unique(self) -> str:
+        return "srtslurm-" + self.owner.strip("/").replace("/", "-")
+
+
+@dataclass(frozen=True)
+class Launch:
+    script: str  # for /bin/sh on the node; or in the container, if the options put it there
+    options: list[str] = field(default_factory=list)  # srun's
+    env: dict[str, str] = field(default_factory=dict)
+    after: list[str] = field(default_factory=list)  # to run on its nodes if it did not end by itself
+    at_exit: dict[str, list[str]] = field(default_factory=dict)  # to run on them as the job ends, in order of name
+
+
+def is_path(image: str) -> bool:
+    return image.startswith(("/", "."))
+
+
+def reference(image: str) -> str:
+    """In Docker's spelling."""
+    return image.removeprefix("docker://").replace("#", "/")
+
+
+def short_hash(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
+
+
+class Runtime:
+    """No runtime: the step runs on the host."""
+
+    program = ""
+    suffix = ""  # of the file that a registry image is imported into, if it is
+
+    def __init__(self, args: tuple[str, ...]) -> None:
+        self.args = args
+
+    def launch(self, request: Request) -> Launch:
+        raise NotImplementedError
+
+    def fetch(self, image: str, file: str) -> list[str]:
+        raise NotImplementedError
+
+    def inspect(self, image: str, file: str) -> list[str]:
+        """A command whose output holds the image's digest."""
+        raise NotImplementedError
+
+
+class Pyxis(Runtime):
+    program, suffix = "enroot", ".sqsh"
+
+    def launch(self, request: Request) -> Launch:
+        mounts = [*request.mounts, *(Mount(device, device) for device in request.devices)]
+        options = [
+            f"--container-image={request.image}",
+            "--container-mounts=" + ",".join(map(_bind, mounts)),
+            *("--container-writable", "--no-container-entrypoint", "--no-container-mount-home"),
+        ]
+        at_exit = {}
+        if request.name:
+            # Without no_exec, pyxis joins a running container of that name and ignores this step's mounts.
+            options += [f"--container-name={request.name}:no_exec", "--container-remap-root"]
+            # pyxis keeps named containers, unless the site scopes them to jobs, and then its epilog removes them.
+            at_exit[request.name] = ["enroot", "remove", "--force", f"pyxis_{request.name}"]
+        # enroot's hooks read these as the container starts, which is before our script has run.
+        early = dict(text.split("=", 1) for text in request.command.carriers.values() if _FOR_HOOKS.match(text))
+        if early:
+            options.append("--container-env=" + ",".join(early))
+        return Launch(f"{ANNOUNCE}\n{request.command.script}", [*options, *self.args], early, at_exit=at_exit)
+
+    def fetch(self, image: str, file: str) -> list[str]:
+        return ["enroot", "import", "--output", file, self._uri(image)]
+
+    def inspect(self, image: str, file: str) -> list[str]:
+        return ["enroot", "digest", self._uri(image)]
+
+    @staticmethod
+    def _uri(image: str) -> str:
+        if "://" in image.removeprefix("docker://"):
+            return image
+        # enroot before 3.5 takes the registry for part of the name unless a # follows it.
+        return "docker://" + re.sub(r"^([^/]*[.:][^/]*|localhost)/", r"\1#", reference(image))
+
+
+_FOR_HOOKS = re.compile("ENROOT_|NVIDIA_(VISIBLE_DEVICES|DRIVER_CAP|DISABLE_REQUIRE|IMEX)|MELLANOX_|PMIX_MCA_")
+
+
+class Apptainer(Runtime):
+    program, suffix = "apptainer", ".sif"
+
+    def launch(self, request: Request) -> Launch:
+        words = ["apptainer", "exec", "--no-eval", "--no-home", "--no-mount=cwd", "--pwd=/"]
+        words += ["--nv"] * request.nvidia + ["--fakeroot"] * bool(request.name)
+        words += [f"--bind={_bind(mount)}" for mount in request.mounts]
+        # An overlay can have one writer, so only setup tasks write to the named one, and others get their own on top.
+        # --writable-tmpfs would cap what an engine may compile and cache at 64 MB.
+        base = shlex.quote(request.scratch) + '/"${SLURMD_NODENAME-}"'
+        named, own = f"{base}-{request.name}", f'{base}-{request.unique}-"${{SLURM_LOCALID-}}"'
+        top = named if request.installs else own
+        overlays = f"--overlay={named}:ro " * (request.installed and not request.installs) + f"--overlay={top}"
+        rest = shlex.join([*self.args, request.image, "/bin/sh", "-c", request.command.script])
+        script = f"{ANNOUNCE}\nmkdir -p {top}/upper {top}/work\nexec {shlex.join(words)} {overlays} {rest}"
+        # With this prefix they also pass a site's --cleanenv.
+        return Launch(script, env={f"APPTAINERENV_{name}": text for name, text in request.command.carriers.items()})
+
+    def fetch(self, image: str, file: str) -> list[str]:
+        uri = image if "://" in image.removeprefix("docker://") else f"docker://{reference(image)}"
+        return ["apptainer", "pull", file, uri]
+
+    def inspect(self, image: str, file: str) -> list[str]:
+        return ["apptainer", "inspect", "--labels", file]
+
+
+class Docker(Runtime):
+    program = "docker"
+    gpus = "--gpus=all"
+
+    def launch(self, request: Request) -> Launch:
+        if is_path(request.image):
+            raise Failure(f"{self.program} cannot run the file {request.image}", "name an image in a registry")
+        tool, job = self.program, request.owner.partition("/")[0]
+        image = request.name if request.installed else reference(request.image)
+        words = [tool, "run", f"--name={request.unique}", f"--label=srtslurm={job}", "--init", "--interactive"]
+        words += ["--network=host", "--ipc=host", "--ulimit=memlock=-1", "--entrypoint=/bin/sh"]
+        words += ["--user=0"] * bool(request.name) + ["--rm"] * (not request.installs) + [self.gpus] * request.nvidia
+        words += [f"--device={device}" for device in request.devices]
+        words += [f"--volume={_bind(mount)}" for mount in request.mounts]
+        words += [f"--env={name}" for name in request.command.carriers]
+        run = shlex.join([*words, *self.args, image, "-c", request.command.script])
+        # Killing the client leaves the container running, so it is removed by name.
+        remove = [tool, "rm", "--force", request.unique]
+        at_exit = {"0": ["/bin/sh", "-c", f"{tool} ps -aq --filter label=srtslurm={job} | xargs -r {tool} rm --force"]}
+        at_exit.update(self._return_files(request))
+        if not request.installs:
+            return Launch(f"{ANNOUNCE}\nexec {run}", after=remove, at_exit=at_exit)
+        # The saved image would otherwise keep the task's environment, secrets and all.
+        blanks = [f'--change=ENV {name}=""' for name in request.command.carriers]
+        save = shlex.join([tool, "commit", *blanks, request.unique, request.name])
+        at_exit[request.name] = [tool, "rmi", "--force", request.name]
+        return Launch(f"{ANNOUNCE}\n{run} && {save} && {shlex.join(remove)}", after=remove, at_exit=at_exit)
+
+    def _return_files(self, request: Request) -> dict[str, list[str]]:
+        """What root wrote in a container goes back to the user, who could not otherwise remove it."""
+        ours = [mount for mount in request.mounts if mount.target in INSIDE.values()]
+        run = [self.program, "run", "--rm", "--user=0", "--entrypoint=chown", *(f"--volume={_bind(m)}" for m in ours)]
+        chown = ["-hR", f"--reference={INSIDE[tokens.ZIPAPP]}", INSIDE[tokens.LOGS], INSIDE[tokens.SCRATCH]]
+        return {f"1-{short_hash(ours)}": [*run, reference(request.image), *chown]}
+
+    def inspect(self, image: str, file: str) -> list[str]:
+        return [self.program, "image", "inspect", "--format={{.RepoDigests}} {{.Id}}", reference(image)]
+
+
+class Podman(Docker):
+    program = "podman"
+    gpus = "--device=nvidia.com/gpu=all"
+
+
+RUNTIMES = {"none": Runtime, "pyxis": Pyxis, "apptainer": Apptainer, "docker": Docker, "podman": Podman}
+
+
+def _bind(mount: Mount) -> str:
+    return ":".join(filter(None, (mount.source, mount.target, mount.flags)))
+
+
+def plain_path(path: str, scratch: str) -> str:
+    """Runtimes split paths at commas and colons, and pyxis hands them to a shell, so an odd one goes by a link."""
+    return path if re.fullmatch(r"[\w/.+@=-]+", path, re.ASCII) else f"{scratch}/link-{short_hash(path)}"

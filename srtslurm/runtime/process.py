@@ -1,0 +1,109 @@
+"""One launch of a step, from its start to its end."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from srtslurm.runtime.failure import Failure
+from srtslurm.runtime.output import Output
+from srtslurm.runtime.spec import Step
+
+_FAILED_NODE = re.compile(r"^srun: error: (\S+): tasks? ", re.M)
+_FIXES = {
+    127: "a program is missing: install it, or put it on the PATH",
+    128 + signal.SIGKILL: "something killed it, often for want of host memory: see the node's system log",
+}
+
+
+class Process:
+    pid: int
+    exited: asyncio.Task[None]
+
+    def __init__(self, step: Step, node: str, owner: str, log: Path, redact: Callable[[bytes], bytes]) -> None:
+        self.step, self.node, self.owner = step, node, owner
+        self.listener: Callable[[Process, str, Any], None] = lambda *_: None
+        self.facts: dict[str, Any] = {"role": step.role, "started": time.time(), "ready": None}
+        self.versions: dict[str, Any] = {}
+        self.after: list[str] = []  # removes its container
+        self.started = asyncio.Event()  # its container exists, or never will
+        self.trouble = asyncio.Event()  # it has exited, or printed a fatal line
+        self.code: int | None = None
+        self.step_id = ""  # Slurm's, once the command has started and said so
+        self._fatal: Failure | None = None
+        self._stdin: int | None = None
+        self.output = Output(step, log, redact, self._notify)
+
+    async def start(self, argv: list[str], env: dict[str, str]) -> None:
+        stdin = subprocess.DEVNULL
+        if self.step.go_after:
+            stdin, self._stdin = os.pipe()
+        inlet = self.output.inlet
+        try:
+            # Its own session keeps a terminal's Ctrl-C from it, and lets us signal all that it starts.
+            child = await asyncio.create_subprocess_exec(
+                *argv, env=env, stdin=stdin, stdout=inlet, stderr=inlet, start_new_session=True
+            )
+        except BaseException:
+            self._end(-1)
+            raise
+        finally:
+            os.close(inlet)
+            if self.step.go_after:
+                os.close(stdin)
+        self.pid = child.pid
+        self.exited = asyncio.create_task(self._wait(child))
+
+    async def _wait(self, child: asyncio.subprocess.Process) -> None:
+        self._end(await child.wait())
+
+    def _end(self, code: int) -> None:
+        self.output.close()
+        self.code = 128 - code if code < 0 else code
+        if self._stdin is not None:
+            os.close(self._stdin)
+        self.started.set()
+        self.trouble.set()
+
+    def go(self) -> None:
+        if self._stdin is not None and self.code is None:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self._stdin, b"go\n")
+
+    def _notify(self, kind: str, value: Any) -> None:
+        if kind == "started":
+            self.step_id = self.step_id or value.strip()
+            self.started.set()
+        elif kind == "fatal":
+            self._fatal = self._fatal or Failure(value[0], value[1], self.step.name, self.node)
+            self.trouble.set()
+        elif kind == "fact":
+            self.facts.update(value)
+        elif kind == "versions":
+            with contextlib.suppress(ValueError):
+                self.versions = json.loads(value)
+        self.listener(self, kind, value)
+
+    def failure(self) -> Failure | None:
+        """Once there is trouble: what it is, or nothing for a task that went well."""
+        if self._fatal or (self.code == 0 and not self.step.service):
+            return self._fatal
+        code = self.code or 0
+        how = f"exited with status {code}" + " though it should have kept running" * (code == 0)
+        if code - 128 in set(signal.Signals):
+            how = f"was ended by {signal.Signals(code - 128).name}"
+        error = self.output.first_error()
+        node = _FAILED_NODE.search(self.output.tail())
+        fix = _FIXES.get(code, f"see logs/{self.step.name}.log")
+        if "unrecognized option '--container" in error:
+            fix = "this Slurm has no pyxis: set container_runtime in srtslurm.yaml"
+        return Failure(f"{how}: {error}" if error else how, fix, self.step.name, node[1] if node else self.node)

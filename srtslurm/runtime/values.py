@@ -1,0 +1,103 @@
+"""Fills a plan's tokens in, as each step sees them from where it runs."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from srtslurm.runtime import tokens
+from srtslurm.runtime.failure import Failure
+from srtslurm.runtime.launchers import Node
+from srtslurm.runtime.spec import Container, Step
+
+INSIDE = {
+    tokens.LOGS: "/logs",
+    tokens.FILES: "/srtslurm/files",
+    tokens.SCRATCH: "/srtslurm/scratch",
+    tokens.ZIPAPP: "/srtslurm/srtslurm.pyz",
+}
+_MOUNT_FIELD = re.compile(r"(?:<<\w+:[\w.-]+>>|[^:])+")
+_JSON = re.compile(r'\s*\{\s*"')
+
+
+@dataclass(frozen=True)
+class Mount:
+    source: str
+    target: str
+    flags: str = ""
+
+
+@dataclass(frozen=True)
+class Values:
+    nodes: Sequence[Node]
+    fixed: dict[str, str]  # token to value
+    ports: dict[int, int]  # those that were moved
+    pythons: dict[str, str]
+    secrets: dict[str, str] = field(repr=False)  # token to value
+    node: int = 0
+    renamed: dict[str, str] = field(default_factory=dict)  # a path in the absent container, to that on the host
+
+    def for_step(self, step: Step, contained: bool) -> Values:
+        here = replace(self, node=step.nodes[0] if step.nodes else 0)
+        if step.container is None:
+            return here
+        if contained:
+            return replace(here, fixed={**self.fixed, **INSIDE})
+        return replace(here, renamed={mount.target: mount.source for mount in self.mounts(step.container)})
+
+    def mounts(self, container: Container) -> list[Mount]:
+        """Ours and the container's own; of two with one target, the later."""
+        mounts = {target: Mount(self.fixed[token], target) for token, target in INSIDE.items()}
+        inside = replace(self, fixed={**self.fixed, **INSIDE})
+        for text in container.mounts:
+            source, *rest = _MOUNT_FIELD.findall(text)
+            target = inside.fill(rest[0] if rest else source).rstrip("/")
+            mounts[target] = Mount(self.fill(source), target, "".join(rest[1:2]))
+        return list(mounts.values())
+
+    def fill(self, text: str, quote: Callable[[str], str] = str, secret: bool = False) -> str:
+        """In one pass, so that nothing in a value is taken for a token or a path to rename."""
+        if quote is str and _JSON.match(text):
+            quote = _json_escape
+        pattern = tokens.PATTERN
+        if self.renamed:
+            targets = "|".join(map(re.escape, sorted(self.renamed, key=len, reverse=True)))
+            pattern = re.compile(rf"""{pattern.pattern}|(?<![^\s=,:"'])(?:{targets})(?![^\s/,:;"'])""")
+        return pattern.sub(lambda match: quote(self._value(match, secret)), text)
+
+    def fill_json(self, value: Any) -> Any:
+        return json.loads(self.fill(json.dumps(value), _json_escape))
+
+    def _value(self, match: re.Match[str], secret: bool) -> str:
+        token, kind, name = match[0], match[1], match[2]
+        if kind is None:
+            return self.renamed[token]
+        if kind == "port":
+            return str(self.ports.get(int(name), name))
+        if kind in ("ip", "host", "nic"):
+            node = self.nodes[int(name)]
+            return {"ip": node.ip, "nic": node.nic, "host": "localhost" if node.ip == "127.0.0.1" else node.name}[kind]
+        if kind in ("secret", "env"):
+            if not secret:
+                raise Failure(f"the secret {name} is used outside an environment", "pass it as a variable")
+            if token not in self.secrets:
+                fix = f"export {name} before submitting" if kind == "env" else "submit again: secrets.json has gone"
+                raise Failure(f"the secret {name} has no value in this job", fix)
+            return self.secrets[token]
+        if token == tokens.PYTHON:
+            node = self.nodes[self.node]
+            if node.arch not in self.pythons:
+                raise Failure(f"no Python is staged for {node.arch} nodes", setup_advice(node), node=node.name)
+            return self.pythons[node.arch]
+        return self.fixed[token]
+
+
+def setup_advice(node: Node) -> str:
+    return f"run `srtslurm setup --arch {node.arch}` on the login node, then submit again"
+
+
+def _json_escape(value: str) -> str:
+    return json.dumps(value, ensure_ascii=False)[1:-1]
