@@ -25,7 +25,7 @@ def shorten(isl: int, osl: int, concurrencies: Sequence[int]) -> Shortened:
     return Shortened(
         isl=max(round(isl / factor), min(isl, 4)),
         osl=max(round(osl / factor), min(osl, 4)),
-        num_prompts_mult=4 if most <= 512 else 2,
+        num_prompts_mult=3 if most <= 512 else 2,
         # Simulated workers have nothing to warm. A few requests still take the step through its paces.
         num_warmup_mult=min(1, 16 / most),
     )

@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 from collections import deque
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from srtslurm.simulator.api import Reply, Server
+from srtslurm.simulator.api import Server
 from srtslurm.simulator.faults import Faults
 from srtslurm.simulator.wire import LINK_OPENING, Connection, Link
+
+if TYPE_CHECKING:
+    from srtslurm.simulator.completion import Reply
 
 RETRY_S = 0.05
 BATCH_S = 0.01  # requests carry their model time, so holding them this long changes no figure
@@ -39,10 +42,10 @@ class Router(Server):
         else:
             super().handle(connection, route, body)
 
-    def generate(self, reply: Reply) -> None:
+    def generate(self, reply: "Reply") -> None:
         self.dispatch(self.prefill if self.disaggregated else self.decode, reply, reply.at)
 
-    def dispatch(self, pool: deque["WorkerLink"], reply: Reply, at: float) -> None:
+    def dispatch(self, pool: deque["WorkerLink"], reply: "Reply", at: float) -> None:
         if not pool:
             reply.fail(503, "no worker is available")
             return
@@ -87,7 +90,7 @@ class WorkerLink(Link):
         self.partial = b""
         self.lost.set()
 
-    def submit(self, reply: Reply, at: float) -> None:
+    def submit(self, reply: "Reply", at: float) -> None:
         self.replies[reply.number] = reply
         reply.connection.on_lost = partial(self._cancel, reply.number)
         self.send(reply.number, reply.prompt_tokens, 1 if self.kind == "prefill" else reply.max_tokens, at)

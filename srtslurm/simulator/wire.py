@@ -4,12 +4,12 @@ A link carries all of a worker's requests as short rows, so a request costs one 
 """
 
 import asyncio
+import json
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, cast
 
 import httptools
-import msgspec
 
 LINK_OPENING = b"\0"  # no HTTP request starts with this, so both kinds can share a worker's port
 MAX_BODY_BYTES = 64 << 20
@@ -79,7 +79,7 @@ class Connection(asyncio.Protocol):
         if isinstance(content, str):
             kind, body = "text/plain; version=0.0.4", content.encode()
         else:
-            kind, body = "application/json", msgspec.json.encode(content)
+            kind, body = "application/json", json.dumps(content).encode()
         head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nContent-Type: {kind}\r\nContent-Length: {len(body)}"
         self.write(head.encode() + b"\r\n\r\n" + body, last=True)
 
@@ -101,7 +101,7 @@ class Link(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         *lines, self.partial = (self.partial + data).split(b"\n")
         for line in lines:
-            for row in msgspec.json.decode(line):
+            for row in json.loads(line):
                 self.receive(row)
 
     def receive(self, row: list[Any]) -> None:
@@ -114,5 +114,5 @@ class Link(asyncio.Protocol):
 
     def _flush(self) -> None:
         if not self.transport.is_closing():
-            self.transport.write(msgspec.json.encode(self.outgoing) + b"\n")
+            self.transport.write(json.dumps(self.outgoing).encode() + b"\n")
         self.outgoing.clear()

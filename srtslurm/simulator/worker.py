@@ -3,12 +3,15 @@
 import asyncio
 import time
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from srtslurm.simulator.api import Reply, Server
+from srtslurm.simulator.api import Server
 from srtslurm.simulator.engine import KV_TOKENS_PER_GPU, DecodeEngine, Job, PrefillEngine, Shape
 from srtslurm.simulator.faults import Faults
 from srtslurm.simulator.wire import Connection, Link
+
+if TYPE_CHECKING:
+    from srtslurm.simulator.completion import Reply
 
 MAX_LAG_S = 1.0  # a model time further back than this, or in the future, means that two nodes' clocks disagree
 
@@ -36,7 +39,7 @@ class Worker(Server):
     def ready(self) -> bool:
         return self.loaded
 
-    def generate(self, reply: Reply) -> None:
+    def generate(self, reply: "Reply") -> None:
         if self.shape.role == "prefill":
             reply.max_tokens = 1  # sglang-router sends both roles the same request
         job = Job(reply.prompt_tokens, reply.max_tokens, reply.at, reply.emit)
