@@ -11,21 +11,11 @@ import jinja2
 from srtslurm.errors import UserError
 from srtslurm.fields import clock
 from srtslurm.jobs import packing, slurm, staging
-from srtslurm.planning.records import PlannedPoint
+from srtslurm.planning.records import Allocation, PlannedPoint
 from srtslurm.recipe.cluster import Cluster
 from srtslurm.runtime.layout import RunDir
 
 PACKAGE = Path(__file__).parent.parent
-# Options that the job's tracking depends on, to what to do instead.
-RESERVED = {
-    "nodes": "it follows from the workers",
-    "time": "set slurm.time_limit",
-    "output": "choose the run's folder with --output",
-    "signal": "the supervisor needs it, to stop before the time limit",
-    "array": "write a sweep",
-    "wait": "pass --wait",
-    "wrap": "use a custom benchmark",
-}
 
 
 def render(run: RunDir, points: Sequence[PlannedPoint], cluster: Cluster, title: str = "") -> str:
@@ -34,7 +24,7 @@ def render(run: RunDir, points: Sequence[PlannedPoint], cluster: Cluster, title:
         raise UserError(f"{run.path}: Slurm cannot log to a path with a backslash; choose another --output")
     log = str(job.path).replace("%", "%%") + "/" + job.log("%j").name
     limit_s = packing.time_limit_s(points)
-    components = [_component(points, nodes, limit_s) for nodes in points[0].allocation.nodes]
+    components = [_component(points[0].allocation, nodes, limit_s) for nodes in points[0].allocation.nodes]
     components[0] = {
         "job-name": " ".join((title or job.path.name).split()),
         "output": log,
@@ -56,12 +46,8 @@ def render(run: RunDir, points: Sequence[PlannedPoint], cluster: Cluster, title:
         raise UserError(f"{where}: {error}; correct the template in {cluster.templates}") from None
 
 
-def _component(points: Sequence[PlannedPoint], nodes: int, limit_s: int) -> dict[str, str]:
-    allocation = points[0].allocation
-    for name in allocation.directives.keys() & RESERVED.keys():
-        raise UserError(f"{points[0].facts.file}: sbatch_directives cannot set {name}; remove it: {RESERVED[name]}")
-    tasks = max((step.tasks_per_node for point in points for step in point.plan.steps), default=1)
-    options = {"nodes": str(nodes), "ntasks-per-node": str(tasks), "time": clock(limit_s)}
+def _component(allocation: Allocation, nodes: int, limit_s: int) -> dict[str, str]:
+    options = {"nodes": str(nodes), "time": clock(limit_s)}
     if slurm.knows_segment() if allocation.segment is None else allocation.segment:
         options["segment"] = str(nodes)
     return options | allocation.directives

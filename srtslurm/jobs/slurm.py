@@ -100,7 +100,6 @@ def knows_segment() -> bool:
         return False
 
 
-@functools.cache
 def time_limit_s(partitions: str) -> float:
     """The longest job that these partitions (or the default one) all accept. Infinite if Slurm does not say."""
     limits = [float("inf")]

@@ -18,14 +18,15 @@ from srtslurm.errors import UserError
 from srtslurm.recipe.cluster import Cluster
 from srtslurm.runtime.layout import publish
 
-LIBRARIES = ("httptools", "jinja2", "msgspec", "numpy", "tokenizers", "uvloop")
+LIBRARIES = ("httptools", "jinja2", "msgspec", "numpy", "pyarrow", "tokenizers", "uvloop")
 PROGRAMS = ("etcd", "nats-server", "nginx")  # conda-forge's packages have the same names
 CONDA_PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 OUR_VERSION = "{}.{}".format(*sys.version_info)
 
 
 def root(cluster: Cluster) -> Path:
-    return Path(os.path.expandvars(cluster.tools_dir or "~/.local/share/srtslurm")).expanduser().absolute()
+    default = f"{os.environ.get('XDG_DATA_HOME') or '~/.local/share'}/srtslurm"
+    return Path(os.path.expandvars(cluster.tools_dir or default)).expanduser().absolute()
 
 
 def pythons(cluster: Cluster) -> dict[str, str]:
@@ -88,7 +89,8 @@ def _conda(prefix: Path, architecture: str, package: str, program: str) -> Path:
     if not prefix.exists():
         source = ("--override-channels", "--channel=conda-forge", f"--platform={CONDA_PLATFORMS[architecture]}")
         try:
-            _run("micromamba", "create", "--yes", "--quiet", f"--prefix={prefix}", *source, package)
+            failure = f"micromamba could not install {package} for {architecture}"
+            _run(failure, "micromamba", "create", "--yes", f"--prefix={prefix}", *source, package)
         except BaseException:
             shutil.rmtree(prefix, ignore_errors=True)
             raise
@@ -99,10 +101,11 @@ def _conda(prefix: Path, architecture: str, package: str, program: str) -> Path:
 
 def _uv(*arguments: str) -> None:
     # Copies, not links into uv's cache, which the nodes may not see.
-    _run(sys.executable, "-m", "uv", *arguments, UV_LINK_MODE="copy")
+    _run("uv failed", sys.executable, "-m", "uv", *arguments, UV_LINK_MODE="copy")
 
 
-def _run(*argv: str, **env: str) -> None:
+def _run(failure: str, *argv: str, **env: str) -> None:
     done = subprocess.run(argv, env=os.environ | env, capture_output=True, text=True, check=False)
     if done.returncode:
-        raise UserError(" ".join(" ".join(done.stderr.strip().splitlines()[-3:]).split()))
+        ending = " ".join(done.stderr.strip().splitlines()[-3:])
+        raise UserError(f"{failure} ({' '.join(ending.split())})")
