@@ -95,12 +95,9 @@ def _concurrencies(value: Any) -> Any:
         return ()
     if not all(word.isdecimal() and word[0] != "0" for word in words):
         raise ValueError(f"{as_text(value)!r} is not a list of positive whole numbers; write such as [4, 8]")
-    if isinstance(value, str) and re.fullmatch(r"\d{1,3},\d{3}", value) and int(words[0]) * 100 < int(words[1]):
+    if isinstance(value, str) and re.fullmatch(r"\d{1,2},(?!128|256|512)\d{3}", value):
         raise ValueError(f"{value!r} could be one number or two; write {''.join(words)} or [{', '.join(words)}]")
-    numbers = tuple(map(int, words))
-    if len(set(numbers)) < len(numbers):
-        raise ValueError(f"{as_text(value)!r} names a concurrency twice, and each has one result; drop the repeat")
-    return numbers
+    return tuple(map(int, words))
 
 
 Concurrencies = Annotated[

@@ -9,7 +9,7 @@ from pydantic import Field
 from srtslurm.engines.base import Process, Shape
 from srtslurm.errors import Problem
 from srtslurm.fields import Concurrencies, Count, Environment, Model
-from srtslurm.runtime.spec import Container, Step
+from srtslurm.runtime.spec import Container, Scrape, Step
 
 READY = "ready"  # the step that ends once the deployment has generated a token
 
@@ -31,6 +31,8 @@ class Target:
     shape: Shape  # of a worker that decodes
     capacity: int | None  # requests that all such workers run at once
     workers: list[Process]  # those that take requests
+    ready: str = READY  # the step to wait for: the deployment, or the benchmark before this one
+    scrapes: list[Scrape] = field(default_factory=list)  # the metrics of the workers that decode
     mounts: tuple[str, ...] = ()
     simulated: bool = False  # the workers are our simulator
     srun_options: dict[str, str] = field(default_factory=dict)
@@ -39,7 +41,7 @@ class Target:
 
     def task(self, name: str, argv: list[str], **details: Any) -> Step:
         """A client on the host. It waits for the deployment unless `after` says otherwise."""
-        details.setdefault("after", (READY,))
+        details.setdefault("after", (self.ready,))
         details.setdefault("env", host_safe(self.env))
         role = details.pop("role", "benchmark")
         return Step(name, role, tuple(argv), (self.node,), service=False, srun_options=self.srun_options, **details)
@@ -85,7 +87,7 @@ class Benchmark(Model):
     @property
     def measured(self) -> tuple[int, ...]:
         """The concurrencies that will each have a result."""
-        return self.concurrencies
+        return tuple(dict.fromkeys(self.concurrencies))
 
     @property
     def estimate_s(self) -> float:

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
-from srtslurm.benchmarks.base import READY, Benchmark, Target
-from srtslurm.errors import Problem
+from srtslurm.benchmarks.base import Benchmark, Target
+from srtslurm.errors import Problem, UserError
 from srtslurm.fields import Model
-from srtslurm.loadgen.spec import Load
+from srtslurm.loadgen.spec import MAX_REQUESTS, Load, check_load
 from srtslurm.runtime import tokens
 from srtslurm.runtime.spec import Step
 from srtslurm.simulator.load import shorten
@@ -69,7 +69,7 @@ class SaBench(Benchmark):
 
     @property
     def measured(self) -> tuple[int, ...]:
-        return () if self.slo else self.concurrencies
+        return () if self.slo else super().measured
 
     @property
     def estimate_s(self) -> float:
@@ -86,6 +86,12 @@ class SaBench(Benchmark):
             yield Problem("benchmark.use_chat_template", cause, "set it to true", "warning")
         if self.slo and not self._bound(target):
             yield Problem("benchmark.slo", "the search has no bound, as no batch cap is set", "give max_concurrency")
+        elif self.slo or self.steady or max(self.concurrencies) * self.num_prompts_mult > MAX_REQUESTS:
+            try:
+                check_load(self._load(target))
+            except UserError as error:
+                cause, _, fix = str(error).partition("; ")
+                yield Problem("benchmark.slo" if self.slo else "benchmark.steady", cause, fix or "change it")
         if self.slow_down_sleep_time and not target.simulated and not self._slow_down(target):
             cause = "slow_down needs decode workers with their own HTTP server"
             yield Problem(
@@ -96,6 +102,8 @@ class SaBench(Benchmark):
         load, export = self._load(target), []
         if target.simulated:
             load = _shortened(load)
+        elif not (target.container or self.custom_tokenizer or self.tokenizer_mode):
+            load = replace(load, tokenizer=target.model)
         else:
             load, step = self._with_tokenizer(load, target)
             export = [step]
@@ -104,7 +112,7 @@ class SaBench(Benchmark):
             [tokens.PYTHON, tokens.ZIPAPP, "loadgen", f"{tokens.FILES}/load.json"],
             files={"load.json": json.dumps(vars(load))},
             after=tuple(step.name for step in export),
-            go_after=(READY,),
+            go_after=(target.ready,),
         )
         return [*export, client]
 
@@ -121,7 +129,7 @@ class SaBench(Benchmark):
             file_suffix=f"_gpus_{sum(gpus.values())}{split}" if gpus else "",
             isl=self.isl or 0,
             osl=self.osl or 0,
-            concurrencies=[self._bound(target)] if self.slo else list(self.concurrencies),
+            concurrencies=[self._bound(target)] if self.slo else list(self.measured),
             endpoint=self.endpoint,
             request_rate=self.req_rate if math.isfinite(self.req_rate) else None,
             range_ratio=self.random_range_ratio,

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from srtslurm.checks.review import Review
-from srtslurm.errors import UserError
 from srtslurm.planning.facts import setting
 from srtslurm.planning.records import PlannedPoint
 from srtslurm.recipe.cluster import Cluster
@@ -22,13 +21,12 @@ def load_points(
     unsets: Sequence[str] = (),
     simulate: bool = False,
     local: bool = False,
+    server: str = "",
 ) -> list[PlannedPoint]:
     """Prints warnings to standard error, and raises UserError with every error."""
-    review = Review(survey(cluster, simulate=simulate, local=local), parse_edits(sets, unsets))
+    review = Review(survey(cluster, simulate=simulate, local=local, server=server), parse_edits(sets, unsets))
     points = [verdict.planned for verdict in review.run(targets) if verdict.planned]
-    review.report(("note", "warning"))
-    if review.count("error"):
-        raise UserError("\n".join(str(finding) for finding in review.findings.values() if finding.level == "error"))
+    review.require_no_errors()
     return as_one_run(points)
 
 

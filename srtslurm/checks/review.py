@@ -61,6 +61,11 @@ class Review:
         findings = [finding for level in levels for finding in self.findings.values() if finding.level == level]
         sys.stderr.write("".join(f"{finding}\n" for finding in findings))
 
+    def require_no_errors(self) -> None:
+        self.report(("note", "warning"))
+        if errors := [str(finding) for finding in self.findings.values() if finding.level == "error"]:
+            raise UserError("\n".join(errors))
+
     def run(self, targets: Iterable[str]) -> Iterator[Verdict]:
         """Yields the points that can run."""
         for target in targets:

@@ -21,6 +21,13 @@ def review(recipe: Recipe, roles: Roles) -> Iterator[Problem]:
     if "prefill" in roles.by_name:
         yield from _agreement(roles.by_name["prefill"], roles.by_name["decode"])
     yield from _load(recipe, roles.decoding)
+    benchmark = recipe.benchmark
+    if len(set(benchmark.concurrencies)) < len(benchmark.concurrencies):
+        cause = "a concurrency is listed twice, and will be measured once"
+        yield Problem("benchmark.concurrencies", cause, "drop the repeat; num_warmup_mult adds warm-up", "warning")
+    if benchmark.holds and (benchmark.isl or benchmark.concurrencies):
+        cause = "the benchmark is manual, so the job will hold its GPUs and measure nothing"
+        yield Problem("benchmark.type", cause, "set type: sa-bench to run this load", "warning")
 
 
 def _flag(role: Sized, *parts: str) -> str:

@@ -87,7 +87,7 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
         for kind, size in (("expert", shape.ep), ("data", shape.dp if shape.dp_attention else 1)):
             if size > shape.tp:
                 cause = f"{kind} parallelism of {size} needs more GPUs than the tensor-parallel group of {shape.tp}"
-                yield Problem(f"{kind}-parallel-size", cause, "lower it, or raise tensor-parallel-size", "unfit")
+                yield Problem(f"{kind}-parallel-size", cause, "lower it, or raise tensor-parallel-size", "warning")
 
     def profile(self, kind: str, start_step: int, steps: int, folder: str) -> Profile:
         activities = ["CPU", "GPU", "MEM"] if kind == "torch" else ["CUDA_PROFILER"]

@@ -95,7 +95,7 @@ class TensorRTLLM(Engine):
     def problems(self, pool: Pool, serving: Serving) -> Iterator[Problem]:
         if pool.shape.ep > pool.shape.tp:
             cause = f"expert parallelism of {pool.shape.ep} needs more GPUs than tensor_parallel_size {pool.shape.tp}"
-            yield Problem("moe_expert_parallel_size", cause, "lower it, or raise tensor_parallel_size", "unfit")
+            yield Problem("moe_expert_parallel_size", cause, "lower it, or raise tensor_parallel_size", "warning")
         if isinstance(self.numa_memory_bind, str) and not self.numa_cpu_bind:
             yield Problem("/engine.numa_memory_bind", "this policy follows the CPU binding", "set numa_cpu_bind: true")
 

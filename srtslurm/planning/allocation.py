@@ -6,6 +6,7 @@ from srtslurm.errors import Problem
 from srtslurm.planning.context import Context, slurm_options
 from srtslurm.planning.records import Allocation
 
+_CLIENT_CPUS = 16
 _OURS = {
     "nodes": "the roles decide it; remove it",
     "time": "set slurm.time_limit",
@@ -40,10 +41,15 @@ def allocate(context: Context, tasks_per_node: int) -> Allocation:
         "gpus-per-node": str(context.roles.gpus_per_node) if asks_gpus else "",
         "exclusive": "true" if exclusive else "",
     }
+    if context.site.server:
+        ours |= {"gpus-per-node": "", "exclusive": "", "cpus-per-task": str(_CLIENT_CPUS)}
+        given = {
+            name: value for name, value in given.items() if not name.startswith(("gres", "gpus", "segment", "cpus-"))
+        }
     named = {"account": recipe.slurm.account, "partition": recipe.slurm.partition}
     directives = {name: value for name, value in ours.items() if value} | given | {k: v for k, v in named.items() if v}
     return Allocation(
-        nodes=context.layout.components,
+        nodes=(1,) if context.site.server else context.layout.components,
         time_limit_s=recipe.slurm.time_limit or cluster.default_time_limit,
         directives=slurm_options(directives),
         segment=False if "segment" in given else cluster.use_segment_sbatch_directive,

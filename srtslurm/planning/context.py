@@ -41,7 +41,12 @@ class Context:
 
     @property
     def contained(self) -> bool:
-        return not self.site.simulate and self.site.cluster.container_runtime != "none"
+        return not self.on_host and self.site.cluster.container_runtime != "none"
+
+    @property
+    def on_host(self) -> bool:
+        """No step has a container, not even one whose mounts would be followed."""
+        return self.site.simulate or bool(self.site.server and self.site.local)
 
     @cached_property
     def _model_source(self) -> str:
@@ -54,7 +59,9 @@ class Context:
 
     @property
     def model(self) -> str:
-        return "/model" if self.model_folder else self._model_source.removeprefix("hf:")
+        if not self.model_folder:
+            return self._model_source.removeprefix("hf:")
+        return self.model_folder if self.on_host and not self.site.simulate else "/model"
 
     @cached_property
     def staged_model(self) -> str:
@@ -110,12 +117,12 @@ class Context:
 
     def container(self, image: str, *, prepared: bool = False, staged: bool = False) -> Container | None:
         """A prepared one has had the setup script and the Dynamo install run in it."""
-        if self.site.simulate:
+        if self.on_host or (self.site.server and not image):
             return None
         mounts = self.mounts
         if staged and self.staged_model:
             mounts = (f"{self.staged_model}:/model", *mounts[1:])
-        shared = prepared and (self.installs_dynamo or self.recipe.setup_script)
+        shared = prepared and not self.site.server and (self.installs_dynamo or self.recipe.setup_script)
         return Container(
             image, mounts, f"c{zlib.crc32(image.encode()):08x}" if shared else "", self.roles.hardware.devices
         )

@@ -1,26 +1,51 @@
 """Puts a point's steps together."""
 
+from dataclasses import replace
 from typing import Any
+from urllib.parse import urlsplit
 
 from srtslurm.benchmarks.base import READY, Target
-from srtslurm.engines.base import PUBLIC_PORT, flags
+from srtslurm.engines.base import flags
 from srtslurm.errors import Problem
 from srtslurm.planning import setup
 from srtslurm.planning.allocation import allocate
-from srtslurm.planning.context import Context, slurm_options
+from srtslurm.planning.clients import addresses, aim, client_steps
+from srtslurm.planning.context import Context
 from srtslurm.planning.facts import Origin, describe
 from srtslurm.planning.power import power_steps
 from srtslurm.planning.records import PlannedPoint
-from srtslurm.planning.servers import SERVING, Servers, frontend_steps, launch_workers, worker_steps
-from srtslurm.planning.services import Services, plan_services
-from srtslurm.runtime import tokens
-from srtslurm.runtime.spec import Plan, Step
+from srtslurm.planning.servers import SERVING, frontend_steps, launch_workers, worker_steps
+from srtslurm.planning.services import plan_services
+from srtslurm.runtime.spec import Plan, Probe, Step
 
 _TYPICAL_LOAD_S = 600
 
 
 def plan_point(context: Context, origin: Origin, resolved: dict[str, Any]) -> PlannedPoint:
     """What is wrong with the point is added to `context.problems`. Raises RecipeError if that stops the planning."""
+    recipe = context.recipe
+    plan, target = _against_server(context) if context.site.server else _deployed(context)
+    steps = list(plan.steps)
+    _require_unique_names(context, steps)
+    benchmarks = (recipe.benchmark, *recipe.evaluations)
+    return PlannedPoint(
+        describe(context, origin),
+        plan,
+        allocate(context, max(step.tasks_per_node for step in steps)),
+        resolved,
+        architecture=context.site.cluster.architecture or ("" if context.site.simulate else context.roles.hardware.cpu),
+        images=tuple({step.container.image: 0 for step in steps if step.container and context.contained}),
+        environment=tuple(sorted(context.variables)),
+        binaries=tuple(step.argv[0] for step in steps if step.name in ("etcd", "nats", "nginx") and not step.container),
+        load_s=recipe.simulation.load_time_s + 1 if context.site.simulate else _TYPICAL_LOAD_S,
+        measure_s=sum(3 * max(1, len(b.measured)) if context.site.simulate else b.estimate_s for b in benchmarks),
+        flag_check=_flag_check(context),
+        secrets=context.secrets,
+        paths=_paths(context, target),
+    )
+
+
+def _deployed(context: Context) -> tuple[Plan, Target]:
     recipe = context.recipe
     _require_site(context)
     first, teardown = setup.host_steps(context)
@@ -32,34 +57,37 @@ def plan_point(context: Context, origin: Origin, resolved: dict[str, Any]) -> Pl
     steps += setup.image_guard(context, workers[0].container, workers[0].nodes[0])
     lasting = [step for step in services.late + power if step.service]
     steps.append(Step(READY, "check", (), (servers.public_node,), service=False, after=(SERVING, *_names(lasting))))
-    target = _target(servers, services, _names(first))
-    context.problems.extend(recipe.benchmark.problems(target))
-    steps = first + setup.prepare_containers(context, steps + recipe.benchmark.steps(target), _names(first))
-    _require_unique_names(context, steps)
+    target = replace(
+        aim(context, servers.url, context.layout.client, addresses(servers) | services.client_env),
+        prepared=_names(first),
+        workers=list(servers.leaders.values()),
+        scrapes=[step.scrape for step in workers if step.scrape and step.role == context.roles.decoding.name],
+        before=servers.profile_calls,
+    )
     plan = Plan(
         recipe.name,
-        tuple(steps),
+        (*first, *setup.prepare_containers(context, steps + client_steps(context, target), _names(first))),
         servers.url,
         hold=recipe.benchmark.holds and all(step.service for step in services.early + services.late),
         teardown=tuple(teardown),
         identity={} if context.site.simulate else _identity(context),
         scrape_interval_s=recipe.telemetry.collect_interval_ms / 1000 if power else 2,
     )
-    return PlannedPoint(
-        describe(context, origin),
-        plan,
-        allocate(context, max(step.tasks_per_node for step in workers)),
-        resolved,
-        architecture=context.site.cluster.architecture or ("" if context.site.simulate else context.roles.hardware.cpu),
-        images=tuple({step.container.image: 0 for step in steps if step.container and context.contained}),
-        environment=tuple(sorted(context.variables)),
-        binaries=tuple(step.argv[0] for step in steps if step.name in ("etcd", "nats", "nginx") and not step.container),
-        load_s=recipe.simulation.load_time_s + 1 if context.site.simulate else _TYPICAL_LOAD_S,
-        measure_s=3 * max(1, len(recipe.benchmark.measured)) if context.site.simulate else recipe.benchmark.estimate_s,
-        flag_check=_flag_check(context),
-        secrets=context.secrets,
-        paths=_paths(context, target),
+    return plan, target
+
+
+def _against_server(context: Context) -> tuple[Plan, Target]:
+    """Only the clients, for a server that is already up. Nothing here starts or stops it."""
+    url = urlsplit(context.site.server)
+    if context.recipe.benchmark.holds:
+        context.problems.append(Problem("benchmark.type", "there is nothing to run against the server", "name a type"))
+    port = url.port or (443 if url.scheme == "https" else 80)
+    env = {"SRT_FRONTEND_HOST": url.hostname or "", "SRT_FRONTEND_PORT": str(port)}
+    target = aim(context, context.site.server, 0, env)
+    ready = Step(
+        READY, "check", (), (0,), service=False, probes=(Probe("tcp", f"{url.hostname}:{port}"),), timeout_s=30
     )
+    return Plan(context.recipe.name, (ready, *client_steps(context, target)), context.site.server), target
 
 
 def _names(steps: list[Step]) -> tuple[str, ...]:
@@ -90,54 +118,16 @@ def _identity(context: Context) -> dict[str, str]:
     )
 
 
-def _target(servers: Servers, services: Services, prepared: tuple[str, ...]) -> Target:
-    context, workers = servers.context, list(servers.leaders.values())
-    env = {
-        "SRT_FRONTEND_HOST": tokens.ip(servers.public_node),
-        "SRT_FRONTEND_PORT": tokens.port(PUBLIC_PORT),
-        "SRTCTL_FRONTEND_TYPE": context.recipe.frontend.type,
-        "SRT_WORKER_NODES": ",".join(map(tokens.host, context.layout.nodes_of())),
-        "SRT_GPUS_PER_NODE": str(context.roles.gpus_per_node),
-        "SRT_LOG_DIR": tokens.LOGS,
-    }
-    metrics = []
-    for role in context.roles:
-        leaders = {process.worker: process for process in reversed(workers) if process.role == role.name}
-        addresses = [(tokens.ip(p.nodes[0]), p.system or p.http) for p in reversed(leaders.values())]
-        env[f"SRT_{role.name.upper()}_IPS"] = ",".join(host for host, _ in addresses)
-        env[f"SRT_{role.name.upper()}_ENDPOINTS"] = ",".join(map(":".join, addresses))
-        metrics += [f"http://{host}:{port}/metrics" for host, port in addresses]
-    env |= {"AIPERF_SERVER_METRICS_URLS": ",".join(metrics), **services.client_env}
-    benchmark, decoding = context.recipe.benchmark, context.roles.decoding
-    own = getattr(benchmark, "container_image", None)
-    return Target(
-        url=servers.url,
-        served_name=context.served_name,
-        model=context.model,
-        node=context.layout.client,
-        container=context.container(context.site.image(own) if own else context.image(), prepared=not own),
-        prepared=prepared,
-        env=env | context.env(context.recipe.environment | benchmark.env),
-        gpus={role.name: role.workers * role.working_gpus for role in context.roles},
-        shape=decoding.shape,
-        capacity=decoding.capacity,
-        workers=workers,
-        mounts=context.mounts,
-        simulated=context.site.simulate,
-        srun_options=slurm_options(context.recipe.srun_options),
-        before=servers.profile_calls,
-    )
-
-
 def _paths(context: Context, target: Target) -> dict[str, str]:
     if context.site.simulate:
         return {}
     sources = (mount.partition(":")[0] for mount in context.mounts)
     paths = {source: "a mount" for source in sources if source.startswith("/")}
-    for role in context.roles:
+    for role in () if context.site.server else context.roles:
         named = (value for value in role.args.values() if isinstance(value, str) and value.startswith("/configs/"))
         paths |= {target.on_host(path): f"a file that {role.name}'s flags name" for path in named}
-    paths |= {target.on_host(path): "the benchmark's input" for path in context.recipe.benchmark.paths}
+    inputs = [path for benchmark in (context.recipe.benchmark, *context.recipe.evaluations) for path in benchmark.paths]
+    paths |= {target.on_host(path): "the benchmark's input" for path in inputs}
     return paths | ({context.model_folder: "the model"} if context.model_folder else {})
 
 

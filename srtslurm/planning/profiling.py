@@ -25,7 +25,8 @@ class Profiler:
 
     def attach(self, processes: list[Process], under_dynamo: bool) -> list[dict[str, Any]]:
         """Wraps the chosen processes, and returns the requests that start their recording."""
-        calls, ranks = [], {}
+        calls = []
+        ranks: dict[int, int] = {}
         for process in processes:
             index = process.worker.index if process.worker else 0
             rank = ranks[index] = ranks.get(index, -1) + 1

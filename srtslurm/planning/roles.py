@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from srtslurm.engines import DEFAULT_ENGINE, ENGINES, Engine
-from srtslurm.engines.base import Shape
+from srtslurm.engines import DEFAULT_ENGINE, ENGINES
+from srtslurm.engines.base import Engine, Shape
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.fields import Flags
 from srtslurm.recipe.hardware import EngineDefaults, Hardware, row_name
@@ -101,7 +101,7 @@ def _disagreements(recipe: Recipe, counts: dict[str, int], specs: dict[str, Role
 def _size(
     name: str, spec: Role, engine: Engine | None, counts: dict[str, int], hardware: Hardware, per_node: int
 ) -> Sized:
-    engine = engine or ENGINES[DEFAULT_ENGINE].model_construct()
+    engine = engine or ENGINES[DEFAULT_ENGINE].model_construct(type=DEFAULT_ENGINE)
     defaults = hardware.engines.get(engine.type) or EngineDefaults.model_construct()
     try:
         args = engine.settings(spec.args)

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from srtslurm.benchmarks.base import host_safe
-from srtslurm.engines import Engine
-from srtslurm.engines.base import PUBLIC_PORT, Pool, Process, Registry, Serving
+from srtslurm.engines.base import PUBLIC_PORT, Engine, Pool, Process, Registry, Serving
 from srtslurm.engines.simulated import Simulated
 from srtslurm.errors import Problem, RecipeError
-from srtslurm.frontends import FRONTENDS, Frontend, nginx
+from srtslurm.frontends import FRONTENDS, nginx
+from srtslurm.frontends.base import Frontend
 from srtslurm.frontends.simulated import SimulatedRouter
 from srtslurm.planning.context import Context, slurm_options
 from srtslurm.planning.profiling import profiler_for
@@ -24,7 +24,7 @@ FATAL = {
     r"(CUDA|HIP) out of memory|OutOfMemoryError": "lower the memory fraction, the batch cap or the largest CUDA graph",
     r"NCCL error|DistBackendError|ncclSystemError": "check NCCL_SOCKET_IFNAME, NCCL_IB_HCA and the nodes' fabric",
     r"NIXL_ERR_BACKEND|Failed to register memory|KV (cache )?transfer failed": "check RDMA devices and UCX settings",
-    r"error: (unrecognized arguments|ambiguous option)|No such option": "this image's engine lacks that flag; remove it",
+    r"error: (unrecognized arguments|ambiguous option)|No such option": "this image lacks that flag; remove it",
     r"[Aa]ddress already in use|EADDRINUSE": "another process holds the port; end it, or ask for exclusive nodes",
 }
 _QUIET_DYNAMO = "info,dynamo_runtime::pipeline::network::ingress::push_handler=warn"  # it logs each request at info

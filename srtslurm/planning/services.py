@@ -227,7 +227,7 @@ def _steps(
 def _port_probes(readiness: Readiness | None) -> list[TcpProbe]:
     if not readiness or readiness.log:
         return []
-    return [readiness.tcp or readiness.http or TcpProbe.model_construct(port=readiness.port)]
+    return [readiness.tcp or readiness.http or TcpProbe.model_construct(port=readiness.port or 0)]
 
 
 def _probes(readiness: Readiness | None, node: int, ports: list[str]) -> tuple[Probe, ...]:

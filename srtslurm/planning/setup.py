@@ -54,7 +54,8 @@ def prepare_containers(context: Context, steps: list[Step], after: tuple[str, ..
     groups: dict[tuple[str, str], list[int]] = {}
     for (name, node), user in users.items():
         groups.setdefault((name, user.role), []).append(node)
-    tasks, last = [], {}
+    tasks = []
+    last: dict[tuple[str, int], str] = {}
     for index, ((name, role), nodes) in enumerate(groups.items()):
         user, previous = users[name, nodes[0]], after
         for label, argv in _commands(context):

@@ -5,17 +5,22 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
-from srtslurm.benchmarks import BENCHMARKS, DEFAULT_BENCHMARK, Benchmark
-from srtslurm.engines import DEFAULT_ENGINE, ENGINES, Engine
+from srtslurm.benchmarks import BENCHMARKS, DEFAULT_BENCHMARK
+from srtslurm.benchmarks.base import Benchmark
+from srtslurm.engines import DEFAULT_ENGINE, ENGINES
+from srtslurm.engines.base import Engine
 from srtslurm.engines.dynamo import Dynamo
 from srtslurm.engines.simulated import Simulation
 from srtslurm.fields import Count, Environment, Flags, Model, Options, Words, one_of
-from srtslurm.frontends import DEFAULT_FRONTEND, FRONTENDS, Frontend
+from srtslurm.frontends import DEFAULT_FRONTEND, FRONTENDS
+from srtslurm.frontends.base import Frontend
 from srtslurm.recipe import sections
 from srtslurm.recipe.services import Service
 
 if TYPE_CHECKING:  # The registries decide these unions at run time; all that callers need is the base class.
-    AnyEngine, AnyFrontend, AnyBenchmark = Engine, Frontend, Benchmark
+    AnyEngine = Engine
+    AnyFrontend = Frontend
+    AnyBenchmark = Benchmark
 else:
     AnyEngine = one_of(ENGINES.values(), DEFAULT_ENGINE)
     AnyFrontend = one_of(FRONTENDS.values(), DEFAULT_FRONTEND)
@@ -86,6 +91,7 @@ class Recipe(Model):
     frontend: AnyFrontend = Field({}, validate_default=True)  # type: ignore[assignment]
     dynamo: Dynamo = Dynamo.model_construct()
     benchmark: AnyBenchmark = Field({}, validate_default=True)  # type: ignore[assignment]
+    evaluations: tuple[AnyBenchmark, ...] = Field((), description="More benchmarks, run in turn on the same servers.")
     services: tuple[Service, ...] = ()
     slurm: sections.Slurm = sections.Slurm.model_construct()
     environment: Environment = Field({}, description="For workers, routers and clients; wins over a role's `env`.")

@@ -122,19 +122,16 @@ def _drop_empty_roles(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _colocation(data: dict[str, Any]) -> dict[str, Any]:
-    if data.get("schema", 1) == 1 and get(data, ("roles", "decode", "nodes")) == 0:
-        prefill = get(data, ("roles", "prefill")) or {}
-        nodes, workers, per_node = (
-            prefill.get("nodes"),
-            prefill.get("workers"),
-            get(data, ("resources", "gpus_per_node")),
-        )
-        numbers = all(isinstance(value, int) and value > 0 for value in (nodes, workers, per_node or 4))
-        gpus = prefill.get("gpus") or (nodes * (per_node or 4) // workers if numbers else None)
-        data = apply(data, ("roles", "prefill", "gpus"), gpus)
-        data = apply(data, ("roles", "decode", "gpus"), get(data, ("roles", "decode", "gpus")) or gpus)
-        data = apply(data, ("roles", "decode", "nodes"), "colocate")
-    return data
+    """With `decode_nodes: 0`, decode workers are as large as prefill's unless they say otherwise."""
+    if data.get("schema", 1) != 1 or get(data, ("roles", "decode", "nodes")) != 0:
+        return data
+    gpus, nodes, workers = (get(data, ("roles", "prefill", name)) for name in ("gpus", "nodes", "workers"))
+    per_node = get(data, ("resources", "gpus_per_node")) or 4
+    if not gpus and all(isinstance(value, int) and value > 0 for value in (nodes, workers, per_node)):
+        gpus = nodes * per_node // workers
+    data = apply(data, ("roles", "prefill", "gpus"), gpus)
+    data = apply(data, ("roles", "decode", "gpus"), get(data, ("roles", "decode", "gpus")) or gpus)
+    return apply(data, ("roles", "decode", "nodes"), "colocate")
 
 
 def _add_service(data: dict[str, Any], service: dict[str, Any]) -> dict[str, Any]:
@@ -212,7 +209,7 @@ def _unused_benchmark_keys(data: dict[str, Any], problems: list[Problem]) -> dic
     if not isinstance(benchmark, dict) or (kind := benchmark.get("type") or "manual") not in tuple(BENCHMARKS):
         return data
     for name in benchmark.keys() - BENCHMARKS[kind].model_fields.keys():
-        if any(name in model.model_fields for model in BENCHMARKS.values()) and "type" in benchmark:
+        if any(name in model.model_fields for model in BENCHMARKS.values()):
             problems.append(Problem(f"benchmark.{name}", f"{kind} does not use {name}", "remove it", "note"))
             data = apply(data, ("benchmark", name), None)
     return data

@@ -44,8 +44,9 @@ def extract(data: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
 def _environments(data: dict[str, Any]) -> Iterator[Key]:
     yield from (("environment",), ("frontend", "env"), ("benchmark", "env"))
     yield from (("roles", role, "env") for role in ("prefill", "decode", "agg"))
-    services = data.get("services")
-    yield from (("services", index, "env") for index in range(len(services) if isinstance(services, list) else 0))
+    for section in ("services", "evaluations"):
+        items = data.get(section)
+        yield from ((section, index, "env") for index in range(len(items) if isinstance(items, list) else 0))
 
 
 def misplaced(settings: dict[str, Any]) -> Iterator[Problem]:

@@ -41,6 +41,7 @@ class Site:
     environ: dict[str, str] = field(default_factory=dict, repr=False)
     simulate: bool = False
     local: bool = False
+    server: str = ""  # the URL of a server that is already up, so that only clients are planned
 
     @cached_property
     def hardware(self) -> dict[str, hardware.Hardware]:
@@ -64,7 +65,7 @@ class Site:
         return self.path(image) if image.startswith(("/", ".")) or image.endswith((".sqsh", ".sif")) else image
 
 
-def survey(cluster: Cluster, *, simulate: bool = False, local: bool = False) -> Site:
+def survey(cluster: Cluster, *, simulate: bool = False, local: bool = False, server: str = "") -> Site:
     root = Path(os.path.expandvars(cluster.srtctl_root)).expanduser().absolute()
     configs = root / "configs"
     # srt-slurm's set-up leaves etcd and NATS there.
@@ -76,4 +77,5 @@ def survey(cluster: Cluster, *, simulate: bool = False, local: bool = False) -> 
         {"SRTCTL_SOURCE_DIR": str(root), **os.environ},
         simulate,
         local,
+        server,
     )

@@ -26,7 +26,7 @@ def validate(model: type[M], data: Any, more_names: Callable[[Key], Iterable[str
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        problems = {}
+        problems: dict[str, Problem] = {}
         for details in error.errors(include_url=False):
             problem = _explain(model, details, more_names)
             problems.setdefault(problem.key, problem)  # a union complains once for each of its members

@@ -75,7 +75,7 @@ def parse(raw: bytes | str, file: str) -> Document:
 @functools.lru_cache(maxsize=4096)
 def _scalar(text: str) -> Any:
     """YAML 1.1, less its surprises: 4:00:00 and dates stay text, and 010 is ten."""
-    tag = _RESOLVER.resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
+    tag = _RESOLVER.resolve(yaml.ScalarNode, text, (True, False))
     if ":" in text or len(text) > 100 or not tag.endswith(("null", "bool", "int", "float")):
         return text
     if text.isdecimal():
@@ -86,6 +86,10 @@ def _scalar(text: str) -> Any:
         return text
 
 
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
 class _Builder:
     """Builds from the parser's events, which is several times faster than its loader and lets limits act early."""
 
@@ -94,7 +98,7 @@ class _Builder:
         self.anchors: dict[str, Key] = {}
 
     def refuse(self, event: Any, cause: str, fix: str) -> UserError:
-        return UserError(f"{self.document.file}:{event.start_mark.line + 1}: error: {cause}; {fix}")
+        return UserError(f"{self.document.file}:{_line(event)}: error: {cause}; {fix}")
 
     def build(self, source: Iterator[Any]) -> Document:
         events = self.expand_aliases(source)
@@ -145,7 +149,7 @@ class _Builder:
         items: list[Any] = []
         while not isinstance(event := next(events), CollectionEndEvent):
             here = (*key, len(items))
-            self.document.lines[here] = event.start_mark.line + 1
+            self.document.lines[here] = _line(event)
             items.append(self.value(event, events, here, as_typed))
         return items
 
@@ -169,7 +173,7 @@ class _Builder:
         while not isinstance(event := next(events), CollectionEndEvent):
             if not isinstance(event, ScalarEvent):
                 raise self.refuse(event, "a key is not plain text", "quote any value that starts with a brace")
-            name, line = event.value, event.start_mark.line + 1
+            name, line = event.value, _line(event)
             if name == "<<":
                 merged = self.value(next(events), events, key, as_typed)
                 for source in merged if isinstance(merged, list) else [merged]:

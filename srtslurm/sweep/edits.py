@@ -9,6 +9,8 @@ from srtslurm.sweep.document import Key, parse
 
 Edit = tuple[Key, Any]  # a value of None deletes
 
+ABSENT = object()  # a null in a zip list: the point has no such key, wherever it is
+
 _SEGMENT = re.compile(r"""\[(\d+)\]|\.?(?:"([^"]*)"|'([^']*)'|([^.\[\]"']+))""")
 
 
@@ -24,18 +26,25 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for given, value in changes.items():
         name = spelling(base, given)
-        if value is None:
+        if value is None or value is ABSENT:
             merged.pop(name, None)
-        elif isinstance(value, dict) and isinstance(base.get(name), dict):
-            merged[name] = merge(base[name], value)
+        elif isinstance(value, dict):
+            merged[name] = merge(base[name], value) if isinstance(base.get(name), dict) else _present(value)
         else:
             merged[name] = value
     return merged
 
 
+def _present(data: dict[str, Any]) -> dict[str, Any]:
+    """A mapping that is new to the base keeps its nulls, which mean something to TensorRT-LLM."""
+    return {name: _present(v) if isinstance(v, dict) else v for name, v in data.items() if v is not ABSENT}
+
+
 def get(data: Any, key: Key, default: Any = None) -> Any:
     for name in key:
-        if (isinstance(data, dict) and name in data) or (isinstance(data, list) and name in range(len(data))):
+        if isinstance(data, dict):
+            data = data.get(name, default)
+        elif isinstance(data, list) and isinstance(name, int) and name < len(data):
             data = data[name]
         else:
             return default

@@ -11,7 +11,7 @@ from typing import Any
 from srtslurm.errors import UserError, did_you_mean
 from srtslurm.fields import as_text
 from srtslurm.sweep.document import PLACEHOLDER, Document, Key
-from srtslurm.sweep.edits import Edit, apply, leaves, merge
+from srtslurm.sweep.edits import ABSENT, Edit, apply, leaves, merge
 
 MAX_POINTS = 20_000
 
@@ -164,7 +164,8 @@ def _slice(changes: dict[str, Any], index: int) -> dict[str, Any]:
     sliced = {}
     for name, value in changes.items():
         if isinstance(value, list):
-            sliced[name] = value[index % len(value)]
+            item = value[index % len(value)]
+            sliced[name] = ABSENT if item is None else item
         else:
             sliced[name] = _slice(value, index) if isinstance(value, dict) else value
     return sliced
@@ -173,8 +174,8 @@ def _slice(changes: dict[str, Any], index: int) -> dict[str, Any]:
 def _grid(point: Point) -> dict[str, list[Any]]:
     """The parameters to cross. A list of topologies outside a zip group is one more."""
     sweep = point.data.get("sweep") or {}
-    items = sweep.items() if isinstance(sweep, dict) else [("sweep", [])]
-    grid = {name: value if isinstance(value, list) else [value] for name, value in items}
+    given: dict[str, Any] = sweep if isinstance(sweep, dict) else {"sweep": []}
+    grid = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
     if isinstance(point.data.get("topology"), list):
         grid = {"topology": point.data["topology"], **grid}
     if not all(grid.values()):
