@@ -1,12 +1,9 @@
 """Runs on each node for the length of a job: describes the node, answers checks, and cleans up after the job.
 
 Requests are lines of JSON on standard input. When that closes, even because the supervisor was killed, it cleans up.
-It starts on every node at once and ahead of everything else, so it imports little until it has to.
+It starts on every node at once and ahead of everything else, so it imports little.
 """
 
-# ruff: noqa: PTH
-
-# ruff: noqa: PTH
 from __future__ import annotations
 
 import contextlib
@@ -19,12 +16,13 @@ import socket
 import struct
 import sys
 import time
+from pathlib import Path
 
 REPLY = "::srtslurm-node:: "
 OWNER = "SRTSLURM_STEP"  # in the environment of all that a step starts: the job's key, a slash, and the launch
-GPU_MASKS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+GPU_MASKS = ("ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _SIOCGIFADDR = 0x8915
-_PORT_WAIT_S, _GPU_WAIT_S = 1, 30
+_PORT_WAIT_S, _GPU_WAIT_S, _CHORE_S = 1, 30, 120
 
 
 def interfaces() -> dict[str, str]:
@@ -39,8 +37,8 @@ def interfaces() -> dict[str, str]:
 
 
 def default_routes() -> list[str]:
-    with open("/proc/net/route") as table:
-        return [row[0] for row in map(str.split, table) if row[1] == "00000000"]
+    rows = map(str.split, read("/proc/net/route").decode().splitlines())
+    return [row[0] for row in rows if row[1] == "00000000"]
 
 
 def own_addresses() -> list[str]:
@@ -85,8 +83,7 @@ def nvidia(query: str) -> list[list[str]]:
 
 def read(path: str) -> bytes:
     try:
-        with open(path, "rb") as file:
-            return file.read()
+        return Path(path).read_bytes()
     except OSError:
         return b""
 
@@ -151,10 +148,11 @@ def check(
 ) -> dict[str, object]:
     """Make what steps need here, and say what is missing or in use. What is in use gets a moment to be let go."""
     for folder in folders:
-        os.makedirs(folder, exist_ok=True)
+        with contextlib.suppress(FileExistsError):  # a file is mounted as it is
+            Path(folder).mkdir(parents=True)
     for link, target in links.items():
         with contextlib.suppress(FileExistsError):
-            os.symlink(target, link)
+            Path(link).symlink_to(target)
     start = time.monotonic()
     while (busy := taken(address, ports)) and time.monotonic() < start + _PORT_WAIT_S:
         time.sleep(0.1)
@@ -163,7 +161,7 @@ def check(
     return {
         "ports": busy,
         "gpus": holders,
-        "paths": [path for path in paths if not os.path.exists(path)],
+        "paths": [path for path in paths if not os.access(path, os.F_OK)],
         "programs": [name for name, path in programs.items() if not shutil.which(name, path=path)],
     }
 
@@ -176,7 +174,7 @@ def kill_group(leader: int, number: int = signal.SIGKILL) -> None:
 def kill_owned(owners: list[str]) -> None:
     """Kill whatever those launches started, even if it left their process group."""
     marks = [f"{OWNER}={owner}".encode() for owner in owners]
-    for pid in filter(str.isdecimal, os.listdir("/proc") if marks and os.path.isdir("/proc") else ()):
+    for pid in (entry.name for entry in Path("/proc").glob("[0-9]*")) if marks else ():
         environment = read(f"/proc/{pid}/environ")
         if any(mark in environment for mark in marks):
             with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -185,7 +183,7 @@ def kill_owned(owners: list[str]) -> None:
 
 def remove_tree(path: str) -> None:
     shutil.rmtree(path, ignore_errors=True)
-    if os.path.exists(path):  # overlays and unpacked images hold folders that their owner may not enter
+    if Path(path).exists():  # overlays and unpacked images hold folders that their owner may not enter
         run(["chmod", "-R", "u+rwX", path])
         shutil.rmtree(path, ignore_errors=True)
 
@@ -204,7 +202,7 @@ def main(key: str, scratch: str, interface: str, first: str) -> None:
 
     signal.signal(signal.SIGTERM, leave)
     try:
-        os.makedirs(scratch, 0o700, exist_ok=True)
+        Path(scratch).mkdir(0o700, exist_ok=True)
         reply(0, describe(interface, local))
         for number, verb, by_node in map(json.loads, sys.stdin):
             if (details := by_node.get(str(index))) is None:
@@ -212,7 +210,7 @@ def main(key: str, scratch: str, interface: str, first: str) -> None:
             if verb == "check":
                 reply(number, check(**details))
             elif verb == "run":
-                reply(number, run(details))
+                reply(number, run(details, timeout_s=_CHORE_S))
             elif verb == "groups":
                 groups = details
             else:
@@ -224,7 +222,7 @@ def main(key: str, scratch: str, interface: str, first: str) -> None:
         kill_owned([f"{key}/"])
         for name in sorted(chores):
             for argv, env in chores[name]:
-                run(argv, env, 120)
+                run(argv, env, _CHORE_S)
         remove_tree(scratch)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import collections
 import contextlib
 import itertools
 import os
@@ -17,6 +16,7 @@ from srtslurm.runtime.failure import Failure, say, some
 from srtslurm.runtime.images import Images
 from srtslurm.runtime.launchers import Local, Slurm
 from srtslurm.runtime.layout import JobDir, PointDir, RunDir, read_json
+from srtslurm.runtime.named import Named
 from srtslurm.runtime.nodes import Agents
 from srtslurm.runtime.output import redactor
 from srtslurm.runtime.process import Process
@@ -53,19 +53,24 @@ class Allocation:
         self._ports: dict[int, int] = {}
         self._leases = contextlib.ExitStack()
         self._launches = itertools.count()
-        # By container name and node.
-        self._latest: dict[tuple[str, int], Process] = {}
-        self._installed: set[tuple[str, int]] = set()
-        self._turns: dict[tuple[str, int], asyncio.Lock] = collections.defaultdict(asyncio.Lock)
+        self._named = Named(self.key, self.agents)
+        self._deployments = 0
 
     def _read_secrets(self) -> dict[str, str]:
         stored = read_json(self.folder.secrets) if self.folder.secrets.exists() else {}
         inherited = {m[0]: os.environ[m[2]] for m in self._tokens if m[1] == "env" and m[2] in os.environ}
         return {**{tokens.secret(name): value for name, value in stored.items()}, **inherited}
 
-    async def open(self) -> None:
-        if self.agents.nodes:
-            return
+    async def prepare(self, kept: Iterable[Step]) -> None:
+        """For a point that takes these steps over. What others left on the nodes must not reach it."""
+        if not self.agents.nodes:
+            await self._open()
+        await self._named.discard(kept, lambda name: self.runtime.removal(name, self.scratch))
+        self._deployments += not self.processes
+        running = {versions_key(process.step) for process in self.processes}
+        self.versions = {key: found for key, found in self.versions.items() if key in running}
+
+    async def _open(self) -> None:
         if not self.launcher.job_id:
             raise Failure("this job is for Slurm, but is not in an allocation", "submit it, or use --local")
         if self.launcher.local:
@@ -82,7 +87,7 @@ class Allocation:
         fixed = {
             tokens.LOGS: point.logs,
             tokens.FILES: point.logs / "files",
-            tokens.SCRATCH: self.scratch,
+            tokens.SCRATCH: f"{self.scratch}/{self._deployments}",
             tokens.POINT: point.path,
             tokens.JOB_ID: self.launcher.job_id,
             tokens.ANY_ADDRESS: self.launcher.any_address,
@@ -97,75 +102,58 @@ class Allocation:
     def seen_by(self, step: Step, values: Values) -> Values:
         return values.for_step(step, self.contained(step))
 
-    def container_name(self, step: Step, plan: Plan) -> str:
-        """It changes with what is installed, so that one point's software never reaches a point that differs."""
-        if not (step.container and step.container.name and self.contained(step)):
-            return ""
-        name, image = step.container.name, step.container.image
-        installs = [s for s in plan.steps if s.role == "setup" and s.container and s.container.name == name]
-        recipe = sorted({repr((s.argv, s.preamble, s.files)) for s in installs})
-        return f"srtslurm-{self.key}-{containers.short_hash((name, image, recipe))}"
-
-    def versions_key(self, step: Step, plan: Plan) -> str:
-        return repr((step.container and step.container.image, self.container_name(step, plan), step.versions))
-
     async def launch(self, step: Step, setting: Setting) -> Process:
-        if step.container and self.contained(step):
-            image = setting.values.fill(step.container.image)
-            await self.images.fetch(image, step.nodes[0], lambda task: self.run_task(task, setting))
-        name = self.container_name(step, setting.plan)
-        places = sorted({(name, self.launcher.agent_of(node)) for node in step.nodes}) if name else []
-        async with contextlib.AsyncExitStack() as turns:
-            # Two launches must not both create a named container on a node, nor one start from half an install.
-            for place in places:
-                await turns.enter_async_context(self._turns[place])
-                if earlier := self._latest.get(place):
-                    await (earlier.trouble if _installs(earlier.step) else earlier.started).wait()
-                    if _installs(earlier.step) and earlier.code == 0:
-                        self._installed.add(place)
-            process = await self._start(step, setting, name, bool(places) and self._installed.issuperset(places))
-            self._latest.update({place: process for place in places if _installs(step) or place not in self._latest})
-        return process
-
-    async def _start(self, step: Step, setting: Setting, name: str, installed: bool) -> Process:
         owner, values = f"{self.key}/{next(self._launches)}/", self.seen_by(step, setting.values)
-        key = self.versions_key(step, setting.plan)
-        asking = any(p.code is None and self.versions_key(p.step, setting.plan) == key for p in self.processes)
-        ask = bool(step.versions) and key not in self.versions and not asking
-        inner = command.build(step, values, self.launcher.local, ask)
-        env = {**self.launcher.env, **inner.carriers, agent.OWNER: owner}
-        launch = containers.Launch(f"{command.ANNOUNCE}\n{inner.script}")
-        if self.contained(step):
-            launch = self.runtime.launch(self._request(step, setting.values, inner, name, installed, owner))
-            env = {**{k: v for k, v in env.items() if k not in containers.HOST_ONLY}, **launch.env}
-            for chore, argv in launch.at_exit.items():
-                self.agents.at_exit(step.nodes, chore, [(argv, {})])
-        placed = replace(step, srun_options={k: setting.values.fill(v) for k, v in step.srun_options.items()})
+        container = step.container
+        if not (container and self.contained(step)):
+            inner = command.build(step, values, self.launcher.local, self._asks_versions(step))
+            launch = containers.Launch(f"{command.ANNOUNCE}\n{inner.script}")
+            return self._start(step, setting, owner, launch, {**self.launcher.env, **inner.carriers})
+
+        image, name = setting.values.fill(container.image), self._named.name(step)
+        await self.images.fetch(image, step.nodes[0], lambda task: self.run_task(task, setting))
+        installs = self._named.installs(step, setting.plan)
+        if name:
+            self.agents.at_exit(step.nodes, name, [(self.runtime.removal(name, self.scratch), {})])
+
+        async def start(installed: bool) -> Process:
+            request = containers.Request(
+                command=command.build(step, values, self.launcher.local, self._asks_versions(step)),
+                image=self.images.file(image, step.nodes[0]),
+                mounts=[containers.plain(mount, self.scratch) for mount in setting.values.mounts(container)],
+                devices=container.devices,
+                name=name,
+                installs=installs,
+                installed=installed,
+                nvidia=values.nodes[step.nodes[0]].nvidia and not container.devices,
+                owner=owner,
+                scratch=self.scratch,
+            )
+            launch = self.runtime.launch(request)
+            env = {k: v for k, v in self.launcher.env.items() if k not in containers.HOST_ONLY}
+            return self._start(step, setting, owner, launch, {**env, **request.command.carriers, **launch.env})
+
+        return await self._named.in_turn(step, installs, start)
+
+    def _asks_versions(self, step: Step) -> bool:
+        key = versions_key(step)
+        asked = key in self.versions or any(versions_key(process.step) == key for process in self.processes)
+        return bool(step.versions) and not asked
+
+    def _start(
+        self, step: Step, setting: Setting, owner: str, launch: containers.Launch, env: dict[str, str]
+    ) -> Process:
+        values = setting.values
+        for chore, argv in launch.at_exit.items():
+            self.agents.at_exit(step.nodes, chore, [(argv, {})])
+        placed = replace(step, srun_options={name: values.fill(text) for name, text in step.srun_options.items()})
         argv = self.launcher.wrap(placed, values.nodes, launch.options, ["/bin/sh", "-c", launch.script])
         process = Process(step, values.nodes[step.nodes[0]].name, owner, setting.logs / f"{step.name}.log", self.redact)
         process.listener, process.after = setting.listener, launch.after
-        await process.start(argv, env)
+        process.start(argv, {**env, agent.OWNER: owner})
         self.processes.append(process)
         self._tell_groups()
         return process
-
-    def _request(
-        self, step: Step, values: Values, inner: command.Command, name: str, installed: bool, owner: str
-    ) -> containers.Request:
-        assert step.container
-        mounts = values.mounts(step.container)
-        return containers.Request(
-            step=step,
-            command=inner,
-            image=self.images.file(values.fill(step.container.image), step.nodes[0]),
-            mounts=[replace(mount, source=containers.plain_path(mount.source, self.scratch)) for mount in mounts],
-            devices=step.container.devices,
-            name=name,
-            installed=installed,
-            nvidia=values.nodes[step.nodes[0]].nvidia and not step.container.devices,
-            owner=owner,
-            scratch=self.scratch,
-        )
 
     def _tell_groups(self) -> None:
         """So that the agent can end them if we are killed. Under Slurm the job's end does that."""
@@ -216,5 +204,5 @@ def _running(processes: list[Process]) -> list[Process]:
     return [process for process in processes if process.code is None]
 
 
-def _installs(step: Step) -> bool:
-    return step.role == "setup" and not step.service
+def versions_key(step: Step) -> str:
+    return repr((step.container and (step.container.image, step.container.name), step.versions))

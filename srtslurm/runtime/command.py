@@ -11,6 +11,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import PurePath
 
+from srtslurm.runtime.agent import GPU_MASKS
 from srtslurm.runtime.failure import Failure
 from srtslurm.runtime.launchers import Node
 from srtslurm.runtime.spec import Step
@@ -37,7 +38,8 @@ def environment(step: Step, values: Values) -> dict[str, str]:
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise Failure(f"{name!r} cannot name a variable", "use letters, digits and underscores", step.name)
     node = values.nodes[values.node]
-    for name in node.masks.keys() & env.keys():
+    # Where a plan sets two masks, the second chooses among the GPUs that the first leaves.
+    for name in [mask for mask in GPU_MASKS if mask in env][:1]:
         env[name] = ",".join(given_gpus(node, name, env[name].split(",")))
     return env
 
@@ -56,8 +58,7 @@ def build(step: Step, values: Values, local: bool, versions: bool) -> Command:
 
     argv = [values.fill(word) for word in step.argv]
     python = argv[0] if PurePath(argv[0]).name.startswith("python") else "python3"
-    if local and step.mpi:
-        ranks = step.tasks_per_node * len(step.nodes)
+    if local and step.mpi and (ranks := step.tasks_per_node * len(step.nodes)) > 1:
         argv = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", str(ranks), *argv]
     launch = f"exec {shlex.join(argv)}"
     if versions:

@@ -5,36 +5,32 @@ from __future__ import annotations
 import hashlib
 import re
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from srtslurm.runtime import tokens
 from srtslurm.runtime.command import ANNOUNCE, Command
 from srtslurm.runtime.failure import Failure
-from srtslurm.runtime.spec import Step
 from srtslurm.runtime.values import INSIDE, Mount
 
 # The submitting shell's, and wrong inside an image.
 HOST_ONLY = ("TMPDIR", "PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
+_ODD = re.compile(r"[^\w/.+@=-]")
 
 
 @dataclass(frozen=True)
 class Request:
     """A step, and what it is to run in."""
 
-    step: Step
     command: Command
     image: str
     mounts: list[Mount]
     devices: tuple[str, ...]
     name: str  # unique to the job; empty for a container that nothing else shares
-    installed: bool  # a setup task of that name has run on these nodes
+    installs: bool  # later steps of that name start from what this one leaves
+    installed: bool  # an earlier one did, on these nodes
     nvidia: bool
     owner: str  # see agent.OWNER
     scratch: str
-
-    @property
-    def installs(self) -> bool:
-        return bool(self.name) and self.step.role == "setup" and not self.step.service
 
     @property
     def unique(self) -> str:
@@ -75,6 +71,10 @@ class Runtime:
     def launch(self, request: Request) -> Launch:
         raise NotImplementedError
 
+    def removal(self, name: str, scratch: str) -> list[str]:
+        """A command that removes a named container from a node."""
+        raise NotImplementedError
+
     def fetch(self, image: str, file: str) -> list[str]:
         raise NotImplementedError
 
@@ -93,17 +93,19 @@ class Pyxis(Runtime):
             "--container-mounts=" + ",".join(map(_bind, mounts)),
             *("--container-writable", "--no-container-entrypoint", "--no-container-mount-home"),
         ]
-        at_exit = {}
         if request.name:
             # Without no_exec, pyxis joins a running container of that name and ignores this step's mounts.
             options += [f"--container-name={request.name}:no_exec", "--container-remap-root"]
-            # pyxis keeps named containers, unless the site scopes them to jobs, and then its epilog removes them.
-            at_exit[request.name] = ["enroot", "remove", "--force", f"pyxis_{request.name}"]
         # enroot's hooks read these as the container starts, which is before our script has run.
         early = dict(text.split("=", 1) for text in request.command.carriers.values() if _FOR_HOOKS.match(text))
         if early:
             options.append("--container-env=" + ",".join(early))
-        return Launch(f"{ANNOUNCE}\n{request.command.script}", [*options, *self.args], early, at_exit=at_exit)
+        return Launch(f"{ANNOUNCE}\n{request.command.script}", [*options, *self.args], early)
+
+    def removal(self, name: str, scratch: str) -> list[str]:
+        # pyxis keeps named containers. Where the site scopes them to jobs, it puts the job's id in their names.
+        script = 'enroot remove --force "pyxis_$0" || enroot remove --force "pyxis_${SLURM_JOB_ID}_$0"'
+        return ["/bin/sh", "-c", script, name]
 
     def fetch(self, image: str, file: str) -> list[str]:
         return ["enroot", "import", "--output", file, self._uri(image)]
@@ -129,7 +131,7 @@ class Apptainer(Runtime):
         words = ["apptainer", "exec", "--no-eval", "--no-home", "--no-mount=cwd", "--pwd=/"]
         words += ["--nv"] * request.nvidia + ["--fakeroot"] * bool(request.name)
         words += [f"--bind={_bind(mount)}" for mount in request.mounts]
-        # An overlay can have one writer, so only setup tasks write to the named one, and others get their own on top.
+        # An overlay can have one writer, so only installs write to the named one, and others get their own on top.
         # --writable-tmpfs would cap what an engine may compile and cache at 64 MB.
         base = shlex.quote(request.scratch) + '/"${SLURMD_NODENAME-}"'
         named, own = f"{base}-{request.name}", f'{base}-{request.unique}-"${{SLURM_LOCALID-}}"'
@@ -139,6 +141,10 @@ class Apptainer(Runtime):
         script = f"{ANNOUNCE}\nmkdir -p {top}/upper {top}/work\nexec {shlex.join(words)} {overlays} {rest}"
         # With this prefix they also pass a site's --cleanenv.
         return Launch(script, env={f"APPTAINERENV_{name}": text for name, text in request.command.carriers.items()})
+
+    def removal(self, name: str, scratch: str) -> list[str]:
+        script = 'overlay="$0/${SLURMD_NODENAME-}-$1"; chmod -R u+rwX "$overlay"; rm -rf "$overlay"'
+        return ["/bin/sh", "-c", script, scratch, name]
 
     def fetch(self, image: str, file: str) -> list[str]:
         uri = image if "://" in image.removeprefix("docker://") else f"docker://{reference(image)}"
@@ -173,8 +179,10 @@ class Docker(Runtime):
         # The saved image would otherwise keep the task's environment, secrets and all.
         blanks = [f'--change=ENV {name}=""' for name in request.command.carriers]
         save = shlex.join([tool, "commit", *blanks, request.unique, request.name])
-        at_exit[request.name] = [tool, "rmi", "--force", request.name]
         return Launch(f"{ANNOUNCE}\n{run} && {save} && {shlex.join(remove)}", after=remove, at_exit=at_exit)
+
+    def removal(self, name: str, scratch: str) -> list[str]:
+        return [self.program, "rmi", "--force", name]
 
     def _return_files(self, request: Request) -> dict[str, list[str]]:
         """What root wrote in a container goes back to the user, who could not otherwise remove it."""
@@ -199,6 +207,8 @@ def _bind(mount: Mount) -> str:
     return ":".join(filter(None, (mount.source, mount.target, mount.flags)))
 
 
-def plain_path(path: str, scratch: str) -> str:
-    """Runtimes split paths at commas and colons, and pyxis hands them to a shell, so an odd one goes by a link."""
-    return path if re.fullmatch(r"[\w/.+@=-]+", path, re.ASCII) else f"{scratch}/link-{short_hash(path)}"
+def plain(mount: Mount, scratch: str) -> Mount:
+    """Runtimes split paths at commas and colons, and pyxis hands them to a shell, so an odd source goes by a link."""
+    if _ODD.search(mount.target + mount.flags):
+        raise Failure(f"{mount.target!r} cannot be a mount point", "use only letters, digits and /._+@=- in it")
+    return replace(mount, source=f"{scratch}/link-{short_hash(mount.source)}") if _ODD.search(mount.source) else mount

@@ -49,6 +49,11 @@ class Deployment:
 
         await self._after(step.name for step in self._plan.steps if serving(step))
         state = self._journal.state
+        for process in self._allocation.processes:
+            # A worker without probes of its own was only known to be ready when the whole deployment was.
+            if process.step.worker is not None and not process.step.probes and process.step.name not in self._kept:
+                process.facts["ready"] = time.time()
+                process.output.forget()
         state.url = self._setting.values.fill(self._plan.url)
         say(f"ready at {state.url} after {time.time() - state.started:.1f} s")
         if self._journal.phase in ("setup", "load"):
@@ -112,11 +117,16 @@ class Deployment:
             await self._in_time(step, process)
             process.facts["ready"] = time.time()
             process.output.forget()
+        self._settle(step)
         if step.name in self._journal.absent:
+            # To answer is not yet to be routed to, so the checks that waited for it are made again.
+            for gate in self._plan.steps:
+                if not gate.argv and step in self._ancestors[gate.name] and self._settled[gate.name].is_set():
+                    await self._in_time(gate, None)
+                    self._journal.waiting(gate.name, None)
             self._journal.absent.remove(step.name)
             self._journal.disrupt(step.name, "restarted")
             say(f"{step.name} is ready again")
-        self._settle(step)
         await _never()
 
     def _settle(self, step: Step) -> None:

@@ -67,14 +67,17 @@ class Journal:
         self.try_to_save()  # at once: the mark has to be there before the result that it spoils
 
     def waiting(self, step: str, detail: str | None) -> None:
-        if self._waits.get(step) == detail:
-            return
+        """None when the wait is over. Many steps that are all loading need no detail; the last one does."""
         if detail is None:
-            del self._waits[step]
+            self._waits.pop(step, None)
         else:
             self._waits[step] = detail
-        self.state.waiting_for = some([f"{name} ({why})" if why else name for name, why in self._waits.items()], 3)
-        self.changed()
+        text = some(list(self._waits), 3)
+        if len(self._waits) == 1 and self._waits[text]:
+            text += f" ({self._waits[text]})"
+        if text != self.state.waiting_for:
+            self.state.waiting_for = text
+            self.changed()
 
     def detail(self, step: str) -> str:
         return self._waits.get(step, "")

@@ -10,13 +10,13 @@ import traceback
 from typing import Any
 
 from srtslurm.runtime import attempts, command, packing, preflight, probes
-from srtslurm.runtime.allocation import Allocation, Setting
+from srtslurm.runtime.allocation import Allocation, Setting, versions_key
 from srtslurm.runtime.deployment import Deployment, race
 from srtslurm.runtime.ending import Ending
 from srtslurm.runtime.failure import Failure, say, some
 from srtslurm.runtime.images import mismatches
 from srtslurm.runtime.journal import Journal
-from srtslurm.runtime.layout import DISRUPTED, State, publish
+from srtslurm.runtime.layout import DISRUPTED, State, final_status, publish, write_json
 from srtslurm.runtime.metrics import Scraper
 from srtslurm.runtime.process import Process
 from srtslurm.runtime.spec import Call, Plan
@@ -68,7 +68,7 @@ class Point:
 
     async def _serve(self) -> None:
         allocation, plan = self._allocation, self._plan
-        await allocation.open()
+        await allocation.prepare([step for step in plan.steps if step.name in self._kept])
         values = allocation.values(self._folder)
         self._setting = Setting(plan, values, self._folder.logs, self._hear)
         self._record_provenance()
@@ -95,7 +95,7 @@ class Point:
         if kind == "phase" and "phase" in value and self._journal.phase != "stop":
             self._journal.enter(value["phase"], value.get("concurrency"))
         elif kind == "versions":
-            self._allocation.versions[self._allocation.versions_key(step, self._plan)] = process.versions
+            self._allocation.versions[versions_key(step)] = process.versions
             self._record_provenance()
         elif kind == "started" and step.container and self._allocation.contained(step):
             self._inquiries.append(asyncio.create_task(self._describe(step.container.image, step.nodes[0])))
@@ -114,7 +114,7 @@ class Point:
         images = {image: allocation.images.known.get(image, {}) for image in used}
         versions: dict[str, Any] = {}
         for step in plan.steps:
-            for name, version in allocation.versions.get(allocation.versions_key(step, plan), {}).items():
+            for name, version in allocation.versions.get(versions_key(step), {}).items():
                 versions[name] = versions.get(name) or version
         self.state.provenance = {
             "nodes": list(dict.fromkeys(node.name for node in nodes)),
@@ -179,11 +179,23 @@ class Point:
                 say(f"teardown failed: {failure}")
             allocation.agents.at_exit(step.nodes, f"teardown-{number:04}", [])
 
+    def _mark_spoilt(self) -> list[int]:
+        """state.json has the marks already. This is for whoever copies a result away from it."""
+        spoilt = []
+        with contextlib.suppress(OSError):
+            for path, result in self._folder.measurements().items() if self.state.disruptions else ():
+                if final_status(result, self.state.disruptions) == DISRUPTED:
+                    spoilt.append(result["max_concurrency"])
+                    error = "a worker was lost or restarted"
+                    write_json(path, {**result, "status": DISRUPTED, "error": error})
+        return spoilt
+
     def _conclude(self, failure: Failure | None) -> None:
         state = self.state
+        spoilt = self._mark_spoilt()
         if state.status != "running":
             self._judge(failure)  # a step may have died of Slurm's signal a moment before we got ours
-        elif spoilt := [r["max_concurrency"] for r in self._folder.measurements().values() if r["status"] == DISRUPTED]:
+        elif spoilt:
             error = f"was lost or restarted, which spoilt concurrency {some(list(map(str, sorted(spoilt))))}"
             state.status = "failed"
             state.failure = Failure(error, "resume the run to measure again", state.disruptions[0]["step"]).record()

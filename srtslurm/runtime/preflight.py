@@ -44,11 +44,14 @@ def _needs(allocation: Allocation, step: Step, node: int, values: Values) -> _Ne
     # One machine may well be shared with a desktop, and a simulated worker needs no GPU at all.
     if step.container and not allocation.launcher.local and not any(p.step.gpus for p in allocation.processes):
         needs.gpus = command.given_gpus(values.nodes[node], "CUDA_VISIBLE_DEVICES", list(map(str, step.gpus)))
+    needs.folders.append(values.fixed[tokens.SCRATCH])
     for mount in values.mounts(step.container) if step.container else ():
-        ours = mount.source.startswith((allocation.scratch, values.fixed[tokens.POINT]))
-        (needs.folders if ours else needs.paths).append(mount.source)
-        if (link := containers.plain_path(mount.source, allocation.scratch)) != mount.source:
-            needs.links[link] = mount.source
+        if mount.source.startswith((allocation.scratch, f"{values.fixed[tokens.POINT]}/")):
+            needs.folders.append(mount.source)
+        elif mount.source != "tmpfs":
+            needs.paths.append(mount.source)
+        if allocation.contained(step) and (plain := containers.plain(mount, allocation.scratch)) != mount:
+            needs.links[plain.source] = mount.source
     if step.container and allocation.contained(step):
         if containers.is_path(image := values.fill(step.container.image)):
             needs.paths.append(image)

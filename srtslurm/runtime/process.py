@@ -9,6 +9,7 @@ import os
 import re
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -27,7 +28,6 @@ _FIXES = {
 
 class Process:
     pid: int
-    exited: asyncio.Task[None]
 
     def __init__(self, step: Step, node: str, owner: str, log: Path, redact: Callable[[bytes], bytes]) -> None:
         self.step, self.node, self.owner = step, node, owner
@@ -37,34 +37,39 @@ class Process:
         self.after: list[str] = []  # removes its container
         self.started = asyncio.Event()  # its container exists, or never will
         self.trouble = asyncio.Event()  # it has exited, or printed a fatal line
+        self.exited: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.code: int | None = None
         self.step_id = ""  # Slurm's, once the command has started and said so
         self._fatal: Failure | None = None
         self._stdin: int | None = None
         self.output = Output(step, log, redact, self._notify)
 
-    async def start(self, argv: list[str], env: dict[str, str]) -> None:
+    def start(self, argv: list[str], env: dict[str, str]) -> None:
+        """Never suspends, so that a cancelled point cannot leave a child that nobody knows of."""
         stdin = subprocess.DEVNULL
         if self.step.go_after:
             stdin, self._stdin = os.pipe()
-        inlet = self.output.inlet
+        inlet, loop = self.output.inlet, asyncio.get_running_loop()
         try:
             # Its own session keeps a terminal's Ctrl-C from it, and lets us signal all that it starts.
-            child = await asyncio.create_subprocess_exec(
-                *argv, env=env, stdin=stdin, stdout=inlet, stderr=inlet, start_new_session=True
-            )
-        except BaseException:
-            self._end(-1)
-            raise
+            child = subprocess.Popen(argv, env=env, stdin=stdin, stdout=inlet, stderr=inlet, start_new_session=True)
+        except OSError as error:
+            self._end(1)
+            raise Failure(
+                f"cannot be started: {error}", "shorten its arguments or variables if they are huge"
+            ) from None
         finally:
             os.close(inlet)
             if self.step.go_after:
                 os.close(stdin)
         self.pid = child.pid
-        self.exited = asyncio.create_task(self._wait(child))
 
-    async def _wait(self, child: asyncio.subprocess.Process) -> None:
-        self._end(await child.wait())
+        def wait() -> None:
+            code = child.wait()
+            with contextlib.suppress(RuntimeError):  # the job has ended without it
+                loop.call_soon_threadsafe(self._end, code)
+
+        threading.Thread(target=wait, daemon=True).start()
 
     def _end(self, code: int) -> None:
         self.output.close()
@@ -73,6 +78,7 @@ class Process:
             os.close(self._stdin)
         self.started.set()
         self.trouble.set()
+        self.exited.set_result(None)
 
     def go(self) -> None:
         if self._stdin is not None and self.code is None:
