@@ -1,0 +1,176 @@
+"""Accuracy, through lm-eval: its own tasks, and the data sets that recipes name."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt
+
+from srtslurm.benchmarks.base import Benchmark, Target
+from srtslurm.benchmarks.client import client_steps, common, seen_by_client
+from srtslurm.clients.spec import Evaluation
+from srtslurm.errors import Problem
+from srtslurm.fields import Count
+from srtslurm.runtime.spec import Step
+
+Listed = BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value)
+Category = Literal[
+    "single_document_qa",
+    "multi_document_qa",
+    "long_in_context_learning",
+    "long_dialogue_history",
+    "code_repo_understanding",
+    "long_structured_data",
+]
+
+
+class _Accuracy(Benchmark):
+    num_examples: Count | None = Field(None, description="Questions to ask; by default the type's usual number.")
+    max_tokens: Count | None = Field(None, description="For each answer, reasoning included.")
+    num_threads: Count | None = Field(None, description="Requests in flight.")
+    repeat: Count | None = Field(None, le=1000, description="Passes over the questions, whose scores are averaged.")
+    temperature: NonNegativeFloat | None = Field(None, description="By default the task's, which is usually 0.")
+    top_p: float | None = Field(None, gt=0, le=1, description="Sent with each request.")
+    top_k: int | None = Field(None, ge=-1, description="Sent with each request.")
+    use_chat_template: bool = Field(True, description="Ask through /v1/chat/completions.")
+    metric: str | None = Field(None, description="The headline, such as `exact_match,flexible-extract`.")
+    min_score: float | None = Field(None, ge=0, le=1, description="From 0 to 1. Below it, the point fails.")
+    lm_eval_package: str | None = Field(None, description="Install this, even if lm_eval is on the PATH.")
+    container_image: str | None = Field(None, description="Where lm-eval runs; by default the model's image.")
+
+    usual: ClassVar[dict[str, int]] = {}  # srt-slurm's defaults for the type
+
+    @property
+    def measured(self) -> tuple[int, ...]:
+        return ()
+
+    def problems(self, target: Target) -> Iterator[Problem]:
+        if len(self.concurrencies) + bool(self.num_threads) > 1:
+            cause = f"{self.type} runs once, with {self._concurrency} requests in flight"
+            yield Problem("benchmark.concurrencies", cause, "give only num_threads", "warning")
+        if self.max_tokens and self.max_tokens >= (target.shape.context or self.max_tokens + 1):
+            cause = f"max_tokens leaves no room for a question in a context of {target.shape.context}"
+            yield Problem("benchmark.max_tokens", cause, "lower it, or raise the workers' context length", "warning")
+
+    def steps(self, target: Target) -> list[Step]:
+        generation = {
+            "max_gen_toks": self._max_tokens(target),
+            **self.model_dump(include={"temperature", "top_p", "top_k"}),
+        }
+        if self.use_chat_template and self.usual:
+            generation["until"] = []  # a turn ends by itself, and a stop word could come up while reasoning
+        spec = Evaluation(
+            **common(self.type, target),
+            **self._task(target),
+            tokenizer=target.model,
+            package=self.lm_eval_package,
+            concurrency=self._concurrency,
+            chat=self.use_chat_template,
+            repeat=self.repeat or self.usual.get("repeat", 1),
+            generation={name: value for name, value in generation.items() if value is not None},
+            metric=self.metric,
+            min_score=self.min_score,
+        )
+        return client_steps(self.type, "accuracy", spec, target)
+
+    @property
+    def _concurrency(self) -> int:
+        return self.num_threads or max(self.concurrencies, default=self.usual.get("num_threads", 64))
+
+    def _max_tokens(self, target: Target) -> int:
+        """Servers refuse a request whose answer might not fit, so a default takes half of the context at most."""
+        usual = self.usual.get("max_tokens", 16384)
+        return self.max_tokens or min(usual, (target.shape.context or 2 * usual) // 2)
+
+    def _task(self, target: Target) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+def _options(**values: object) -> list[str]:
+    return [f"--{name}={value}" for name, value in values.items() if value is not None]
+
+
+class LmEval(_Accuracy):
+    type: Literal["lm-eval"] = "lm-eval"
+    tasks: Annotated[tuple[str, ...], Listed] = Field(
+        ("gsm8k",), min_length=1, description="The first is the headline."
+    )
+    include_path: str | None = Field(None, description="A folder of your own task files.")
+    num_shots: NonNegativeInt | None = Field(None, description="Worked examples; by default the task's number.")
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.include_path,) if self.include_path else ()
+
+    def _task(self, target: Target) -> dict[str, Any]:
+        folder = self.include_path and seen_by_client(self.include_path, target)
+        options = _options(limit=self.num_examples, num_fewshot=self.num_shots, include_path=folder)
+        return {"tasks": list(self.tasks), "options": options}
+
+
+class Gsm8k(_Accuracy):
+    type: Literal["gsm8k"] = "gsm8k"
+    num_shots: NonNegativeInt = Field(5, description="Worked examples before each question.")
+
+    usual: ClassVar = {"max_tokens": 16384, "num_threads": 512}
+
+    def _task(self, target: Target) -> dict[str, Any]:
+        return {"tasks": ["gsm8k"], "options": _options(limit=self.num_examples, num_fewshot=self.num_shots)}
+
+
+class _MultipleChoice(_Accuracy):
+    """lm-eval's own tasks for these need log-probabilities or stop at a line's end, so clients.questions has ours."""
+
+    dataset_path: str | None = Field(None, description="A copy of the data set: CSV, JSON, JSON Lines or Parquet.")
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.dataset_path,) if self.dataset_path else ()
+
+    def _task(self, target: Target) -> dict[str, Any]:
+        questions = {
+            "kind": self.type,
+            "file": self.dataset_path and seen_by_client(self.dataset_path, target),
+            "count": self.num_examples or self.usual.get("num_examples"),
+        }
+        return {"tasks": [f"{self.type}_letter"], "options": [], "questions": questions}
+
+
+class Gpqa(_MultipleChoice):
+    type: Literal["gpqa"] = "gpqa"
+
+    usual: ClassVar = {"max_tokens": 32768, "num_threads": 128, "repeat": 8}
+
+
+class Mmlu(_MultipleChoice):
+    type: Literal["mmlu"] = "mmlu"
+
+    usual: ClassVar = {"num_examples": 200, "max_tokens": 2048, "num_threads": 512, "repeat": 8}
+
+
+class LongBenchV2(_MultipleChoice):
+    type: Literal["longbenchv2"] = "longbenchv2"
+    max_context_length: Count = Field(128000, description="Longer questions, in tokens, are left out.")
+    categories: Annotated[tuple[Category, ...], Listed] = Field((), description="By default all six.")
+
+    usual: ClassVar = {"max_tokens": 16384, "num_threads": 16}
+
+    def problems(self, target: Target) -> Iterator[Problem]:
+        yield from super().problems(target)
+        if self._longest(target) < self.max_context_length:
+            cause = f"only questions of up to {self._longest(target)} tokens fit the context, so the rest are left out"
+            yield Problem("benchmark.max_context_length", cause, "lower it, or raise the context length", "warning")
+
+    def _longest(self, target: Target) -> int:
+        if not target.shape.context:
+            return self.max_context_length
+        template = 64  # room for what the chat template adds
+        return min(self.max_context_length, target.shape.context - self._max_tokens(target) - template)
+
+    def _task(self, target: Target) -> dict[str, Any]:
+        task = super()._task(target)
+        task["questions"] |= {
+            "categories": self.categories,
+            "longest": self._longest(target),
+            "tokenizer": target.model,
+        }
+        return task

@@ -1,0 +1,54 @@
+"""Steps for the benchmarks that srtslurm.clients carries out."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from srtslurm.benchmarks.base import Target, host_safe
+from srtslurm.clients.spec import Client
+from srtslurm.runtime import tokens
+from srtslurm.runtime.spec import Step
+
+_REPORTERS = {"clients.accuracy", "clients.verify"}
+
+
+def common(kind: str, target: Target) -> dict[str, Any]:
+    """The fields of clients.spec.Client."""
+    return vars(Client(target.url, target.served_name, f"{tokens.LOGS}/{kind}", tokens.SCRATCH, target.simulated))
+
+
+def seen_by_client(path: str, target: Target) -> str:
+    return path if target.container else target.on_host(path)
+
+
+def client_steps(kind: str, module: str, spec: Client, target: Target, *, on_host: bool = False) -> list[Step]:
+    """Bring back what earlier attempts finished, prepare while the model loads, and run."""
+    container = None if on_host or target.simulated else target.container
+    argv = [
+        "python3" if container else tokens.PYTHON,
+        tokens.ZIPAPP,
+        f"clients.{module}",
+        f"{tokens.FILES}/{kind}.json",
+    ]
+    details = {
+        "container": container,
+        "env": host_safe(target.env) if on_host or target.simulated else target.env,
+        "files": {f"{kind}.json": json.dumps(vars(spec))},
+    }
+    # A container does not see the earlier attempts, so this is a step of its own.
+    restore = [tokens.PYTHON, tokens.ZIPAPP, "clients.restore", tokens.POINT, kind]
+    return [
+        target.task(f"{kind}-restore", restore, role="setup", after=target.prepared),
+        target.task(f"{kind}-setup", [*argv, "setup"], role="setup", after=(f"{kind}-restore",), **details),
+        target.task(kind, [*argv, "run"], after=(f"{kind}-setup", target.ready), **details),
+    ]
+
+
+def defer_failures(steps: list[Step], target: Target) -> list[Step]:
+    """Given all of a point's client steps: an evaluation that fails lets the later ones run, and then fails the point."""
+    names = [step.name for step in steps if step.role == "benchmark" and _REPORTERS.intersection(step.argv)]
+    if not names or names == [steps[-1].name]:
+        return steps
+    argv = [tokens.PYTHON, tokens.ZIPAPP, "clients.report", *(f"{tokens.LOGS}/{name}" for name in names)]
+    verdict = target.task("evaluations", argv, after=(steps[-1].name,))
+    return [*(replace(step, critical=False) if step.name in names else step for step in steps), verdict]

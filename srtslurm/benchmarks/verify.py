@@ -1,0 +1,51 @@
+"""What a recipe's author tries by hand before marking hardware as verified."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal, get_args
+
+from pydantic import Field
+
+from srtslurm.benchmarks.accuracy import Listed
+from srtslurm.benchmarks.base import Benchmark, Target
+from srtslurm.benchmarks.client import client_steps, common
+from srtslurm.clients.spec import Verification
+from srtslurm.errors import Problem
+from srtslurm.fields import Count
+from srtslurm.runtime import tokens
+from srtslurm.runtime.spec import Step
+
+Check = Literal["long_context", "reasoning", "no_thinking", "tool_call", "kv_cache", "acceptance_length"]
+
+
+class Verify(Benchmark):
+    type: Literal["verify"] = "verify"
+    checks: Annotated[tuple[Check, ...], Listed] = Field(
+        (), description="By default all, and acceptance_length only under speculative decoding."
+    )
+    max_context_length: Count | None = Field(None, description="By default the workers' setting, or the server's word.")
+    max_tokens: Count = Field(4096, description="For each answer, reasoning included.")
+
+    @property
+    def measured(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def estimate_s(self) -> float:
+        return 300
+
+    def problems(self, target: Target) -> Iterator[Problem]:
+        if self.concurrencies:
+            yield Problem("benchmark.concurrencies", "verify sends one request at a time", "remove it", "warning")
+
+    def steps(self, target: Target) -> list[Step]:
+        speculates = target.shape.spec_decoding != "none"
+        usual = [check for check in get_args(Check) if speculates or check != "acceptance_length"]
+        spec = Verification(
+            **common(self.type, target),
+            point=tokens.POINT,
+            checks=[check for check in get_args(Check) if check in (self.checks or usual)],
+            context=self.max_context_length or target.shape.context,
+            max_tokens=self.max_tokens,
+            scrapes=[vars(scrape) for scrape in target.scrapes],
+        )
+        return client_steps(self.type, "verify", spec, target, on_host=True)
