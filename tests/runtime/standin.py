@@ -1,0 +1,60 @@
+"""What the tests' steps run: `serve PORT`, a server that misbehaves on request, or `measure C...`, a benchmark."""
+
+import json
+import os
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+
+def serve(port):
+    time.sleep(float(os.environ.get("LOAD_S", 0)))
+
+    def stop(*_):
+        print("stopped politely", flush=True)
+        sys.exit(0)
+
+    signal.signal(signal.SIGTERM, signal.SIG_IGN if "STUBBORN" in os.environ else stop)
+    answers, count = json.loads(os.environ.get("ANSWERS", "{}")), 0
+    with socket.create_server((os.environ["HOST"], int(port))) as listener:
+        print(f"pid {os.getpid()} has 1,024 tokens", flush=True)
+        while True:
+            with listener.accept()[0] as connection:
+                words = connection.recv(65536).decode().split()
+                if not words:
+                    continue
+                count += 1
+                if words[1] not in ("/health", "/metrics"):
+                    print("asked", *words[:2], flush=True)
+                metrics = f'# HELP load x\nload{{a="x y"}} 2\nload{{a="z"}} 3 17\nloaded 100\nrequests {count}\n'
+                status, body = answers.get(words[1], (200, metrics))
+                body = (body if isinstance(body, str) else json.dumps(body)).encode()
+                head = f"HTTP/1.1 {status} X\r\nTransfer-Encoding: chunked\r\n\r\n{len(body):x}\r\n"
+                connection.sendall(head.encode() + body + b"\r\n0\r\n\r\n")
+
+
+def measure(*concurrencies):
+    """A measurement lasts while the file hold-C is in the point's folder."""
+    point = Path(os.environ["POINT"])
+    folder = point / "logs/bench"
+    folder.mkdir(exist_ok=True)
+    sys.stdin.readline()
+    for concurrency in map(int, concurrencies):
+        result = folder / f"results_concurrency_{concurrency}.json"
+        if result.exists():
+            continue
+        for phase in ("warmup", "measure", "idle"):
+            if phase == "idle":
+                time.sleep(0.1)
+                while (point / f"hold-{concurrency}").exists():
+                    time.sleep(0.02)
+                (folder / f"requests_concurrency_{concurrency}.parquet").touch()
+                result.write_text(json.dumps({"max_concurrency": concurrency, "status": "ok", "time": time.time()}))
+            if "SILENT" not in os.environ:
+                print("::srtslurm::", json.dumps({"phase": phase, "concurrency": concurrency}), flush=True)
+
+
+if __name__ == "__main__":
+    {"serve": serve, "measure": measure}[sys.argv[1]](*sys.argv[2:])
