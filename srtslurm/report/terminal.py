@@ -46,9 +46,7 @@ def _grid(columns: dict[str, list[str]], left: Sequence[str], spare: Sequence[st
         if excess() > max(0, sizes[first] - 24):
             sizes.pop(title, None)
     sizes[first] = room = max(min(sizes[first], 12), sizes[first] - max(0, excess()))
-    cells[first] = [
-        text if len(text) <= room else f"{text[: room // 3]}…{text[room // 3 + 1 - room :]}" for text in cells[first]
-    ]
+    cells[first] = [words.elide(text, room) for text in cells[first]]
     for line in zip(*(cells[title] for title in sizes), strict=True):
         padded = (
             text.ljust(size) if title in left else text.rjust(size)

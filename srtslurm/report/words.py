@@ -27,6 +27,11 @@ def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def elide(text: str, room: int = 44) -> str:
+    """Long names tend to differ at their ends."""
+    return text if len(text) <= room else f"{text[: room // 3]}…{text[room // 3 + 1 - room :]}"
+
+
 def point_title(row: Record) -> str:
     """A point of a sweep goes by its selector, such as 8k1k_lowlat[2]. Any other goes by its name."""
     return f"{row['group']}[{row['zip_index']}]" if row.get("point_status") else str(row["name"])
@@ -34,6 +39,8 @@ def point_title(row: Record) -> str:
 
 def workload_title(row: Record) -> str:
     lengths = f"{row['isl']:,} in / {row['osl']:,} out" if row["isl"] and row["osl"] else row["benchmark"]
+    if not lengths and row["mean_isl"] and row["mean_osl"]:
+        lengths = f"about {row['mean_isl']:,.0f} in / {row['mean_osl']:,.0f} out"
     return " · ".join(filter(None, (model_title(row["model"]), lengths))) or "Results"
 
 
@@ -58,7 +65,7 @@ def shortened(rows: list[Record]) -> list[str]:
 
 def failures(rows: list[Record]) -> list[Record]:
     """One entry for each cause on each point, with the concurrencies that it cost."""
-    causes: defaultdict[tuple[str, ...], list[Record]] = defaultdict(list)
+    causes: defaultdict[tuple[str, str, str, str | None], list[Record]] = defaultdict(list)
     for row in rows:
         if row["status"] not in ("ok", *UNFINISHED):
             causes[row["path"], row["name"], row["status"], row["error"]].append(row)

@@ -36,15 +36,15 @@ def advise(row: Record, labels: Record) -> Record:
         f"prefill {prefill.use:.0%} busy with {prefill.queued:,.0f} queued, "
         f"decode {fullest} {decode.use:.0%} full with {decode.queued:,.0f} queued"
     )
-    if max(prefill.use, decode.use) < SATURATED:
-        return {"bottleneck": "neither", "advice": f"{evidence}: neither is full, so raise the concurrency"}
-    role = "prefill" if prefill.use > decode.use else "decode"
-    gain, prefills, decodes = _best_topology(prefill, decode, row["concurrency"], running)
-    if gain < WORTH_A_JOB:
-        return {"bottleneck": role, "advice": f"{evidence}: {role} limits it, but no nearby ratio should do better"}
-    topology = f"{prefills}p{decodes}d"
-    advice = f"{evidence}: {role} limits it, try {topology} (an estimated {gain - 1:+.0%} per GPU)"
-    return {"bottleneck": role, "next_topology": topology, "advice": advice}
+    role, topology, advice = "neither", None, "raise the concurrency"
+    if max(prefill.use, decode.use) >= SATURATED:
+        role, advice = "prefill" if prefill.use > decode.use else "decode", "no nearby ratio should do better"
+        gain, prefills, decodes = _best_topology(prefill, decode, row["concurrency"], running)
+        if gain >= WORTH_A_JOB:
+            topology = f"{prefills}p{decodes}d"
+            advice = f"try {topology} (an estimated {gain - 1:+.0%} per GPU)"
+    advice = f"{role} limits it ({evidence}); {advice}"
+    return {"decode_full": known[fullest], "bottleneck": role, "next_topology": topology, "advice": advice}
 
 
 def _pool(role: str, use: float, row: Record, labels: Record) -> Pool:

@@ -120,13 +120,21 @@ def _match(old: list[Record], new: list[Record], settings: dict[tuple[str, str],
             for ours, row in enumerate(old)
             if ours not in partner
             for theirs in free[bucket(row, keys)]
-            if all(None in (row[key], new[theirs][key]) or row[key] == new[theirs][key] for key in _SHAPE)
+            if _alike(row, new[theirs])
         ]
         for _, ours, theirs in sorted(options):
             if ours not in partner and theirs not in taken:
                 partner[ours] = theirs
                 taken.add(theirs)
     return partner
+
+
+def _alike(ours: Record, theirs: Record) -> bool:
+    if any(None not in (ours[key], theirs[key]) and ours[key] != theirs[key] for key in _SHAPE):
+        return False
+    # A bare client file does not say what lengths were asked for, but its means give a different load away.
+    means = [(ours[key], theirs[key]) for key in ("mean_isl", "mean_osl") if None in (ours["isl"], theirs["isl"])]
+    return all(max(pair) < 1.3 * min(pair) for pair in means if all(pair))
 
 
 def _differences(pairs: list[tuple[Record, Record]], settings: dict[tuple[str, str], dict[str, str]]) -> pd.DataFrame:
@@ -145,7 +153,7 @@ def _changes(pairs: list[tuple[Record, Record]], thresholds: dict[str, float], c
     problems, lines = Problems(), []
     for ours, theirs in pairs:
         requests = [_requests(row, problems) for row in (ours, theirs)]
-        found = []
+        found: list[Record] = []
         for wanted, threshold in thresholds.items():
             metric = wanted if chosen else _stand_in(wanted, ours, theirs)
             if metric and ours.get(metric) and theirs.get(metric) is not None:

@@ -1,8 +1,8 @@
 """Where the allocations' time went."""
 
-import os
 import time
 from collections import Counter
+from pathlib import Path
 
 import pandas as pd
 
@@ -45,9 +45,7 @@ def load_costs(source: Source) -> pd.DataFrame:
 
 def _last_sign(folder: str, state: str) -> float:
     """An attempt that was killed outright ran at least until the last thing that it wrote."""
-    logs = f"{folder}/logs"
-    names = os.listdir(logs) if os.path.isdir(logs) else []
-    return max(map(os.path.getmtime, [state, *(f"{logs}/{name}" for name in names)]))
+    return max(path.stat().st_mtime for path in (Path(state), *Path(folder).glob("logs/*")))
 
 
 def _phases(state: Record, ended: float) -> dict[str, float]:

@@ -1,9 +1,8 @@
 """The settings and provenance behind a row, read only when a report or a comparison asks."""
 
-import json
 from typing import Any
 
-from srtslurm.results.files import Problems, Record, read_record
+from srtslurm.results.files import Problems, Record, as_text, read_record
 
 _LABELS = ("model", "image", "precision", "gpu_type", "backend", "frontend", "spec_decoding", "total_gpus")
 _PLACEMENT = ("nodes", "mismatches")  # these differ between any two jobs, and say nothing of the software
@@ -13,7 +12,9 @@ def _flatten(value: Any, key: str) -> dict[str, str]:
     if isinstance(value, dict):
         parts = (_flatten(inner, f"{key}.{name}" if key else name) for name, inner in value.items())
         return {name: text for part in parts for name, text in part.items()}
-    return {} if value is None else {key: value if isinstance(value, str) else json.dumps(value)}
+    if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
+        value = ", ".join(value)
+    return {} if value is None else {key: as_text(value)}
 
 
 def _stored(row: Record, name: str) -> Record:
@@ -35,6 +36,12 @@ def provenance_of(row: Record, placement: bool = False) -> dict[str, str]:
     """What the job found on its nodes: GPUs, driver, images and versions."""
     found = _stored(row, "state.json").get("provenance") or {}
     return _flatten({key: value for key, value in found.items() if value and (placement or key not in _PLACEMENT)}, "")
+
+
+def run_facts(row: Record) -> dict[str, str]:
+    """When and how the row's run was submitted."""
+    manifest = _stored(row, "../../run.json")
+    return _flatten({key: manifest.get(key) or None for key in ("created", "version", "launcher", "tags")}, "")
 
 
 def varying(settings: list[dict[str, str]]) -> list[str]:

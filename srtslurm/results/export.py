@@ -24,8 +24,8 @@ def _inert(text: object) -> str:
     return re.sub(_FORMULA, "'", str(text))
 
 
-def to_json(value: object) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(value), indent=1) + b"\n"
+def to_json(value: object, indent: int = 1) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value), indent=indent) + b"\n"
 
 
 def to_parquet(frame: pd.DataFrame) -> bytes:

@@ -3,6 +3,7 @@
 Paths are plain strings here: over thousands of small files, pathlib costs more than the parsing does.
 """
 
+# ruff: noqa: PTH123
 import csv
 import json
 from collections.abc import Iterator
@@ -70,6 +71,10 @@ def parse(data: bytes) -> Record:
 
 def read_record(path: str) -> Record:
     return parse(read_bytes(path))
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
 def worker_labels(role: str, workers: int, gpus_per_worker: int) -> Record:

@@ -1,5 +1,6 @@
 """Folders that srtslurm did not lay out: srtctl's outputs, `srtslurm bench --output`, or loose files."""
 
+# ruff: noqa: PTH110, PTH112, PTH119, PTH120, PTH208
 import os
 import re
 

@@ -1,5 +1,6 @@
 """Other tools' result files, each turned into rows with sa-bench's keys."""
 
+# ruff: noqa: PTH119
 import csv
 import io
 import os

@@ -1,13 +1,12 @@
 """Points into one frame: the columns, their types, and the figures derived from others."""
 
-import json
 import re
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from srtslurm.results.files import ROLES, Point, Problems, Record
+from srtslurm.results.files import ROLES, Point, Problems, Record, as_text
 
 INDEX = ["group", "zip_index", "concurrency"]
 _LATENCIES = [
@@ -20,7 +19,7 @@ COLUMNS = {
     **dict.fromkeys(("simulated", "profiled", "client_limited", "packed", "search", "answer"), "bool"),
     **dict.fromkeys(("tput_per_gpu", "output_tput_per_gpu", "input_tput_per_gpu", "interactivity"), "float64"),
     **dict.fromkeys(("output_throughput", "total_token_throughput", "request_throughput", *_LATENCIES), "float64"),
-    **{"duration_s": "float64", "request_rate": "float64"},
+    **dict.fromkeys(("duration_s", "request_rate", "mean_isl", "mean_osl"), "float64"),
     **dict.fromkeys(("completed", "failed", "total_input_tokens", "total_output_tokens"), "Int64"),
     **dict.fromkeys(("isl", "osl", "sent_isl", "sent_osl", "nodes", "gpus_per_node", "total_gpus"), "Int64"),
     **{f"{role}_{count}": "Int64" for role in ROLES for count in ("workers", "gpus")},
@@ -91,7 +90,7 @@ def _plain(values: "pd.Series[Any]") -> "pd.Series[Any]":
         return values
     if pd.api.types.infer_dtype(values) in ("string", "boolean", "integer", "floating", "mixed-integer-float"):
         return values.convert_dtypes()
-    return values.map(lambda value: value if isinstance(value, str) else json.dumps(value), "ignore").astype("string")
+    return values.map(as_text, "ignore").astype("string")
 
 
 def _settings(points: list[Point], taken: set[str]) -> pd.DataFrame:
@@ -106,11 +105,14 @@ def _derive(frame: pd.DataFrame) -> pd.DataFrame:
     gpus, prefill, decode = (frame[f"{part}_gpus"].astype(float) for part in ("total", "prefill", "decode"))
     gpus, split = gpus.where(gpus > 0), (prefill > 0) & (decode > 0)
     total, output, tpot_ms = frame["total_token_throughput"], frame["output_throughput"], frame["median_tpot_ms"]
+    completed = frame["completed"].astype(float).replace(0, np.nan)
     derived: Record = {
         "tput_per_gpu": total / gpus,
         "output_tput_per_gpu": output / decode.where(split, gpus),
         "input_tput_per_gpu": (total - output) / prefill.where(split, gpus),
         "interactivity": 1000 / tpot_ms.where(tpot_ms > 0),
+        "mean_isl": frame["total_input_tokens"].astype(float) / completed,
+        "mean_osl": frame["total_output_tokens"].astype(float) / completed,
         "caveat": _caveats(frame),
     }
     if "model_id" in frame:

@@ -1,5 +1,6 @@
 """Find the results under some paths, and load them into frames."""
 
+# ruff: noqa: PTH110, PTH112, PTH208
 import os
 import warnings
 from collections.abc import Iterable
@@ -54,7 +55,7 @@ def flat(frame: pd.DataFrame) -> pd.DataFrame:
 def records(frame: pd.DataFrame) -> list[Record]:
     """Rows as plain dictionaries, with None for whatever is missing."""
     table = flat(frame)
-    columns = [table[name].to_numpy(dtype=object, na_value=None).tolist() for name in table]
+    columns = [table[name].to_numpy(dtype=object, na_value=None).tolist() for name in table]  # type: ignore[call-overload]
     return [dict(zip(map(str, table), values, strict=True)) for values in zip(*columns, strict=True)]
 
 
@@ -117,9 +118,9 @@ class _Finder:
             self._keep(run or str(folder), [point] if point.rows else [])
 
     def _add_folder(self, root: str, folder: str, job: Record) -> None:
-        if _is_point(Path(folder)):
+        if _is_point(folder):
             self._add_point(Path(folder))
-        elif _is_run(Path(folder)):
+        elif _is_run(folder):
             names = [
                 name for name in runs.point_names(folder, self.problems) if self._first_visit(f"{folder}/points/{name}")
             ]
@@ -139,9 +140,10 @@ class _Finder:
             foreign.join_accuracy(job, foreign.accuracy_labels(folder, self.problems))
         for entry in sorted((entry for entry in entries if entry.is_dir()), key=lambda entry: entry.name):
             # A link is followed to a point or a run, but not off into whatever else it might lead to.
-            target = Path(entry.path).resolve()
-            if not entry.is_symlink() or _is_point(target) or _is_run(target):
-                self._add_folder(root, str(target), job)
+            if not entry.is_symlink():
+                self._add_folder(root, entry.path, job)
+            elif _is_point(entry.path) or _is_run(entry.path):
+                self._add_folder(root, os.path.realpath(entry.path), job)
         if own:
             self._keep(root, foreign.finish_job(job, self.runs.get(root, [])[start:]))
 
@@ -157,12 +159,12 @@ class _Finder:
         return {}
 
 
-def _is_point(folder: Path) -> bool:
-    return os.path.exists(folder / "point.json")
+def _is_point(folder: PathLike) -> bool:
+    return os.path.exists(f"{folder}/point.json")
 
 
-def _is_run(folder: Path) -> bool:
-    return os.path.exists(folder / "run.json") and os.path.isdir(folder / "points")
+def _is_run(folder: PathLike) -> bool:
+    return os.path.exists(f"{folder}/run.json") and os.path.isdir(f"{folder}/points")
 
 
 def requests_file(result_file: str | None) -> Path | None:

@@ -1,5 +1,6 @@
 """Run directories, read into points with a row for every planned measurement."""
 
+# ruff: noqa: PTH119, PTH208
 import os
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from srtslurm.results.files import BAD_FILE, ROLES, Point, Problems, Record, rea
 from srtslurm.results.foreign import ACCURACY, accuracy_labels, join_accuracy, result_files
 from srtslurm.results.formats import concurrency_in, read_results
 from srtslurm.results.samples import Series, read_samples, step_labels, summarize
-from srtslurm.runtime.layout import FORMAT, RunDir
+from srtslurm.runtime.layout import DISRUPTED, FORMAT, RunDir, final_status
 
 UNFINISHED = ("pending", "queued", "running", "unknown")
 _FACTS = (
@@ -77,6 +78,7 @@ def _read_point(folder: str, state: Record, problems: Problems) -> Point:
     point.rows = _read_logs(folder, labels, problems)
     try:
         labels |= _state_labels(state)
+        _mark_disrupted(point.rows, state.get("disruptions") or [])
     except BAD_FILE as error:
         labels |= {"point_status": "unreadable", "point_error": problems.add(f"{folder}/state.json", error)}
     _add_engine_figures(point, problems)
@@ -121,6 +123,13 @@ def _read_logs(point: str, labels: Record, problems: Problems) -> list[Record]:
         row.pop("labels", None)
         row["sent_isl"], row["sent_osl"] = row.pop("isl", None), row.pop("osl", None)
     return rows
+
+
+def _mark_disrupted(rows: list[Record], disruptions: list[Record]) -> None:
+    for entry in disruptions:
+        for row in rows:
+            if final_status({"status": row["status"], "max_concurrency": row["concurrency"]}, [entry]) == DISRUPTED:
+                row |= {"status": DISRUPTED, "error": row.get("error") or f"{entry['step']}: {entry['event']}"}
 
 
 def _add_engine_figures(point: Point, problems: Problems) -> None:

@@ -1,5 +1,6 @@
 """What the engines saw: their scraped metrics over a measurement, and the facts in their start-up logs."""
 
+# ruff: noqa: PTH110, PTH112, PTH208
 import os
 import re
 from bisect import bisect_left, bisect_right

@@ -2,12 +2,22 @@
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from srtslurm.errors import UserError, did_you_mean
 from srtslurm.results.load import Source, as_frame
 
-# Rows compete only with others of the same workload, and simulated ones never with real ones.
-WORKLOAD = ["simulated", "model", "benchmark", "isl", "osl"]
+Numbers = NDArray[np.float64]
+
+
+def workloads(frame: pd.DataFrame, *also: str) -> NDArray[np.int64]:
+    """A number for each row's workload. Rows compete only within one, so simulated ones never do with real ones."""
+    keys = frame[["simulated", "model", "benchmark", "isl", "osl", *also]].reset_index(drop=True)
+    # A bare client file does not say what lengths were asked for. Its means, to the nearest power of two, do.
+    bare = frame["isl"].isna() & frame["benchmark"].isna()
+    for name in ("mean_isl", "mean_osl"):
+        keys[name] = np.log2(frame[name].where(bare).clip(lower=1).to_numpy()).round()
+    return keys.groupby(list(keys), dropna=False).ngroup().to_numpy()
 
 
 def lower_is_better(metric: str) -> bool:
@@ -25,16 +35,17 @@ def check_metric(frame: pd.DataFrame, metric: str) -> None:
         raise UserError(f"these results have no metric {metric}; {did_you_mean(metric, numeric)}")
 
 
-def _merit(frame: pd.DataFrame, metric: str) -> "np.ndarray[tuple[int], np.dtype[np.float64]]":
+def _merit(frame: pd.DataFrame, metric: str) -> Numbers:
     check_metric(frame, metric)
-    return frame[metric].to_numpy(dtype=float, na_value=np.nan) * (-1 if lower_is_better(metric) else 1)
+    values: Numbers = frame[metric].to_numpy(dtype=float, na_value=np.nan)
+    return -values if lower_is_better(metric) else values
 
 
 def _best_first(frame: pd.DataFrame, metrics: list[str], by: list[str]) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The valid rows, and for each its position, its workload's number and its merits, sorted with the best on top."""
     rows = valid(frame)
     merits = pd.DataFrame({number: _merit(rows, metric) for number, metric in enumerate(metrics)})
-    merits["workload"] = rows.groupby([*WORKLOAD, *by], dropna=False).ngroup().to_numpy()
+    merits["workload"] = workloads(rows, *by)
     return rows, merits.dropna().sort_values(list(range(len(metrics))), ascending=False)  # type: ignore[arg-type]
 
 

@@ -1,0 +1,187 @@
+"""Plotly figures, as the plain data that its script draws. The page holds the styling that they share."""
+
+import html
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import pairwise
+
+import pandas as pd
+
+from srtslurm.report import words
+from srtslurm.report.words import figure, point_title
+from srtslurm.results.files import Record
+
+COLORS = ("#2563eb", "#e8590c", "#0d9488", "#9333ea", "#be185d", "#65a30d", "#0891b2", "#a16207", "#475569", "#dc2626")
+PLOT_PX = (1000, 400)  # roughly, for keeping labels apart
+STEPS_DRAWN = 80  # for each measurement, however often it was sampled
+
+
+def _text(*lines: object) -> str:
+    """Plotly reads some markup in its labels."""
+    return "<br>".join(html.escape(str(line), quote=False) for line in lines if line)
+
+
+def _grouped(rows: list[Record], key: Callable[[Record], object]) -> dict[object, list[Record]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return groups
+
+
+def assign_colors(rows: list[Record], runs: list[str]) -> None:
+    """Colour by run where there are several; or else by point, or by group where the points are too many."""
+    few = len({(row["path"], row["name"]) for row in rows}) <= 8
+    names = dict.fromkeys(runs if len(runs) > 1 else (), None)
+    for row in rows:
+        title = " ".join(filter(None, (words.elide(point_title(row), 64), row["topology"])))
+        row["series"] = row["run"] if len(runs) > 1 else title if few else row["group"]
+        names.setdefault(row["series"])
+    colors = {name: COLORS[number % len(COLORS)] for number, name in enumerate(names)}
+    for row in rows:
+        row["color"] = colors[row["series"]]
+
+
+def _hover(row: Record) -> str:
+    return _text(
+        " · ".join(filter(None, (row["run"], point_title(row), row["topology"]))),
+        f"concurrency {words.count(row['concurrency'])} on {words.count(row['total_gpus'])} GPUs",
+        f"{figure(row['tput_per_gpu'])} tok/s/GPU, {figure(row['interactivity'])} tok/s/user",
+        f"median TTFT {figure(row['median_ttft_ms'])} ms, TPOT {figure(row['median_tpot_ms'])} ms",
+        row["caveat"],
+    )
+
+
+def _curves(rows: list[Record], x: str, y: str, line: Record, **style: object) -> list[Record]:
+    """A trace for each colour. Within it, a line joins each point's concurrencies and breaks between points."""
+    traces = []
+    for name, series in _grouped([row for row in rows if row[x] and row[y]], lambda row: row["series"]).items():
+        points = _grouped(series, lambda row: (row["path"] if row["point_status"] else row["group"], row["name"]))
+        path = [row for point in points.values() for row in (*point, None)]
+        color = series[0]["color"]
+        trace = {
+            "x": [row and row[x] for row in path],
+            "y": [row and row[y] for row in path],
+            "hovertext": [row and _hover(row) for row in path],
+            "name": _text(name),
+            "legendgroup": _text(name),
+            "mode": "lines+markers",
+            "line": {"color": color} | line,
+            "marker": {"color": color, "size": 8, "line": {"color": "#fff", "width": 1}},
+        }
+        traces.append(trace | style)
+    return traces
+
+
+def _spread(values: list[float]) -> bool:
+    return bool(values) and max(values) > 30 * min(values)
+
+
+def _axis(title: str, log: bool = False) -> Record:
+    if log:
+        return {"title": {"text": f"{title} (log scale)"}, "type": "log", "dtick": "D2", "minorloglabels": "complete"}
+    return {"title": {"text": title}, "rangemode": "tozero"}
+
+
+def frontier_chart(rows: list[Record], frontier: list[Record], y: str) -> Record:
+    rows = [row for row in rows if row["interactivity"] and row[y]]
+    log = _spread([row[y] for row in rows])
+    traces = []
+    runs = _grouped(frontier, lambda row: row["run"])
+    overlay = len({row["run"] for row in rows}) > 1
+    for best in runs.values():
+        trace = {"x": [row["interactivity"] for row in best], "y": [row[y] for row in best], "hoverinfo": "skip"}
+        color = best[0]["color"] if overlay else "#0f172a"
+        ring = {"symbol": "circle", "size": 14, "color": "#fff", "line": {"color": color, "width": 1.5}}
+        trace |= {"mode": "lines+markers", "line": {"color": color, "width": 2}, "marker": ring}
+        traces.append(trace | {"name": "frontier", "showlegend": not overlay, "legendrank": 2000})
+        traces[-1]["legendgroup"] = _text(best[0]["run"]) if overlay else "frontier"
+    traces += _curves(rows, "interactivity", y, {"width": 1, "dash": "dot"})
+    title = "Total tokens per second per GPU" if y == "tput_per_gpu" else "Output tokens per second"
+    layout = {"xaxis": _axis("Tokens per second per user"), "yaxis": _axis(title, log)}
+    return {"data": traces, "layout": layout | _labels([*frontier, *rows], y, log)}
+
+
+def _labels(rows: list[Record], y: str, log: bool) -> Record:
+    """Label the rows in order of importance, each in the first free place around it. The rest show on hovering."""
+    scale = math.log10 if log else float
+    right, top = max(row["interactivity"] for row in rows) * 1.14, scale(max(row[y] for row in rows))
+    bottom = scale(min(row[y] for row in rows)) if log else 0
+    places = [
+        (row["interactivity"] / right * PLOT_PX[0], (scale(row[y]) - bottom) / (top - bottom) * PLOT_PX[1])
+        for row in rows
+    ]
+    taken = [(x - 6, y - 6, x + 6, y + 6) for x, y in places]
+    labels, done = [], set()
+    for row, (across, up) in zip(rows[:200], places, strict=False):
+        index = f"[{row['zip_index']}]" if row["point_status"] else ""
+        text = " ".join(filter(None, (row["topology"], index, f"c{row['concurrency']}" if row["concurrency"] else "")))
+        width = 6.2 * len(text)
+        for dx, dy in ((8, 12), (10, 0), (-8, -12), (8, -12), (-10, 0), (-8, 12)):
+            left = across + dx - (width if dx < 0 else 0)
+            box = (left, up + dy - 6, left + width, up + dy + 6)
+            clear = not any(box[0] < b[2] and b[0] < box[2] and box[1] < b[3] and b[1] < box[3] for b in taken)
+            if clear and left > 0 and (across, up) not in done:
+                done.add((across, up))
+                taken.append(box)
+                place = {"x": row["interactivity"], "y": scale(row[y]), "xshift": dx, "yshift": dy}
+                style = {
+                    "xanchor": "left" if dx > 0 else "right",
+                    "showarrow": False,
+                    "font": {"size": 11, "color": row["color"]},
+                }
+                labels.append({"text": _text(text)} | place | style)
+    return {"annotations": labels}
+
+
+def latency_chart(rows: list[Record], latency: str) -> Record:
+    median, tail = f"median_{latency}_ms", f"p99_{latency}_ms"
+    traces = _curves(rows, "concurrency", median, {"width": 2})
+    faint = {"opacity": 0.45, "showlegend": False, "marker": {"size": 5, "symbol": "diamond"}}
+    tails = _curves(rows, "concurrency", tail, {"width": 1, "dash": "dot"}, **faint)
+    for trace in tails:
+        trace["marker"] = trace["marker"] | {"color": trace["line"]["color"]}
+        trace["hovertext"] = [value and f"p99: {figure(value)} ms" for value in trace["y"]]
+    log = _spread([row[key] for row in rows for key in (median, tail) if row[key]])
+    ticks = sorted({row["concurrency"] for row in rows if row["concurrency"]})
+    if len(ticks) > 8 or any(after < 1.5 * before for before, after in pairwise(ticks)):
+        ticks = [2**power for power in range(0, 21, 2 if ticks[-1] > 128 * ticks[0] else 1)]
+    xaxis = {"title": {"text": "Concurrency"}, "type": "log", "tickvals": ticks}
+    layout = {"xaxis": xaxis, "yaxis": _axis(f"{latency.upper()}, ms", log), "showlegend": False}
+    return {"data": tails + traces, "layout": layout}
+
+
+def load_charts(samples: pd.DataFrame) -> list[Record]:
+    """For one point, a chart for each role: its requests running and queued, through each measurement in turn."""
+    gauges = {"running_requests": ("running", COLORS[0]), "queued_requests": ("queued", COLORS[1])}
+    present = [name for name in gauges if name in samples]
+    charts = []
+    for role in ("prefill", "decode", "agg"):
+        mine = samples[samples["role"] == role].dropna(subset=present, how="all")
+        if mine.empty:
+            continue
+        lines: dict[str, list[float | None]] = defaultdict(list)
+        labels, offset = [], 0.0
+        for concurrency, part in mine.groupby("concurrency", dropna=False):
+            load, length = _role_load(part, present), float(part["elapsed_s"].max())
+            for name, values in {"x": load.index + offset, **{name: load[name] for name in present}}.items():
+                lines[name] += [*values.to_numpy(dtype=float).round(2).tolist(), None]
+            label = {"text": f"c{concurrency}", "x": offset + length / 2, "y": 1, "yref": "paper", "yanchor": "bottom"}
+            labels.append(label | {"showarrow": False, "font": {"size": 11, "color": "#64748b"}})
+            offset += length * 1.04
+        traces = [
+            {"x": lines["x"], "y": lines[name], "name": gauges[name][0], "hoverinfo": "y+name", "mode": "lines+markers"}
+            | {"line": {"color": gauges[name][1], "width": 2}, "marker": {"size": 3}}
+            for name in present
+        ]
+        layout = {"xaxis": _axis("Seconds of measuring"), "yaxis": _axis(f"Requests on all {role} workers")}
+        charts.append({"data": traces, "layout": layout | {"annotations": labels}})
+    return charts
+
+
+def _role_load(samples: pd.DataFrame, gauges: list[str]) -> pd.DataFrame:
+    """Summed over workers. They are not sampled at the same instants, so each holds its last value in between."""
+    width = max(samples["elapsed_s"].max() / STEPS_DRAWN, 0.25)
+    when = (samples["elapsed_s"] / width).round() * width
+    each = samples.groupby([when.to_numpy(), samples["step"].to_numpy()])[gauges].mean().unstack().ffill().bfill()
+    return pd.DataFrame({name: each[name].sum(axis=1) for name in gauges})

@@ -1,0 +1,112 @@
+import json
+
+import numpy as np
+import pytest
+
+from srtslurm import compare, load_results
+from srtslurm.errors import UserError
+from srtslurm.results.comparison import _student
+from tests.results.builders import Run, client_result, write
+
+FLAG = "roles.decode.args.max-running-requests"
+
+
+def test_the_real_regression_is_called(corpus, cli):
+    good, bad = corpus / "rollups/good-pr-container-15908", corpus / "rollups/nightly-a749-15902"
+    assert "-29.2%  REGRESSION" in cli("compare", good, bad, status=1).stdout
+    assert compare(good, good).passed
+    assert list(compare(bad, good).changes["verdict"]) == ["better", "better", "traded"]
+
+
+def test_points_match_by_deployment_and_differences_are_listed(run, other, invoke):
+    for index, (cap, speed) in enumerate([(32, 1), (64, 2)]):
+        run.point(index, speed=speed, deployment={FLAG: cap}, state={"provenance": {"versions": {"sglang": "1"}}})
+    for index, (cap, speed) in enumerate([(64, 2), (32, 1)]):
+        found = {"provenance": {"versions": {"sglang": "2"}, "nodes": ["n9"]}}
+        other.point(index, speed=speed, deployment={FLAG: cap, "new-flag": True}, image="engine:2", state=found)
+    comparison = compare(run, other)
+    assert comparison.passed and set(comparison.changes["change"]) == {0}
+    assert sorted(comparison.differences[["setting", "candidate"]].to_numpy().tolist()) == [
+        ["image", "engine:2"],
+        ["new-flag", "true"],
+        ["versions.sglang", "2"],
+    ]
+    assert "image: engine:1 -> engine:2" in invoke("compare", run, other).stdout
+
+
+def test_what_is_absent_failed_or_under_another_load_is_missing(run, other, invoke):
+    for index in range(3):
+        run.point(index, decodes=index + 1)
+    run.point(3, decodes=9, measured=[], status="failed")
+    other.point(0, decodes=1, measured=[4], status="timeout")
+    other.point(1, decodes=2, isl=1024)
+    found = json.loads(invoke("compare", run, other, "--format", "json", status=1).stdout)
+    assert [row["status"] for row in found["missing"]] == ["timeout"] + ["absent"] * 4
+    assert len(found["unmatched"]) == 2 and not found["passed"]
+
+
+def test_bare_files_of_different_lengths_are_not_matched(tmp_path):
+    long = write(tmp_path / "a/result.json", client_result(4))
+    short = write(tmp_path / "b/result.json", client_result(4, total_input_tokens=40_000))
+    assert len(compare(long, short).missing) == 1 and compare(long, long).passed
+
+
+def test_thresholds_and_chosen_metrics(run, other, invoke):
+    run.point()
+    other.point(speed=0.93)
+    invoke("compare", run, other, status=1)
+    invoke("compare", run, other, "--threshold", "10%")
+    invoke("compare", run, other, "--metric", "p99_ttft_ms=20", "--metric", "tput_per_gpu=8")
+    invoke("compare", run, other, "--threshold", "lots", status=2)
+    with pytest.raises(UserError, match="did you mean tput_per_gpu"):
+        compare(run, other, metrics={"tput_gpu": 0.1})
+
+
+def test_simulated_against_real_and_an_empty_baseline_are_refused(run, other, tmp_path):
+    simulated = Run(tmp_path / "simulated", simulated=True)
+    simulated.point()
+    run.point()
+    other.point(status="pending")
+    with pytest.raises(UserError, match="simulated"):
+        compare(run, simulated)
+    with pytest.raises(UserError, match="no valid measurement"):
+        compare(other, run)
+
+
+def test_searches_compare_by_their_answers(run, other):
+    for each, probes in ((run, (8, 64, 128)), (other, (10, 32, 50))):
+        point = each.point(planned=[])
+        for concurrency in probes:
+            each.measure(point, concurrency, search=True, slo_met=concurrency < probes[-1])
+    comparison = compare(run, other)
+    assert comparison.missing.empty and list(comparison.regressions["concurrency"]) == [32]
+
+
+def noisy(run, rng, level, spread):
+    point = run.point(planned=range(1, 9), measured=[])
+    for concurrency in range(1, 9):
+        waves = np.repeat(rng.normal(level, spread, 20), 10)  # neighbours are alike
+        run.measure_requests(point, concurrency, waves + rng.normal(0, 0.1, 200))
+    return load_results(run)
+
+
+def test_noise_past_the_threshold_is_no_alarm_but_a_real_change_is(tmp_path):
+    rng = np.random.default_rng(3)
+    frames = [noisy(Run(tmp_path / str(number)), rng, 20, 4) for number in range(6)]
+    comparisons = [compare(frames[0], frame) for frame in frames[1:]]
+    assert all(each.passed for each in comparisons)
+    assert any((each.changes["verdict"] == "noise").any() for each in comparisons)
+    changes = compare(noisy(Run(tmp_path / "a"), rng, 20, 0.5), noisy(Run(tmp_path / "b"), rng, 22, 0.5)).changes
+    slower = changes[changes["metric"] == "median_tpot_ms"]
+    assert set(slower["verdict"]) == {"regression"} and (slower["low"] < 0.1).all() and (slower["high"] > 0.1).all()
+
+
+def test_students_t_against_tables():
+    assert [_student(level, 9) for level in (0.975, 0.995, 0.9995)] == pytest.approx([2.262, 3.250, 4.781], rel=0.005)
+
+
+def test_markdown_keeps_a_name_as_text(run, other, invoke):
+    run.point()
+    other.point(speed=0.5, name="a|b <img> [x](y) @team")
+    text = invoke("compare", run, other, "--format", "markdown", status=1).stdout
+    assert text.startswith("### FAILED") and "| a\\|b \\<img\\> \\[x\\](y) @\u200bteam |" in text

@@ -1,0 +1,234 @@
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import warnings
+
+import pytest
+
+import srtslurm
+from srtslurm import ResultsWarning, load_results
+from srtslurm.errors import UserError
+from tests.results.builders import START, Run, client_result, sample, write
+
+FAILURE = {"step": "decode_0", "node": "n3", "error": "CUDA out of memory", "fix": "lower mem-fraction-static"}
+
+
+def test_the_package_imports_nothing_heavy():
+    code = "import srtslurm, sys; assert not {'pandas', 'srtslurm.results'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert all(getattr(srtslurm, name) for name in srtslurm.__all__)
+
+
+def test_a_row_has_its_labels_and_per_gpu_figures_over_the_gpus_that_worked(run):
+    run.point(2, settings={"decode.max-running-requests": 64})
+    frame = load_results(run)
+    assert frame.index.names == ["group", "zip_index", "concurrency"]
+    row = frame.loc["lowlat", 2, 8]
+    assert (row["topology"], row["status"], row["total_gpus"], row["run"]) == ("1p2d", "ok", 12, "run")
+    assert row["decode.max-running-requests"] == 64
+    output = client_result(8)["output_throughput"]
+    assert row["tput_per_gpu"] == pytest.approx(9 * output / 12)
+    assert row["output_tput_per_gpu"] == pytest.approx(output / 8)
+    assert row["input_tput_per_gpu"] == pytest.approx(8 * output / 4)
+    assert row["interactivity"] == pytest.approx(output / 8)
+    assert not [name for name, kind in frame.dtypes.items() if kind == "object"]
+
+
+def test_every_planned_measurement_has_a_row(run):
+    run.point(0, measured=[4], status="failed", state={"failure": FAILURE})
+    run.point(1, status="pending")
+    run.point(2, measured=[4], status="running", state={"ended": None})
+    run.point(3, planned=[], benchmark="gsm8k")
+    run.point(4, measured=[8])
+    frame = load_results(run)
+    assert list(frame["status"]) == ["ok", "failed", "pending", "pending", "ok", "running", "ok", "missing", "ok"]
+    assert frame.loc[("lowlat", 0, 8), "error"] == "decode_0 on n3: CUDA out of memory"
+    assert frame.loc[frame["status"] != "ok", "tput_per_gpu"].isna().all()
+
+
+def test_a_pending_run_has_the_columns_and_types_of_a_finished_one(run, other):
+    run.point(status="pending")
+    other.point()
+    pending, finished = load_results(run), load_results(other)
+    assert pending.dtypes.to_dict().items() <= finished.dtypes.to_dict().items()
+    assert srtslurm.pareto(pending).empty and srtslurm.load_requests(pending).empty
+    assert srtslurm.load_metrics(pending).empty and srtslurm.load_costs(pending)["gpu_hours"].sum() == 0
+
+
+def test_a_job_that_vanished_is_not_running(run):
+    run.point(measured=[4], status="running", state={"ended": None})
+    write(run.path / "jobs/point_0/request", 1)
+    submission = {"number": 1, "job_id": "7", "host": os.uname().nodename, "process": [os.getpid(), 1]}
+    write(run.path / "jobs/point_0/submissions/1/submission.json", submission)
+    assert list(load_results(run)["status"]) == ["ok", "lost"]
+
+
+def test_a_clients_own_verdict_is_kept(run):
+    point = run.point()
+    run.measure(point, 4, failed=1)
+    run.measure(point, 8, status="failed_requests", reason="9 of 80 requests failed")
+    frame = load_results(run)
+    assert frame["caveat"].iloc[0] == "some requests failed"
+    assert list(frame.iloc[1][["status", "error"]]) == ["failed_requests", "9 of 80 requests failed"]
+
+
+def test_a_measurement_that_a_restart_touched_is_not_ok(run):
+    run.point(state={"disruptions": [{"time": START, "step": "decode_1", "event": "restarted", "concurrency": 8}]})
+    frame = load_results(run)
+    assert list(frame["status"]) == ["ok", "disrupted"] and frame["error"].iloc[1] == "decode_1: restarted"
+
+
+def test_settings_of_any_type_and_name_become_columns(run):
+    run.point(0, settings={"sizes": [1, 2], "mode": 1, "status": "x", "isl": 8192, "flag": True})
+    run.point(1, settings={"mode": "auto", "ratio": 0.5})
+    frame = load_results(run).xs(4, level="concurrency")
+    assert list(frame["mode"]) == ["1", "auto"] and frame["sizes"].iloc[0] == "[1,2]"
+    assert frame["setting.status"].iloc[0] == "x" and set(frame["status"]) == {"ok"}
+    assert (frame["flag"].dtype, frame["ratio"].dtype) == ("boolean", "Float64")
+
+
+def test_simulated_rows_keep_both_the_recipes_lengths_and_those_sent(tmp_path, invoke):
+    run = Run(tmp_path, simulated=True)
+    run.measure(run.point(planned=[4]), 4, isl=256, osl=32)
+    assert list(load_results(run).iloc[0][["isl", "sent_isl", "caveat"]]) == [8192, 256, "simulated"]
+    text = " ".join(invoke("results", run).stdout.split())
+    assert "SIMULATED" in text and "256/32 for 8,192/1,024" in text
+
+
+@pytest.mark.parametrize(("status", "answers"), [("ok", [32]), ("running", [])])
+def test_a_search_has_a_row_for_each_probe_and_an_answer_once_it_ends(run, status, answers):
+    point = run.point(planned=[], status=status)
+    for concurrency in (8, 32, 40):
+        run.measure(point, concurrency, search=True, slo_met=concurrency <= 32)
+    frame = load_results(run).reset_index()
+    assert list(frame.loc[frame["answer"], "concurrency"]) == answers
+    assert list(frame["status"]) == ["ok"] * 3 + ["running"] * (status == "running")
+
+
+def test_accuracy_joins_a_points_rows(run):
+    point = run.point()
+    for folder, provider, task, score in (("eval", "lm-eval", "gsm8k", 0.93), ("verify", "srtslurm", "echo", 1.0)):
+        tasks = {task: {"metrics": {"acc_stderr": 0.01, "acc": score}, "samples": 9}}
+        report = {"status": "COMPLETED", "provider": provider, "task": task, "metric": "acc", "score": score}
+        write(point.logs / folder / "accuracy_report.json", report | {"tasks": tasks, "error": None})
+    row = load_results(run).iloc[1]
+    assert list(row[["accuracy_task", "accuracy_score", "accuracy.gsm8k", "accuracy.echo"]]) == ["gsm8k", 0.93, 0.93, 1]
+
+
+def test_many_runs_links_and_copies(tmp_path):
+    first, second = Run(tmp_path / "a/run"), Run(tmp_path / "b/run")
+    point = first.point()
+    second.point()
+    (tmp_path / "a/77").symlink_to(point.path)
+    (tmp_path / "a/loop").symlink_to(tmp_path)
+    assert list(load_results([first, second])["run"]) == ["a/run", "b/run"] * 2
+    assert len(load_results(tmp_path)) == len(load_results(first, second, first)) == 4
+    assert list(load_results(tmp_path / "a/77")["topology"]) == ["1p2d"] * 2
+    assert list(load_results(next(point.logs.glob("*/*_8_*")))["topology"]) == ["1p2d"]
+    assert len(load_results(shutil.copytree(point.path, tmp_path / "copy"))) == 2
+
+
+def test_a_newer_format_is_refused_by_name(run):
+    point = run.point()
+    run.save(format=99)
+    for path in (run, point.path):
+        with pytest.raises(UserError, match=r"format 99.*upgrade"):
+            load_results(path)
+
+
+def test_a_path_without_results_is_an_error(tmp_path):
+    with pytest.raises(UserError, match="no such file"):
+        load_results(tmp_path / "typo")
+    with pytest.raises(UserError, match="no results here"):
+        load_results(tmp_path)
+
+
+def test_a_cut_measurement_is_named_and_keeps_its_row(run, invoke):
+    path = run.measure(run.point(), 8)
+    path.write_bytes(path.read_bytes()[:300])
+    with pytest.warns(ResultsWarning, match=f"{path.name}: cut short"):
+        assert list(load_results(run)["status"]) == ["ok", "unreadable"]
+    result = invoke("results", run, "--format", "json", status=1)
+    assert str(path) in result.stderr and len(json.loads(result.stdout)) == 2
+
+
+def test_no_damage_to_one_file_costs_another_points_rows(run, invoke, tmp_path):
+    run.point(0)
+    victim = run.point(1, state={"steps": {"decode_0": {"role": "decode", "kv_cache_tokens": 5}}})
+    sample(victim, 4, "decode_0", lambda _: {"running_requests": 1})
+    rng = random.Random(6)
+    for path in sorted(victim.path.rglob("*.json*")):
+        whole = path.read_bytes()
+        damages = [b"", b"[]\n", b"{}\n", b"\xff\xfe\x00\n", whole[: len(whole) // 2]]
+        for value in (None, "text", [[1]], {"a": 1}, -1e999):
+            record = json.loads(whole.splitlines()[0] if path.suffix == ".jsonl" else whole)
+            damages.append(json.dumps(record | dict.fromkeys(rng.sample(sorted(record), 3), value)).encode() + b"\n")
+        for damaged in damages:
+            path.write_bytes(damaged)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", ResultsWarning)
+                frame = load_results(run)
+                srtslurm.load_costs(frame)
+            assert list(frame.loc[frame["name"] == "sweep_lowlat_0", "status"]) == ["ok", "ok"], (path, damaged)
+        path.write_bytes(whole)
+
+
+def test_engine_figures_cover_the_measured_window_alone(run):
+    steps = {
+        "decode_0": {"role": "decode", "started": START, "ready": START + 400, "kv_cache_tokens": 900},
+        "decode_1": {"role": "decode", "started": START, "ready": START + 500, "kv_cache_tokens": "1,000"},
+    }
+    point = run.point(planned=[8], state={"steps": steps})
+    sample(point, 8, "decode_0", lambda _: {"running_requests": 1000}, seconds=[-9, -1])  # warm-up
+    for step in steps:
+        sample(
+            point,
+            8,
+            step,
+            lambda s: {"running_requests": 3, "spec_drafts_total": 10 * s, "spec_accepted_total": 15 * s},
+        )
+    sample(point, 8, "prefill_0", lambda s: {"prefix_hits_total": 500 + s, "prefix_queries_total": 500 + 4 * s})
+    for node in range(2):
+        sample(point, 8, f"service_{node}", lambda _: {"power_w": 3000})
+    assert "power_w" not in load_results(run), "one of the three nodes is silent"
+    sample(point, 8, "service_2", lambda _: {"power_w": 3000})
+    with point.metrics.open("a") as file:
+        file.write('{"time": 18')
+    row = load_results(run).iloc[0]
+    names = [
+        "decode_running_requests",
+        "accept_length",
+        "prefix_hit_rate",
+        "power_w",
+        "load_s",
+        "decode_kv_cache_tokens",
+    ]
+    assert list(row[names]) == pytest.approx([6, 2.5, 0.25, 9000, 500, 900])
+    assert row["joules_per_output_token"] == pytest.approx(9000 / row["output_throughput"])
+    series = srtslurm.load_metrics(run)
+    assert list(series.loc[series["step"] == "decode_0", "elapsed_s"]) == list(range(0, 50, 5))
+
+
+def test_costs_cover_every_attempt_and_every_allocated_gpu(run, invoke):
+    point = run.point()
+    killed = {"status": "running", "started": START - 9000, "ended": None, "timeline": []}
+    os.utime(write(point.attempts / "1/state.json", killed), (START - 8100, START - 8100))
+    [cost] = srtslurm.load_costs(run).to_dict("records")
+    hours = [cost[f"{phase}_gpu_hours"] for phase in ("loading", "warmup", "measuring", "idle")]
+    assert hours == pytest.approx([16 * seconds / 3600 for seconds in (600 + 900, 180, 900, 120)])
+    assert (cost["gpu_hours"], cost["attempts"]) == (pytest.approx(12), 2)
+    assert ["total", "12.00", "6.67", "0.80", "4.00", "0.53"] in map(
+        str.split, invoke("results", run).stdout.splitlines()
+    )
+
+
+@pytest.mark.parametrize("columns", [72, 80, 120])
+def test_the_table_fits_the_terminal_and_gives_causes(run, invoke, columns):
+    run.point(0, group="a_very_long_group_name_" * 3, settings={"decode.max-running-requests": 64})
+    run.point(1, measured=[], status="failed", state={"failure": FAILURE | {"error": "out of \x1b[2Jmemory " * 9}})
+    text = invoke("results", run, status=1, columns=columns).stdout
+    assert max(map(len, text.splitlines())) <= columns and "\x1b" not in text
+    assert "lowlat[1] at 4, 8, failed: decode_0 on n3" in text and "fix: lower mem-fraction-static" in text
