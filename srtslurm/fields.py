@@ -5,15 +5,24 @@ import json
 import operator
 import re
 from collections.abc import Iterable
-from typing import Annotated, Any, ClassVar, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, TypeVar, cast, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
+
+M = TypeVar("M", bound="Model")
 
 
 class Model(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
     nullable: ClassVar[tuple[str, ...]] = ()  # where null is a value; elsewhere it asks for the default
+
+    @classmethod
+    def default(cls: type[M]) -> M:
+        return cast(M, _constructed(cls))
+
+    def __deepcopy__(self: M, memo: Any = None) -> M:
+        return self  # it is frozen, and pydantic would otherwise copy each default section for each point
 
     @model_validator(mode="before")
     @classmethod
@@ -24,14 +33,16 @@ class Model(BaseModel):
         return data
 
 
-M = TypeVar("M", bound=Model)
+@functools.cache
+def _constructed(model: type[Model]) -> Model:
+    return model.model_construct()
 
 
 def as_text(value: Any) -> str:
     """A YAML value as a program should see it in a flag or a variable."""
     if isinstance(value, str):
         return value
-    if isinstance(value, bool | dict | list):
+    if isinstance(value, (bool, dict, list)):
         return json.dumps(value, ensure_ascii=False)
     return "" if value is None else str(value)
 
@@ -54,7 +65,11 @@ def _seconds(value: Any) -> int:
 
 
 def _texts(value: Any) -> Any:
-    return {key: as_text(item) for key, item in value.items()} if isinstance(value, dict) else value
+    return (
+        {key: item if type(item) is str else as_text(item) for key, item in value.items()}
+        if isinstance(value, dict)
+        else value
+    )
 
 
 def _variables(env: dict[str, str]) -> dict[str, str]:

@@ -31,6 +31,7 @@ class Target:
     shape: Shape  # of a worker that decodes
     capacity: int | None  # requests that all such workers run at once
     workers: list[Process]  # those that take requests
+    direct_workers: bool = False  # each has its engine's own HTTP server
     ready: str = READY  # the step to wait for: the deployment, or the benchmark before this one
     scrapes: list[Scrape] = field(default_factory=list)  # the metrics of the workers that decode
     mounts: tuple[str, ...] = ()
@@ -48,9 +49,11 @@ class Target:
 
     def on_host(self, path: str) -> str:
         """Recipes give paths as a container sees them, and our own clients run outside one."""
-        for source, target, *_ in sorted((mount.split(":") for mount in self.mounts), key=lambda parts: -len(parts[1])):
-            if f"{path}/".startswith(f"{target.rstrip('/')}/"):
-                return source + path[len(target.rstrip("/")) :]
+        pairs = (mount.partition(":/")[::2] for mount in self.mounts)
+        sources = {f"/{rest.partition(':')[0]}".rstrip("/"): source for source, rest in pairs}
+        for target in sorted(sources, key=len, reverse=True):
+            if f"{path}/".startswith(f"{target}/"):
+                return sources[target] + path[len(target) :]
         return path
 
 
@@ -71,7 +74,7 @@ class Benchmark(Model):
     isl: Count | None = Field(None, description="Input length in tokens.")
     osl: Count | None = Field(None, description="Output length in tokens.")
     env: Environment = Field({}, description="The client's variables.")
-    placement: ClientPlacement = ClientPlacement.model_construct()
+    placement: ClientPlacement = ClientPlacement.default()
     colocate_with_frontend: bool = Field(True, description="Those that ask for a dedicated node share one.")
 
     holds: ClassVar[bool] = False  # the deployment stays up until it is cancelled
@@ -88,6 +91,11 @@ class Benchmark(Model):
     def measured(self) -> tuple[int, ...]:
         """The concurrencies that will each have a result."""
         return tuple(dict.fromkeys(self.concurrencies))
+
+    @property
+    def fresh_prompts(self) -> bool:
+        """Whether no earlier point can have left its prompts in a worker's cache."""
+        return False
 
     @property
     def estimate_s(self) -> float:

@@ -72,6 +72,10 @@ class SaBench(Benchmark):
         return () if self.slo else super().measured
 
     @property
+    def fresh_prompts(self) -> bool:
+        return self.seed is None and not self.dataset_path
+
+    @property
     def estimate_s(self) -> float:
         request_s = 0.02 * (self.osl or 1024) + 0.0002 * (self.isl or 1024)
         return (len(self.measured) or 6) * (self.num_prompts_mult + self.num_warmup_mult) * request_s
@@ -92,7 +96,7 @@ class SaBench(Benchmark):
             except UserError as error:
                 cause, _, fix = str(error).partition("; ")
                 yield Problem("benchmark.slo" if self.slo else "benchmark.steady", cause, fix or "change it")
-        if self.slow_down_sleep_time and not target.simulated and not self._slow_down(target):
+        if self.slow_down_sleep_time and not target.direct_workers:
             cause = "slow_down needs decode workers with their own HTTP server"
             yield Problem(
                 "benchmark.slow_down_sleep_time", cause, "use the engine's own router, or remove it", "warning"

@@ -2,32 +2,50 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from srtslurm.checks import rules
+from srtslurm.checks import rules, wiring
 from srtslurm.errors import Problem, RecipeError, did_you_mean
 from srtslurm.planning.context import Context
-from srtslurm.planning.facts import Origin
+from srtslurm.planning.facts import Origin, describe
 from srtslurm.planning.placement import place
 from srtslurm.planning.plan import plan_point
-from srtslurm.planning.records import PlannedPoint
+from srtslurm.planning.records import Facts, PlannedPoint
 from srtslurm.planning.roles import size_roles
 from srtslurm.recipe import foreign, schema1, secrets
 from srtslurm.recipe.model import Recipe
 from srtslurm.recipe.site import Site
 from srtslurm.recipe.validation import validate
-from srtslurm.sweep.expand import Point, is_scratch, placeholders
+from srtslurm.sweep.expand import Point, is_scratch
 
+_KNOWN = {*Recipe.model_fields, "backend", "infra"}
 _SIZING = {"", "name", "model", "roles", "resources", "engine", "topology", "schema"}
 _RUNTIME_PLACEHOLDERS = ("node", "node_id", "job_id", "port")
+
+
+@dataclass(frozen=True)
+class Sound:
+    """A point in which no error was found. Its steps are planned only if they are asked for."""
+
+    context: Context
+    facts: Facts
+    resolved: dict[str, Any]
+
+    @cached_property
+    def planned(self) -> PlannedPoint:
+        return plan_point(self.context, self.facts, self.resolved)
 
 
 @dataclass(frozen=True)
 class Verdict:
     point: Point
     problems: list[Problem]
-    planned: PlannedPoint | None  # None if any problem is an error
-    recipe: Recipe | None = None
+    sound: Sound | None = None
+
+    @property
+    def planned(self) -> PlannedPoint | None:
+        return self.sound.planned if self.sound else None
 
     @property
     def skipped(self) -> bool:
@@ -37,11 +55,7 @@ class Verdict:
 
 
 def to_schema_2(point: Point, problems: list[Problem]) -> dict[str, Any]:
-    data = {
-        name: value
-        for name, value in point.data.items()
-        if name in Recipe.model_fields or name in ("backend", "infra") or not is_scratch(point.document, name)
-    }
+    data = {name: value for name, value in point.data.items() if name in _KNOWN or not is_scratch(point.document, name)}
     if type(version := data.get("schema", 1)) is not int or version not in (1, 2):
         raise RecipeError(Problem("schema", f"there is no schema {version!r}", "write schema: 2"))
     data = schema1.translate(foreign.drop_reporting(data, problems), problems)
@@ -51,28 +65,24 @@ def to_schema_2(point: Point, problems: list[Problem]) -> dict[str, Any]:
 
 
 def examine(point: Point, site: Site) -> Verdict:
-    problems: list[Problem] = []
-    recipe = planned = None
+    problems = list(_stray_placeholders(point))
     try:
         data, hidden = secrets.extract(to_schema_2(point, problems))
-        problems += _stray_placeholders(point, data)
         recipe = _validate(data, problems)
         roles = size_roles(recipe, site)
         problems += rules.review(recipe, roles)
-        context = Context(recipe, site, roles, place(recipe, roles, site.cluster.use_het_jobs), hidden, problems)
-        problems += rules.review_layout(roles, context.layout)
-        problems += rules.review_image(context.image())
-        axes = tuple(map(schema1.new_key, point.axes))
-        planned = plan_point(
-            context, Origin(point.document.file, point.group, point.zip_index, axes, point.parameters), data
-        )
-        problems += secrets.misplaced(
-            planned.facts.deployment | {f"benchmark.{k}": v for k, v in planned.facts.load.items()}
-        )
+        context = Context(recipe, site, roles, place(recipe, roles, site.cluster.use_het_jobs), hidden)
     except RecipeError as error:
-        problems += error.problems
-    failed = any(problem.level in ("error", "unfit") for problem in problems)
-    return Verdict(point, problems, None if failed else planned, recipe)
+        # A placeholder left unfilled is the cause of whatever else its value then fails.
+        return Verdict(point, [*problems, *(p for p in error.problems if not (point.strays and "'{" in p.cause))])
+    problems += (*wiring.review(context), *rules.review_layout(roles, context.layout))
+    problems += rules.review_image(context.model_image)
+    if any(problem.level in ("error", "unfit") for problem in problems):
+        return Verdict(point, problems)
+    axes = tuple(map(schema1.new_key, point.axes))
+    facts = describe(context, Origin(point.document.file, point.group, point.zip_index, axes, point.parameters))
+    leaks = [*secrets.misplaced(facts.deployment), *secrets.misplaced(facts.load, "benchmark.")]
+    return Verdict(point, problems + leaks, None if leaks else Sound(context, facts, data))
 
 
 def _validate(data: dict[str, Any], problems: list[Problem]) -> Recipe:
@@ -87,10 +97,10 @@ def _validate(data: dict[str, Any], problems: list[Problem]) -> Recipe:
     return validate(Recipe, {name: value for name, value in data.items() if name not in faulty})
 
 
-def _stray_placeholders(point: Point, data: dict[str, Any]) -> Iterator[Problem]:
-    if not point.document.has_placeholders:
-        return
-    for key, name, whole in placeholders({k: v for k, v in data.items() if k not in ("services", "container_mounts")}):
+def _stray_placeholders(point: Point) -> Iterator[Problem]:
+    for key, name, whole in point.strays:
+        if name in _RUNTIME_PLACEHOLDERS or key[0] in ("services", "container_mounts"):
+            continue
         fix = did_you_mean(name, point.parameters) if point.parameters else "add it to a `sweep`, or write its value"
-        if name not in _RUNTIME_PLACEHOLDERS and (whole or fix.startswith("did")):
+        if whole or fix.startswith("did"):
             yield Problem(".".join(map(str, key)), f"{{{name}}} is not a parameter of the sweep", fix)

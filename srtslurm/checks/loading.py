@@ -25,7 +25,7 @@ def load_points(
 ) -> list[PlannedPoint]:
     """Prints warnings to standard error, and raises UserError with every error."""
     review = Review(survey(cluster, simulate=simulate, local=local, server=server), parse_edits(sets, unsets))
-    points = [verdict.planned for verdict in review.run(targets) if verdict.planned]
+    points = [point.planned for point in review.run(targets)]
     review.require_no_errors()
     return as_one_run(points)
 

@@ -19,11 +19,11 @@ Data = dict[str, Any]
 def migrate(file: str, site: Site) -> tuple[str, int]:
     """The new text, and how many points it was proved on."""
     review = Review(site)
-    before = [verdict.planned for verdict in review.run([file])]
+    before = [point.planned for point in review.run([file])]
     review.require_no_errors()
     text = yaml.dump(_rewritten(document.read(file)), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
     after = [planned for point in expand(document.parse(text, file)) if (planned := examine(point, site).planned)]
-    outcomes = [[point and (point.plan, point.allocation, point.secrets) for point in side] for side in (before, after)]
+    outcomes = [[(point.plan, point.allocation, point.secrets) for point in side] for side in (before, after)]
     if outcomes[0] != outcomes[1]:
         raise UserError(
             f"{file}: error: no schema 2 form with the same plans was found; keep the file, which still works"

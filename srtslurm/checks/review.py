@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from srtslurm.checks.examine import Verdict, examine
+from srtslurm.checks.examine import Sound, Verdict, examine
 from srtslurm.errors import Problem, UserError
 from srtslurm.recipe import schema1
 from srtslurm.recipe.site import Site
@@ -66,7 +66,7 @@ class Review:
         if errors := [str(finding) for finding in self.findings.values() if finding.level == "error"]:
             raise UserError("\n".join(errors))
 
-    def run(self, targets: Iterable[str]) -> Iterator[Verdict]:
+    def run(self, targets: Iterable[str]) -> Iterator[Sound]:
         """Yields the points that can run."""
         for target in targets:
             file, selector = split_target(target)
@@ -77,7 +77,7 @@ class Review:
             except UserError as error:
                 self._add("error", "", str(error))
 
-    def _points(self, source: Document, points: Iterable[Point]) -> Iterator[Verdict]:
+    def _points(self, source: Document, points: Iterable[Point]) -> Iterator[Sound]:
         skipped, first_skipped, runnable = 0, None, 0
         for point in points:
             verdict = examine(point, self.site)
@@ -85,9 +85,9 @@ class Review:
                 skipped, first_skipped = skipped + 1, first_skipped or verdict
                 continue
             self._record(verdict)
-            if verdict.planned:
+            if verdict.sound:
                 runnable += 1
-                yield verdict
+                yield verdict.sound
         self.planned, self.skipped = self.planned + runnable, self.skipped + skipped
         if first_skipped and not runnable:
             self._record(first_skipped)

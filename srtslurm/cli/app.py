@@ -1,5 +1,6 @@
 """The `srtslurm` command."""
 
+import gc
 import importlib
 import os
 import sys
@@ -54,6 +55,7 @@ def build(command: str = "") -> typer.Typer:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # start-up and planning make many objects and few cycles
     try:
         build(*sys.argv[1:2])(prog_name="srtslurm")
     except UserError as error:

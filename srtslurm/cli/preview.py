@@ -4,24 +4,22 @@ import json
 import re
 from typing import Any
 
-from srtslurm.checks.examine import Verdict
+from srtslurm.checks.examine import Sound
 from srtslurm.fields import as_text
-from srtslurm.jobs import packing
-from srtslurm.planning.records import Facts, PlannedPoint
+from srtslurm.planning.records import Facts
 from srtslurm.recipe.cluster import Cluster
 from srtslurm.recipe.model import ROLES
 
-_MOST_TO_PACK = 500  # points; the hint about --pack has to hold their plans in memory
+_MOST_TO_PACK = 100  # points; the hint about --pack has to hold their plans in memory
 _HEADINGS = ("point", "topology", "nodes", "GPUs", "GPU-h", "concurrency", "varies")
 _RIGHT = (2, 3, 4)
 
 
-def as_json(verdict: Verdict) -> str:
-    assert verdict.planned and verdict.recipe
-    facts, steps = verdict.planned.facts, verdict.planned.plan.steps
+def as_json(point: Sound) -> str:
+    facts, steps = point.facts, point.planned.plan.steps
     keys = ("file", "name", "group", "zip_index", "topology", "nodes", "backend", "frontend", "benchmark", "isl", "osl")
     line: dict[str, Any] = {key: getattr(facts, key) for key in keys}
-    line["concurrencies"] = verdict.recipe.benchmark.concurrencies
+    line["concurrencies"] = point.context.recipe.benchmark.concurrencies
     for name in ROLES:
         role = getattr(facts, name)
         line[name] = {"workers": role.workers, "gpus_per_worker": role.gpus_held}
@@ -43,12 +41,12 @@ class Table:
     def __init__(self, cluster: Cluster, pack: bool) -> None:
         self.cluster, self.pack = cluster, pack
         self.rows: list[tuple[list[str], dict[str, str]]] = []
-        self.points: list[PlannedPoint] = []
+        self.points: list[Sound] = []
         self.gpu_hours = 0.0
 
-    def add(self, point: PlannedPoint) -> None:
+    def add(self, point: Sound) -> None:
         facts = point.facts
-        hours = facts.nodes * facts.gpus_per_node * point.allocation.time_limit_s / 3600
+        hours = facts.nodes * facts.gpus_per_node * point.context.time_limit_s / 3600
         cells = [facts.name, facts.topology, str(facts.nodes), str(facts.total_gpus), f"{hours:,.0f}", _load(facts)]
         settings = {name: as_text(value) or "-" for name, value in facts.settings.items()}
         self.rows.append((cells, settings))
@@ -69,11 +67,14 @@ class Table:
             print("  ".join(cells).rstrip())
         count = len(self.rows)
         print(f"\n{count:,} point{'s' * (count != 1)}, at most {self.gpu_hours:,.0f} GPU-hours at the time limit.")
-        if len(self.points) == count > 1:
+        deployments = {repr(point.facts.deployment) for point in self.points} if len(self.points) == count else ()
+        if self.pack or 0 < len(deployments) < count:
             self._show_packing()
 
     def _show_packing(self) -> None:
-        jobs = packing.group(self.points, self.cluster, pack=True)
+        from srtslurm.jobs import packing
+
+        jobs = packing.group([point.planned for point in self.points], self.cluster, pack=True)
         saving = f"{len(jobs)} jobs, and about {packing.saved_gpu_hours(jobs):,.1f} GPU-hours less of loading models"
         if self.pack:
             print(f"Packed: {saving}.")

@@ -66,13 +66,12 @@ def dry_run(
     cluster = load_cluster()
     review = Review(survey(cluster, simulate=simulate, local=local), parse_edits(sets or (), unsets or ()))
     table, kept = preview.Table(cluster, pack), []
-    for verdict in review.run(targets):
-        assert verdict.planned
+    for point in review.run(targets):
         if as_json:
-            print(preview.as_json(verdict))
+            print(preview.as_json(point))
         else:
-            table.add(verdict.planned)
-        kept += [verdict.planned] if output else []
+            table.add(point)
+        kept += [point.planned] if output else []
     review.report()
     table.show()
     if review.count("error"):

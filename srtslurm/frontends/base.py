@@ -24,7 +24,7 @@ class Frontend(Model):
     type: str
     args: Flags = Field({}, description="The router's flags.")
     env: Environment = Field({}, description="The router's variables.")
-    placement: FrontendPlacement = FrontendPlacement.model_construct()
+    placement: FrontendPlacement = FrontendPlacement.default()
     container_image: str | None = Field(None, description="The router's image; by default the model's.")
     numa_bind: bool = Field(False, description="Bind the router to NUMA node 0.")
     enable_multiple_frontends: bool = Field(True, description="With several nodes, run several routers behind nginx.")

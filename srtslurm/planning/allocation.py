@@ -1,34 +1,14 @@
 """What to ask Slurm for."""
 
-import re
-
-from srtslurm.errors import Problem
 from srtslurm.planning.context import Context, slurm_options
 from srtslurm.planning.records import Allocation
 
 _CLIENT_CPUS = 16
-_OURS = {
-    "nodes": "the roles decide it; remove it",
-    "time": "set slurm.time_limit",
-    "job-name": "set name",
-    **dict.fromkeys(("output", "error", "array", "wrap", "signal", "open-mode"), "remove it"),
-}
 
 
 def allocate(context: Context, tasks_per_node: int) -> Allocation:
     recipe, cluster = context.recipe, context.site.cluster
-    given = {
-        name.lstrip("-"): value
-        for name, value in (cluster.default_sbatch_directives | recipe.sbatch_directives).items()
-    }
-    for key, options in (("sbatch_directives", given), ("srun_options", recipe.srun_options)):
-        for name, value in options.items():
-            if not re.fullmatch(r"-*[A-Za-z][\w-]+", name) or re.search(r"[\r\n]", value):
-                context.problems.append(
-                    Problem(f"{key}.{name}", f"{name!r} is not a one-line long option", "write name: value")
-                )
-    for name in given.keys() & _OURS.keys():
-        context.problems.append(Problem(f"sbatch_directives.{name}", f"srtslurm sets --{name} itself", _OURS[name]))
+    given = context.directives
     # Left to its defaults, Slurm gives each task one core, and the engines would be measured starving.
     exclusive = cluster.use_exclusive_sbatch_directive
     if exclusive is None:
@@ -50,7 +30,7 @@ def allocate(context: Context, tasks_per_node: int) -> Allocation:
     directives = {name: value for name, value in ours.items() if value} | given | {k: v for k, v in named.items() if v}
     return Allocation(
         nodes=(1,) if context.site.server else context.layout.components,
-        time_limit_s=recipe.slurm.time_limit or cluster.default_time_limit,
+        time_limit_s=context.time_limit_s,
         directives=slurm_options(directives),
         segment=False if "segment" in given else cluster.use_segment_sbatch_directive,
     )

@@ -4,27 +4,28 @@ from dataclasses import replace
 
 from srtslurm.benchmarks.base import READY, Target
 from srtslurm.engines.base import PUBLIC_PORT
-from srtslurm.errors import Problem
 from srtslurm.planning.context import Context, slurm_options
 from srtslurm.planning.servers import Servers
 from srtslurm.runtime import tokens
 from srtslurm.runtime.spec import Step
 
 
-def aim(context: Context, url: str, node: int, env: dict[str, str]) -> Target:
+def aim(context: Context) -> Target:
+    """What clients can be told before any step is planned."""
     decoding = context.roles.decoding
     return Target(
-        url=url,
+        url=context.site.server,
         served_name=context.served_name,
         model=context.model,
-        node=node,
+        node=0 if context.site.server else context.layout.client,
         container=None,
         prepared=(),
-        env={"SRT_LOG_DIR": tokens.LOGS, "SRTCTL_FRONTEND_TYPE": context.recipe.frontend.type, **env},
+        env={"SRT_LOG_DIR": tokens.LOGS, "SRTCTL_FRONTEND_TYPE": context.recipe.frontend.type},
         gpus={role.name: role.workers * role.working_gpus for role in context.roles},
         shape=decoding.shape,
         capacity=decoding.capacity,
         workers=[],
+        direct_workers=not context.recipe.frontend.uses_dynamo,
         mounts=context.mounts,
         simulated=context.site.simulate,
         srun_options=slurm_options(context.recipe.srun_options),
@@ -53,23 +54,15 @@ def addresses(servers: Servers) -> dict[str, str]:
 
 
 def client_steps(context: Context, target: Target) -> list[Step]:
-    recipe = context.recipe
     steps: list[Step] = []
-    kinds = [benchmark.type for benchmark in (recipe.benchmark, *recipe.evaluations)]
-    for index, benchmark in enumerate((recipe.benchmark, *recipe.evaluations)):
-        key = f"evaluations.{index - 1}" if index else "benchmark"
-        if benchmark.type in kinds[:index] or (index and benchmark.holds):
-            cause = f"{benchmark.type} cannot follow {' and '.join(kinds[:index])}"
-            context.problems.append(Problem(f"{key}.type", cause, "use each type once, and manual only first"))
-            continue
+    for index, benchmark in enumerate(context.recipe.benchmarks):
         image = getattr(benchmark, "container_image", None)
         own = replace(
             target,
-            container=context.container(context.site.image(image) if image else context.image(), prepared=not image),
-            env=target.env | context.env(recipe.environment | benchmark.env),
+            container=context.container(context.image_or_models(image), prepared=not image),
+            env=target.env | context.env(context.recipe.environment | benchmark.env),
             ready=steps[-1].name if steps else READY,
             before=[] if index else target.before,
         )
-        context.problems.extend(replace(p, key=p.key.replace("benchmark", key, 1)) for p in benchmark.problems(own))
         steps += benchmark.steps(own)
     return steps

@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from srtslurm.engines.base import MODEL_PATH, Ports
+from srtslurm.engines.base import MODEL_PATH, Pool, Ports, Registry, Serving
 from srtslurm.engines.dynamo import Dynamo
-from srtslurm.errors import Problem
 from srtslurm.planning.placement import Layout
 from srtslurm.planning.roles import Roles, Sized
 from srtslurm.recipe.model import Recipe
@@ -18,6 +17,7 @@ from srtslurm.recipe.sections import HealthCheck
 from srtslurm.recipe.site import Site
 from srtslurm.runtime import tokens
 from srtslurm.runtime.spec import Container
+from srtslurm.sweep.document import PLACEHOLDER
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,12 @@ class Context:
     roles: Roles
     layout: Layout
     secrets: dict[str, str]
-    problems: list[Problem]  # the parts add what they find
     ports: Ports = field(default_factory=Ports)
     variables: set[str] = field(default_factory=set)  # those that the plan takes from the submitter's environment
 
     @cached_property
     def health(self) -> HealthCheck:
-        return self.recipe.health_check or self.site.cluster.default_health_check or HealthCheck.model_construct()
+        return self.recipe.health_check or self.site.cluster.default_health_check or HealthCheck.default()
 
     @property
     def dynamo(self) -> Dynamo | None:
@@ -77,39 +76,74 @@ class Context:
         return name
 
     @cached_property
+    def given_mounts(self) -> list[tuple[str, str]]:
+        """The site's and the recipe's, as SOURCE:TARGET[:FLAGS], each with the key that it came from."""
+        mapped = self.site.cluster.default_mounts | self.recipe.container_mounts
+        given = [("container_mounts", f"{source}:{target}") for source, target in mapped.items()]
+        values = {"log_dir": tokens.LOGS, "job_id": tokens.JOB_ID, "model_path": self.model_folder}
+        values["run_name"] = f"{self.recipe.name}_{tokens.JOB_ID}"
+        return [
+            (key, self.site.expand(PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), mount)))
+            for key, mount in given + [("extra_mount", mount) for mount in self.recipe.extra_mount]
+        ]
+
+    @cached_property
     def mounts(self) -> tuple[str, ...]:
         """A later mount replaces an earlier one at the same place."""
-        site, recipe = self.site, self.recipe
-        known = {"/model": self.model_folder, "/configs": site.configs}
-        known["/infmax-workspace"] = site.environ.get("INFMAX_WORKSPACE", "")
+        known = {"/model": self.model_folder, "/configs": self.site.configs}
+        known["/infmax-workspace"] = self.site.environ.get("INFMAX_WORKSPACE", "")
         mounts = {target: f"{source}:{target}" for target, source in known.items() if source}
-        given = [
-            ("container_mounts", f"{a}:{b}") for a, b in (site.cluster.default_mounts | recipe.container_mounts).items()
-        ]
-        for key, mount in given + [("extra_mount", mount) for mount in recipe.extra_mount]:
-            for name, value in self._mount_placeholders if "{" in mount else ():
-                mount = mount.replace(f"{{{name}}}", value)
-            source, _, rest = site.expand(mount).partition(":") if not mount.startswith("<<") else _split_token(mount)
-            if not (source and rest.startswith("/")):
-                self.problems.append(Problem(key, f"{mount} is not a mount", "write HOST_PATH:/CONTAINER_PATH"))
-            elif source != "tmpfs" and not source.startswith("<<"):
-                source = site.path(source)
-            mounts[rest.partition(":")[0]] = f"{source}:{rest}"
+        for _, mount in self.given_mounts:
+            source, _, rest = mount.partition(":/")
+            source = source if source == "tmpfs" or source.startswith("<<") else self.site.path(source)
+            mounts["/" + rest.partition(":")[0]] = f"{source}:/{rest}"
         return tuple(mounts.values())
 
-    @property
-    def _mount_placeholders(self) -> Iterable[tuple[str, str]]:
-        return {
-            "log_dir": tokens.LOGS,
-            "model_path": self.model_folder,
-            "gpus_per_node": str(self.roles.gpus_per_node),
-        }.items()
+    @cached_property
+    def directives(self) -> dict[str, str]:
+        given = self.site.cluster.default_sbatch_directives | self.recipe.sbatch_directives
+        return {name.lstrip("-").replace("_", "-"): value for name, value in given.items()}
 
-    def image(self, role: Sized | None = None) -> str:
-        """A role's image; without one, the model's."""
-        own = role.spec.container if role else None
-        first = role or next(iter(self.roles))
-        return self.site.image(own or self.recipe.model.container or first.spec.container or first.defaults.image)
+    @property
+    def time_limit_s(self) -> int:
+        return self.recipe.slurm.time_limit or self.site.cluster.default_time_limit
+
+    @cached_property
+    def serving(self) -> Serving:
+        frontend, connector = self.recipe.frontend, self.roles.decoding.engine.announces
+        direct = frontend.is_direct(self.roles.by_name)
+        return Serving(
+            model=self.model,
+            served_name=self.served_name,
+            ports=self.ports,
+            gpus_per_node=self.roles.gpus_per_node,
+            gpu_type=self.roles.gpu_type.lower(),
+            image=self.model_image,
+            dynamo=self.recipe.dynamo if frontend.uses_dynamo else None,
+            public_host=self.public_address(self.layout.engine_nodes[0]) if direct else "",
+            registry=Registry(connector, tokens.ip(self.layout.frontend), self.ports.one()) if connector else None,
+        )
+
+    def public_address(self, node: int) -> str:
+        """What the public endpoint binds, on that node."""
+        wide = any(benchmark.local_clients for benchmark in self.recipe.benchmarks)
+        return tokens.ANY_ADDRESS if wide else tokens.ip(node)
+
+    def pool(self, role: Sized) -> Pool:
+        given = role.spec.kv_events
+        events = {"publisher": "zmq", "topic": "kv-events", **(given if isinstance(given, dict) else {})}
+        return Pool(role.name, role.args, role.shape, self.layout.workers[role.name], events if given else None)
+
+    @cached_property
+    def model_image(self) -> str:
+        first = next(iter(self.roles))
+        return self.site.image(self.recipe.model.container or first.spec.container or first.defaults.image)
+
+    def image(self, role: Sized) -> str:
+        return self.site.image(role.spec.container or self.recipe.model.container or role.defaults.image)
+
+    def image_or_models(self, name: str | None) -> str:
+        return self.site.image(name) if name else self.model_image
 
     @property
     def installs_dynamo(self) -> bool:
@@ -153,12 +187,6 @@ class Context:
     def distinct(self, nodes: Iterable[int]) -> tuple[int, ...]:
         """For what is done once on each machine. Under `--local` all nodes are one."""
         return tuple(sorted(set(nodes)))[: 1 if self.site.local else None]
-
-
-def _split_token(mount: str) -> tuple[str, str, str]:
-    token, _, rest = mount.partition(">>")
-    path, colon, target = rest.partition(":")
-    return f"{token}>>{path}", colon, target
 
 
 def slurm_options(given: dict[str, str]) -> dict[str, str]:

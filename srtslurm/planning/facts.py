@@ -51,7 +51,7 @@ def _changed(section: Model) -> dict[str, Any]:
 
 def _deployment(context: Context) -> dict[str, Any]:
     recipe = context.recipe
-    flat: dict[str, Any] = {"model.path": recipe.model.path, "model.container": context.image()}
+    flat: dict[str, Any] = {"model.path": recipe.model.path, "model.container": context.model_image}
     flat |= {"model.precision": recipe.model.precision, "frontend.type": recipe.frontend.type}
     for role in context.roles:
         spec = role.spec.model_dump(mode="json", exclude_defaults=True, exclude={"args", "engine"})
@@ -97,7 +97,7 @@ def describe(context: Context, origin: Origin) -> Facts:
         decode=_role(roles.by_name.get("decode")),
         agg=_role(roles.by_name.get("agg")),
         model=recipe.identity.model.repo or (context.served_name if context.model_folder else context.model),
-        image=recipe.identity.container.image or context.image(),
+        image=recipe.identity.container.image or context.model_image,
         precision=recipe.model.precision,
         gpu_type=roles.gpu_type,
         spec_decoding=roles.decoding.shape.spec_decoding,

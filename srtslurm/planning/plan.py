@@ -6,14 +6,12 @@ from urllib.parse import urlsplit
 
 from srtslurm.benchmarks.base import READY, Target
 from srtslurm.engines.base import flags
-from srtslurm.errors import Problem
 from srtslurm.planning import setup
 from srtslurm.planning.allocation import allocate
 from srtslurm.planning.clients import addresses, aim, client_steps
 from srtslurm.planning.context import Context
-from srtslurm.planning.facts import Origin, describe
 from srtslurm.planning.power import power_steps
-from srtslurm.planning.records import PlannedPoint
+from srtslurm.planning.records import Facts, PlannedPoint
 from srtslurm.planning.servers import SERVING, frontend_steps, launch_workers, worker_steps
 from srtslurm.planning.services import plan_services
 from srtslurm.runtime.spec import Plan, Probe, Step
@@ -21,15 +19,12 @@ from srtslurm.runtime.spec import Plan, Probe, Step
 _TYPICAL_LOAD_S = 600
 
 
-def plan_point(context: Context, origin: Origin, resolved: dict[str, Any]) -> PlannedPoint:
-    """What is wrong with the point is added to `context.problems`. Raises RecipeError if that stops the planning."""
-    recipe = context.recipe
+def plan_point(context: Context, facts: Facts, resolved: dict[str, Any]) -> PlannedPoint:
+    recipe, benchmarks = context.recipe, context.recipe.benchmarks
     plan, target = _against_server(context) if context.site.server else _deployed(context)
-    steps = list(plan.steps)
-    _require_unique_names(context, steps)
-    benchmarks = (recipe.benchmark, *recipe.evaluations)
+    steps = plan.steps
     return PlannedPoint(
-        describe(context, origin),
+        facts,
         plan,
         allocate(context, max(step.tasks_per_node for step in steps)),
         resolved,
@@ -47,7 +42,6 @@ def plan_point(context: Context, origin: Origin, resolved: dict[str, Any]) -> Pl
 
 def _deployed(context: Context) -> tuple[Plan, Target]:
     recipe = context.recipe
-    _require_site(context)
     first, teardown = setup.host_steps(context)
     servers = launch_workers(context)
     services = plan_services(context, list(servers.processes.values()), _names(first), SERVING)
@@ -58,7 +52,9 @@ def _deployed(context: Context) -> tuple[Plan, Target]:
     lasting = [step for step in services.late + power if step.service]
     steps.append(Step(READY, "check", (), (servers.public_node,), service=False, after=(SERVING, *_names(lasting))))
     target = replace(
-        aim(context, servers.url, context.layout.client, addresses(servers) | services.client_env),
+        target := aim(context),
+        url=servers.url,
+        env=target.env | addresses(servers) | services.client_env,
         prepared=_names(first),
         workers=list(servers.leaders.values()),
         scrapes=[step.scrape for step in workers if step.scrape and step.role == context.roles.decoding.name],
@@ -79,11 +75,9 @@ def _deployed(context: Context) -> tuple[Plan, Target]:
 def _against_server(context: Context) -> tuple[Plan, Target]:
     """Only the clients, for a server that is already up. Nothing here starts or stops it."""
     url = urlsplit(context.site.server)
-    if context.recipe.benchmark.holds:
-        context.problems.append(Problem("benchmark.type", "there is nothing to run against the server", "name a type"))
     port = url.port or (443 if url.scheme == "https" else 80)
     env = {"SRT_FRONTEND_HOST": url.hostname or "", "SRT_FRONTEND_PORT": str(port)}
-    target = aim(context, context.site.server, 0, env)
+    target = replace(target := aim(context), env=target.env | env)
     ready = Step(
         READY, "check", (), (0,), service=False, probes=(Probe("tcp", f"{url.hostname}:{port}"),), timeout_s=30
     )
@@ -92,23 +86,6 @@ def _against_server(context: Context) -> tuple[Plan, Target]:
 
 def _names(steps: list[Step]) -> tuple[str, ...]:
     return tuple(step.name for step in steps)
-
-
-def _require_site(context: Context) -> None:
-    site, roles = context.site, context.roles
-    for role in roles:
-        if context.contained and not context.image(role):
-            fix = "name one, or set container_runtime: none in srtslurm.yaml to use what is installed"
-            context.problems.append(Problem("model.container", f"there is no image for {role.engine.type}", fix))
-    if site.local and not site.simulate and len(context.layout.nodes_of()) > 1 and not roles.decoding.engine.simulated:
-        cause = f"--local has one machine, and these workers need {len(context.layout.nodes_of())}"
-        context.problems.append(Problem("roles", cause, "set decode's nodes to colocate, or add --simulate"))
-
-
-def _require_unique_names(context: Context, steps: list[Step]) -> None:
-    names = _names(steps)
-    for name in {name for name in names if names.count(name) > 1} if context.recipe.services else ():
-        context.problems.append(Problem("services", f"two steps would be named {name}", "rename the service"))
 
 
 def _identity(context: Context) -> dict[str, str]:
@@ -121,12 +98,12 @@ def _identity(context: Context) -> dict[str, str]:
 def _paths(context: Context, target: Target) -> dict[str, str]:
     if context.site.simulate:
         return {}
-    sources = (mount.partition(":")[0] for mount in context.mounts)
-    paths = {source: "a mount" for source in sources if source.startswith("/")}
+    sources = (mount.partition(":/")[0] for mount in context.mounts)
+    paths = {source: "a mount" for source in sources if source.startswith("/") and "<<" not in source}
     for role in () if context.site.server else context.roles:
         named = (value for value in role.args.values() if isinstance(value, str) and value.startswith("/configs/"))
         paths |= {target.on_host(path): f"a file that {role.name}'s flags name" for path in named}
-    inputs = [path for benchmark in (context.recipe.benchmark, *context.recipe.evaluations) for path in benchmark.paths]
+    inputs = [path for benchmark in context.recipe.benchmarks for path in benchmark.paths]
     paths |= {target.on_host(path): "the benchmark's input" for path in inputs}
     return paths | ({context.model_folder: "the model"} if context.model_folder else {})
 

@@ -4,13 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from srtslurm.engines.base import Pool, Process, Profile
-from srtslurm.errors import Problem
 from srtslurm.planning.context import Context
 from srtslurm.planning.roles import Sized
 from srtslurm.recipe.sections import ProfiledRole, Profiling
 from srtslurm.runtime import tokens
-
-_SECTIONS = {"prefill": "prefill", "decode": "decode", "agg": "aggregated"}
 
 
 @dataclass(frozen=True)
@@ -57,18 +54,10 @@ class Profiler:
 
 
 def profiler_for(context: Context, role: Sized) -> Profiler | None:
-    settings = context.recipe.profiling
-    if settings.type == "none":
+    settings, folder = context.recipe.profiling, f"{tokens.LOGS}/profiles/{role.name}"
+    if settings.type == "none" or context.site.simulate or (settings.by_role and role.name not in settings.by_role):
         return None
-    sections = {name: getattr(settings, section) for name, section in _SECTIONS.items() if getattr(settings, section)}
-    for name in sections.keys() - context.roles.by_name.keys():
-        context.problems.append(Problem(f"profiling.{_SECTIONS[name]}", f"there are no {name} workers", "remove it"))
-    if context.site.simulate or (sections and role.name not in sections):
-        return None
-    chosen, folder = sections.get(role.name, ProfiledRole.model_construct()), f"{tokens.LOGS}/profiles/{role.name}"
-    if chosen.worker_index >= role.workers:
-        key = f"profiling.{_SECTIONS[role.name]}.worker_index"
-        context.problems.append(Problem(key, f"{role.name} has {role.workers} workers", "count from 0"))
+    chosen = settings.by_role.get(role.name, ProfiledRole.default())
     if settings.type == "nsys-time":
         return Profiler(settings, chosen, Profile(), folder)
     profile = role.engine.profile(settings.type, chosen.start_step, chosen.stop_step - chosen.start_step, folder)

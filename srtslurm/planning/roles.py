@@ -66,7 +66,7 @@ def size_roles(recipe: Recipe, site: Site) -> Roles:
     hardware = site.hardware.get(row_name(gpu_type)) or site.hardware[""]
     per_node = recipe.resources.gpus_per_node or site.cluster.gpus_per_node or hardware.gpus_per_node
     counts = parse_topology(recipe.topology) if recipe.topology else {}
-    specs = {name: recipe.roles.get(name, Role.model_construct()) for name in ROLES if name in (counts or recipe.roles)}  # type: ignore[call-overload]
+    specs = {name: recipe.roles.get(name, Role.default()) for name in ROLES if name in (counts or recipe.roles)}  # type: ignore[call-overload]
     if list(specs) not in (["prefill", "decode"], ["agg"]):
         cause = f"the recipe has {' and '.join(specs) or 'no'} workers"
         raise RecipeError(Problem("roles", cause, "give it prefill and decode, or agg alone"))
@@ -101,8 +101,8 @@ def _disagreements(recipe: Recipe, counts: dict[str, int], specs: dict[str, Role
 def _size(
     name: str, spec: Role, engine: Engine | None, counts: dict[str, int], hardware: Hardware, per_node: int
 ) -> Sized:
-    engine = engine or ENGINES[DEFAULT_ENGINE].model_construct(type=DEFAULT_ENGINE)
-    defaults = hardware.engines.get(engine.type) or EngineDefaults.model_construct()
+    engine = engine or ENGINES[DEFAULT_ENGINE].default()
+    defaults = hardware.engines.get(engine.type) or EngineDefaults.default()
     try:
         args = engine.settings(spec.args)
         args = engine.settings(defaults.args) | args if defaults.args else args

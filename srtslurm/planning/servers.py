@@ -1,18 +1,18 @@
 """Steps for the workers, for the routers before them, and for the check that all of it serves."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from srtslurm.benchmarks.base import host_safe
-from srtslurm.engines.base import PUBLIC_PORT, Engine, Pool, Process, Registry, Serving
+from srtslurm.engines.base import PUBLIC_PORT, Engine, Pool, Process, Serving
 from srtslurm.engines.simulated import Simulated
-from srtslurm.errors import Problem, RecipeError
-from srtslurm.frontends import FRONTENDS, nginx
+from srtslurm.frontends import nginx
 from srtslurm.frontends.base import Frontend
 from srtslurm.frontends.simulated import SimulatedRouter
 from srtslurm.planning.context import Context, slurm_options
 from srtslurm.planning.profiling import profiler_for
-from srtslurm.planning.roles import Sized, within_args
+from srtslurm.planning.roles import Sized
 from srtslurm.planning.services import Services
 from srtslurm.runtime import tokens
 from srtslurm.runtime.spec import Call, Container, Probe, Restart, Scrape, Step
@@ -41,7 +41,7 @@ class Servers:
     processes: dict[str, Process] = field(default_factory=dict)  # the workers', by step name
     profile_calls: list[dict[str, Any]] = field(default_factory=list)
 
-    @property
+    @cached_property
     def leaders(self) -> dict[str, Process]:
         return {name: process for name, process in self.processes.items() if process.leads}
 
@@ -55,68 +55,18 @@ class Servers:
 
 
 def launch_workers(context: Context) -> Servers:
-    recipe, roles, layout = context.recipe, context.roles, context.layout
-    frontend, direct = recipe.frontend, recipe.frontend.is_direct(roles.by_name)
-    context.problems.extend(_mismatches(context, direct))
-    connector = roles.decoding.engine.announces
-    serving = Serving(
-        model=context.model,
-        served_name=context.served_name,
-        ports=context.ports,
-        gpus_per_node=roles.gpus_per_node,
-        gpu_type=roles.gpu_type.lower(),
-        image=context.image(),
-        dynamo=recipe.dynamo if frontend.uses_dynamo else None,
-        public_host=_listen_address(context, layout.engine_nodes[0]) if direct else "",
-        registry=Registry(connector, tokens.ip(layout.frontend), context.ports.one()) if connector else None,
-    )
-    context.problems.extend(frontend.problems(serving))
-    pools = {role.name: _pool(context, role) for role in roles}
-    for role in roles:
-        context.problems.extend(within_args(role.name, role.engine.problems(pools[role.name], serving)))
-    if any(problem.level in ("error", "unfit") for problem in context.problems):
-        raise RecipeError()
+    servers = Servers(context, context.recipe.frontend, context.serving)
     if context.site.simulate:
-        frontend, serving = SimulatedRouter.model_construct(simulation=recipe.simulation), replace(serving, dynamo=None)
-    servers = Servers(context, frontend, serving)
-    for role in roles:
-        _launch_role(servers, role, pools[role.name])
+        router = SimulatedRouter(simulation=context.recipe.simulation)
+        servers = Servers(context, router, replace(context.serving, dynamo=None, registry=None))
+    for role in context.roles:
+        _launch_role(servers, role, context.pool(role))
     return servers
-
-
-def _mismatches(context: Context, direct: bool) -> list[Problem]:
-    frontend, roles, problems = context.recipe.frontend, context.roles, []
-    for role in roles:
-        if not isinstance(role.engine, frontend.engines):
-            able = [name for name, other in FRONTENDS.items() if isinstance(role.engine, other.engines)]
-            cause = f"the {frontend.type} frontend cannot serve {role.engine.type} workers"
-            problems.append(Problem("frontend.type", cause, f"use one of: {', '.join(able)}"))
-    if direct and roles.topology != "1a":
-        cause = f"{frontend.type} has no router here, so it serves one aggregated worker and not {roles.topology}"
-        problems.append(Problem("frontend.type", cause, "choose a frontend that routes"))
-    if direct and (frontend.args or frontend.placement.node != "head"):
-        problems.append(Problem("frontend.args", "there is no router to configure or place", "remove those settings"))
-    if roles.decoding.engine.announces and (direct or frontend.uses_dynamo or "agg" in roles.by_name):
-        cause = f"the {roles.decoding.engine.announces} connector needs prefill and decode behind the engine's router"
-        problems.append(Problem("engine.connector", cause, "choose that router, or another connector"))
-    if frontend.uses_dynamo and len({role.engine.type for role in roles}) > 1:
-        problems.append(Problem("roles.decode.engine", "Dynamo cannot pair two engines", "use one for both roles"))
-    return problems
-
-
-def _listen_address(context: Context, node: int) -> str:
-    return tokens.ANY_ADDRESS if context.recipe.benchmark.local_clients else tokens.ip(node)
-
-
-def _pool(context: Context, role: Sized) -> Pool:
-    given = role.spec.kv_events
-    events = {"publisher": "zmq", "topic": "kv-events", **(given if isinstance(given, dict) else {})} if given else None
-    return Pool(role.name, role.args, role.shape, context.layout.workers[role.name], events)
 
 
 def _launch_role(servers: Servers, role: Sized, pool: Pool) -> None:
     context, serving = servers.context, servers.serving
-    engine = Simulated.model_construct(simulation=context.recipe.simulation) if context.site.simulate else role.engine
+    engine = Simulated(simulation=context.recipe.simulation) if context.site.simulate else role.engine
     profiler = profiler_for(context, role)
     processes = engine.launch(profiler.configure(pool) if profiler else pool, serving)
     ranks: dict[int, int] = {}
@@ -143,6 +93,9 @@ def _fatal(context: Context, engine: type[Engine] | Engine) -> dict[str, str]:
 def worker_steps(servers: Servers, services: Services, after: tuple[str, ...]) -> list[Step]:
     context, steps = servers.context, []
     shared = {"HEAD_NODE_IP": tokens.ip(context.layout.head), **services.discovery}
+    if not all(benchmark.fresh_prompts for benchmark in context.recipe.benchmarks):
+        # Its prompts may be the last point's too. This makes its workers differ, so that a packed job restarts them.
+        shared["SRT_POINT"] = context.recipe.name
     loading: dict[int, list[str]] = {}
     for role in context.roles:
         engine, spec, hardware = servers.engines[role.name], role.spec, context.roles.hardware
@@ -222,7 +175,7 @@ def frontend_steps(servers: Servers, services: Services, after: tuple[str, ...])
     leaders, public, port = servers.leaders, servers.public_node, tokens.port(PUBLIC_PORT)
     others = [node for node in context.layout.engine_nodes if node != public][: frontend.num_additional_frontends + 1]
     alone = serving.registry or frontend.placement.node == "first_decode" or len(context.layout.engine_nodes) == 1
-    places = [] if serving.public_host else [(public, _listen_address(context, public), port)]
+    places = [] if serving.public_host else [(public, context.public_address(public), port)]
     if places and frontend.replicates and frontend.enable_multiple_frontends and not alone:
         places = [(node, tokens.ip(node), context.ports.one()) for node in others]
     routers = [frontend.launch(leaders, *place, serving) for place in places]
@@ -245,7 +198,7 @@ def _router_step(servers: Servers, services: Services, index: int, router: Proce
     context, frontend, dynamo = servers.context, servers.frontend, servers.serving.dynamo
     given = context.env(context.recipe.environment | context.recipe.frontend.env)
     wiring = services.discovery | dynamo.env(router.nodes[0]) if dynamo else {}
-    image = context.site.image(frontend.container_image) if frontend.container_image else context.image()
+    image = context.image_or_models(frontend.container_image)
     return Step(
         f"frontend-{index}",
         "frontend",
@@ -272,7 +225,7 @@ def _nginx_step(context: Context, routers: list[Process], node: int, after: tupl
         frontend = frontend.model_copy(update={"nginx_raise_ulimit": cluster.nginx_raise_ulimit})
     on_host = "nginx" in cluster.binaries or not context.contained
     binary, port = cluster.binaries.get("nginx", "nginx"), tokens.port(PUBLIC_PORT)
-    proxy = nginx.launch(frontend, routers, node, _listen_address(context, node), port, binary)
+    proxy = nginx.launch(frontend, routers, node, context.public_address(node), port, binary)
     return Step(
         "nginx",
         "proxy",

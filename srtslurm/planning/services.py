@@ -1,15 +1,17 @@
 """Steps for a recipe's services, and for the etcd and NATS that Dynamo implies."""
 
+import functools
 import json
 import re
-from dataclasses import dataclass, field
+import zlib
+from dataclasses import dataclass, field, replace
 
 from srtslurm.engines.base import Process, Worker
-from srtslurm.errors import Problem
 from srtslurm.planning.context import Context, slurm_options
-from srtslurm.recipe.services import INFRASTRUCTURE, Readiness, Service, TcpProbe
+from srtslurm.recipe.services import INFRASTRUCTURE, Readiness, Service
 from srtslurm.runtime import tokens
 from srtslurm.runtime.spec import Probe, Step
+from srtslurm.sweep.document import PLACEHOLDER
 
 _ETCD, _NATS = tokens.port(2379), tokens.port(4222)
 _MOONCAKE = tuple(map(tokens.port, (8700, 8701, 8702)))  # master, metadata, metrics
@@ -52,7 +54,7 @@ def plan_services(context: Context, processes: list[Process], after: tuple[str, 
     """`after` is what comes before all services, and `frontends` the step that late ones follow."""
     planned, services = Services(), _wanted(context)
     for service in services:
-        host = tokens.ip(_nodes(context, service)[0])
+        host = tokens.ip(nodes_for(context, service)[0])
         if service.type == "etcd":
             planned.discovery["ETCD_ENDPOINTS"] = _url("http", service.external or f"{host}:{_ETCD}")
         elif service.type == "nats":
@@ -66,11 +68,10 @@ def plan_services(context: Context, processes: list[Process], after: tuple[str, 
         after = (frontends,) if phase == "after_frontend" else after
         started: list[Step] = []
         for service in members:  # the infrastructure starts all at once, and the rest in the order given
-            started += (steps := _steps(context, service, processes, planned, after))
+            started += (steps := _instances(context, service, processes, planned, after))
             after = after if phase == "infra" else tuple(step.name for step in steps) or after
         after = tuple(step.name for step in started) or after
         (planned.late if phase == "after_frontend" else planned.early).extend(started)
-    _refuse_clashes(context, planned.early + planned.late)
     return planned
 
 
@@ -80,19 +81,17 @@ def _url(scheme: str, address: str) -> str:
 
 def _wanted(context: Context) -> list[Service]:
     declared, dynamo = context.recipe.services, context.dynamo
-    for index, service in enumerate(declared):
-        for other in declared[:index]:
-            if service.name == other.name or (service.type == other.type and service.type in INFRASTRUCTURE):
-                context.problems.append(Problem(f"services.{index}.name", f"{service.name} is given twice", "keep one"))
-        if service.terminal and not context.recipe.benchmark.holds:
-            cause = f"both {service.name} and the benchmark would end the point"
-            context.problems.append(Problem(f"services.{index}.terminal", cause, "set benchmark.type: manual"))
     implied = ["etcd", "nats"][: 0 if not dynamo else 2 if dynamo.needs_nats else 1]
     taken = {name for service in declared for name in (service.name, service.type)}
-    services = [*(Service.model_construct(name=name, type=name) for name in implied if name not in taken), *declared]
+    services = [*(_implied(name) for name in implied if name not in taken), *declared]
     if context.site.simulate:  # what is left needs neither an image nor the real stack
         services = [service for service in services if service.type == "generic" and not service.container]
     return [service for service in services if service.enabled]
+
+
+@functools.cache
+def _implied(name: str) -> Service:
+    return Service(name=name, type=name)
 
 
 def _phase(service: Service) -> str:
@@ -101,21 +100,17 @@ def _phase(service: Service) -> str:
     return "before_workers" if service.type.startswith("mooncake") else "after_frontend"
 
 
-def _place(service: Service) -> str:
+def place(service: Service) -> str:
     defaults = {"generic": "head", "process-exporter": "all", **dict.fromkeys(INFRASTRUCTURE, "infra")}
     return service.placement.node or (
         "workers" if service.placement.per == "worker" else defaults.get(service.type, "workers")
     )
 
 
-def _nodes(context: Context, service: Service) -> list[int]:
-    layout, place = context.layout, _place(service)
+def nodes_for(context: Context, service: Service) -> list[int]:
+    layout, where = context.layout, place(service)
     fixed = {"head": [layout.head], "infra": [layout.infra], "dedicated": [layout.infra], "all": [*range(layout.nodes)]}
-    nodes = fixed.get(place) or (layout.nodes_of() if place in ("workers", "compute") else layout.nodes_of(place))
-    if not nodes or (service.placement.per == "worker" and place in fixed):
-        key = f"services.{context.recipe.services.index(service)}.placement"
-        context.problems.append(Problem(key, f"{service.name} has no {place} workers to run beside", "name a role"))
-    return nodes or [layout.head]
+    return fixed.get(where) or (layout.nodes_of() if where in ("workers", "compute") else layout.nodes_of(where))
 
 
 def _builtin(context: Context, service: Service, node: int) -> tuple[list[str], list[str], dict[str, str]]:
@@ -168,10 +163,10 @@ def _builtin(context: Context, service: Service, node: int) -> tuple[list[str], 
     return [*argv, f"{host}:{port}"], [port], {}
 
 
-def _steps(
+def _instances(
     context: Context, service: Service, processes: list[Process], planned: Services, after: tuple[str, ...]
 ) -> list[Step]:
-    nodes, place = _nodes(context, service), _place(service)
+    nodes, where = nodes_for(context, service), place(service)
     prefix = "SRT_SERVICE_" + re.sub(r"\W", "_", service.name).upper()
     planned.client_env |= {
         f"{prefix}_NODES": ",".join(map(tokens.host, nodes)),
@@ -180,64 +175,68 @@ def _steps(
     }
     instances: list[tuple[int, Process | None]] = [(node, None) for node in context.distinct(nodes)]
     if service.placement.per == "worker":
-        instances = [(p.nodes[0], p) for p in processes if place in ("workers", "compute", p.role)]
-    # A staged or installed etcd or NATS is preferred to an image that may only have been named to hold it.
-    program = _HOST_PROGRAMS.get(service.type)
-    on_host = program and (not service.container or (program in context.site.cluster.binaries and not service.command))
-    image = context.site.image(service.container) if service.container else context.image()
-    srun = {"cpus-per-task": service.cpus_per_task, "cpu-bind": service.cpu_bind}
+        instances = [
+            (process.nodes[0], process) for process in processes if where in ("workers", "compute", process.role)
+        ]
+    env = planned.discovery if service.inherit_discovery_env else {}
+    if service.type in _HOST_PROGRAMS:
+        # They remember stopped workers for a while. In a packed job, this has other workers start with new ones.
+        env = {"SRT_WORKERS": f"{zlib.crc32(repr([vars(role) for role in context.roles]).encode()):08x}"}
     steps = []
     for index, (node, process) in enumerate(instances):
-        values = _placeholders(context, nodes, node, process) | {"index": str(index), "role": place}
-
-        def fill(text: str, values: dict[str, str] = values) -> str:
-            return re.sub(r"(?<!\$)\{(\w+)\}", lambda match: values.get(match[1], match[0]), text)
-
-        argv, ports, files = ([], [], {}) if service.command else _builtin(context, service, node)
-        probes = _probes(service.readiness, node, ports)
-        declared = [str(probe.port) for probe in _port_probes(service.readiness)] if not ports else []
-        steps.append(
-            Step(
-                service.name + (f"-{index}" if len(instances) > 1 else ""),
-                "service",
-                (*argv, *map(fill, service.command + service.args)),
-                (node,),
-                service=not service.terminal,
-                gpus=process.gpus if process else (),
-                env={
-                    **(planned.discovery if service.inherit_discovery_env and not program else {}),
-                    **context.env({name: fill(value) for name, value in service.env.items()}),
-                    **context.mask(process.gpus if process else ()),
-                },
-                files=files,
-                preamble=fill(service.preamble),
-                container=None if on_host else context.container(image),
-                srun_options=slurm_options({k: str(v) for k, v in srun.items() if v} | service.srun_options),
-                ports=(*ports, *declared),
-                after=after,
-                probes=probes,
-                timeout_s=None if service.terminal else service.readiness.timeout_seconds if service.readiness else 300,
-                critical=service.terminal
-                or (_phase(service) != "after_frontend" if service.critical is None else service.critical),
-            )
-        )
+        values = _placeholders(context, nodes, node, process) | {"index": str(index), "role": where}
+        name = service.name + (f"-{index}" if len(instances) > 1 else "")
+        step = _step(context, _filled(service, values), name, node, process.gpus if process else ())
+        steps.append(replace(step, env=env | step.env, after=after))
     return steps
 
 
-def _port_probes(readiness: Readiness | None) -> list[TcpProbe]:
-    if not readiness or readiness.log:
-        return []
-    return [readiness.tcp or readiness.http or TcpProbe.model_construct(port=readiness.port or 0)]
+def _filled(service: Service, values: dict[str, str]) -> Service:
+    def fill(text: str) -> str:
+        return PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text)
+
+    words = {"command": tuple(map(fill, service.command)), "args": tuple(map(fill, service.args))}
+    env = {name: fill(value) for name, value in service.env.items()}
+    return service.model_copy(update={**words, "env": env, "preamble": fill(service.preamble)})
+
+
+def _step(context: Context, service: Service, name: str, node: int, gpus: tuple[int, ...]) -> Step:
+    argv, ports, files = (list(service.command), [], {}) if service.command else _builtin(context, service, node)
+    readiness = service.readiness
+    if readiness and readiness.probed_port and tokens.port(readiness.probed_port) not in ports:
+        ports = list(dict.fromkeys([str(readiness.probed_port), *ports]))
+    # A staged or installed etcd or NATS is preferred to an image that may only have been named to hold it.
+    program = _HOST_PROGRAMS.get(service.type)
+    on_host = program and (not service.container or (program in context.site.cluster.binaries and not service.command))
+    srun = {"cpus-per-task": service.cpus_per_task, "cpu-bind": service.cpu_bind}
+    critical = _phase(service) != "after_frontend" if service.critical is None else service.critical
+    return Step(
+        name,
+        "service",
+        (*argv, *service.args),
+        (node,),
+        service=not service.terminal,
+        gpus=gpus,
+        env=context.env(service.env) | context.mask(gpus),
+        files=files,
+        preamble=service.preamble,
+        container=None if on_host else context.container(context.image_or_models(service.container)),
+        srun_options=slurm_options({key: str(value) for key, value in srun.items() if value} | service.srun_options),
+        ports=tuple(ports),
+        probes=_probes(readiness, node, ports),
+        timeout_s=None if service.terminal else readiness.timeout_seconds if readiness else 300,
+        critical=critical or service.terminal,
+    )
 
 
 def _probes(readiness: Readiness | None, node: int, ports: list[str]) -> tuple[Probe, ...]:
     if readiness and readiness.log:
         return (Probe("log", readiness.log.pattern),)
-    if not readiness:
-        return tuple(Probe("tcp", f"{tokens.ip(node)}:{port}") for port in ports[:1])
-    number = _port_probes(readiness)[0].port
-    address = f"{tokens.ip(node)}:{tokens.port(number) if tokens.port(number) in ports else number}"
-    http = readiness.http
+    if not ports:
+        return ()
+    stated = tokens.port(readiness.probed_port or 0) if readiness else ""
+    address = f"{tokens.ip(node)}:{stated if stated in ports else ports[0]}"
+    http = readiness and readiness.http
     return (Probe("http", f"http://{address}{http.path}", status=http.status) if http else Probe("tcp", address),)
 
 
@@ -267,12 +266,3 @@ def _placeholders(context: Context, nodes: list[int], node: int, process: Proces
             "worker_http_port": process.http,
         }
     return values
-
-
-def _refuse_clashes(context: Context, steps: list[Step]) -> None:
-    owners: dict[tuple[int, str], str] = {}
-    for step in steps:
-        for port in step.ports:
-            if (owner := owners.setdefault((step.nodes[0], port), step.name)) != step.name:
-                cause = f"{owner} and {step.name} both use port {port} on one node"
-                context.problems.append(Problem("services", cause, "give each its own"))

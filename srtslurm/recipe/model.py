@@ -60,7 +60,7 @@ class Role(Model):
     env: Environment = Field({}, description="The workers' variables.")
     kv_events: bool | dict[str, Any] = Field(False, description="Publish KV cache events; ports are allocated.")
     critical: bool = Field(True, description="False lets the point outlive a worker, and marks what that touched.")
-    restart: RestartPolicy = RestartPolicy.model_construct()
+    restart: RestartPolicy = RestartPolicy.default()
     engine: AnyEngine | None = Field(None, description="In place of the top-level `engine`, on every role.")
     container: str | None = Field(None, description="By default the model's.")
     srun_options: Options = Field({}, description="Merged over the top-level ones.")
@@ -85,15 +85,15 @@ class Recipe(Model):
     topology: Annotated[str | None, BeforeValidator(_topology)] = Field(
         None, description="Worker counts: `1p3d`, or `2a` for aggregated ones. A list gives a point for each."
     )
-    resources: sections.Resources = sections.Resources.model_construct()
+    resources: sections.Resources = sections.Resources.default()
     engine: AnyEngine | None = Field(None, description="A type, or a mapping of `type` and options; by default SGLang.")
     roles: dict[Literal["prefill", "decode", "agg"], Role] = Field({}, description="Prefill and decode, or agg.")
-    frontend: AnyFrontend = Field({}, validate_default=True)  # type: ignore[assignment]
-    dynamo: Dynamo = Dynamo.model_construct()
-    benchmark: AnyBenchmark = Field({}, validate_default=True)  # type: ignore[assignment]
+    frontend: AnyFrontend = Field({}, validate_default=True)
+    dynamo: Dynamo = Dynamo.default()
+    benchmark: AnyBenchmark = Field({}, validate_default=True)
     evaluations: tuple[AnyBenchmark, ...] = Field((), description="More benchmarks, run in turn on the same servers.")
     services: tuple[Service, ...] = ()
-    slurm: sections.Slurm = sections.Slurm.model_construct()
+    slurm: sections.Slurm = sections.Slurm.default()
     environment: Environment = Field({}, description="For workers, routers and clients; wins over a role's `env`.")
     container_mounts: Options = Field({}, description="Host path to container path. `$VARS` expand.")
     extra_mount: Words = Field((), description="The same, as `HOST:CONTAINER[:FLAGS]`.")
@@ -102,7 +102,11 @@ class Recipe(Model):
     setup_script: str | None = Field(None, description="A script under /configs, run once in each node's container.")
     host_setup: sections.HostSetup | None = None
     health_check: sections.HealthCheck | None = None
-    identity: sections.Identity = sections.Identity.model_construct()
-    profiling: sections.Profiling = sections.Profiling.model_construct()
-    telemetry: sections.Telemetry = sections.Telemetry.model_construct()
-    simulation: Simulation = Simulation.model_construct()
+    identity: sections.Identity = sections.Identity.default()
+    profiling: sections.Profiling = sections.Profiling.default()
+    telemetry: sections.Telemetry = sections.Telemetry.default()
+    simulation: Simulation = Simulation.default()
+
+    @property
+    def benchmarks(self) -> tuple[Benchmark, ...]:
+        return (self.benchmark, *self.evaluations)

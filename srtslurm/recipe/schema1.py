@@ -33,6 +33,7 @@ def _moves() -> dict[Key, Key]:
 
 
 MOVES = _moves()
+_BY_SECTION = {old[:-1]: {key[-1]: new for key, new in MOVES.items() if key[:-1] == old[:-1]} for old in MOVES}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -50,7 +51,7 @@ def old_keys(key: Key) -> list[Key]:
 
 
 def old_names(section: Key) -> list[str]:
-    return [str(old[-1]) for old in MOVES if old[:-1] == section]
+    return list(map(str, _BY_SECTION.get(section, ())))
 
 
 def translate(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
@@ -83,11 +84,10 @@ def translate(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
 
 def _move(data: dict[str, Any]) -> dict[str, Any]:
     moved = []
-    for old, new in MOVES.items():
-        parent = data.get(old[0]) if len(old) == 2 else get(data, old[:-1])  # type: ignore[arg-type]
-        if isinstance(parent, dict) and old[-1] in parent:
-            moved.append((new, parent[old[-1]]))
-            data = apply(data, old, None)
+    for section, names in _BY_SECTION.items():
+        if isinstance(keys := get(data, section), dict) and not names.keys().isdisjoint(keys):
+            moved += [(new, keys[name]) for name, new in names.items() if name in keys]
+            data = apply(data, section, {name: value for name, value in keys.items() if name not in names})
     for new, value in moved:
         # What is there already came from `--set` or from schema 2, and wins.
         present = get(data, new)

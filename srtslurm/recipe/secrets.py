@@ -1,5 +1,6 @@
 """Takes secrets out of a recipe, leaving `${env:NAME}` in their place, which is also how one is asked for."""
 
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -19,9 +20,9 @@ _HARMLESS = re.compile(r"\d{0,6}|true|false|none|empty|dummy|\$\{env:\w+\}", re.
 _VARIABLE = re.compile(r"\$\{?(\w+)\}?")
 
 
-def is_secret(name: str, value: Any) -> bool:
-    text = str(value)
-    return bool(_NAME.search(name) or (len(text) > 8 and _VALUE.search(text))) and not _HARMLESS.fullmatch(text)
+@functools.lru_cache(maxsize=4096)
+def is_secret(name: str, text: str) -> bool:
+    return bool(_NAME.search(name) or _VALUE.search(text)) and not _HARMLESS.fullmatch(text)
 
 
 def extract(data: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -29,7 +30,7 @@ def extract(data: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     for key in _environments(data):
         env = get(data, key)
         for name, value in env.items() if isinstance(env, dict) else ():
-            if value is None or not is_secret(name, value):
+            if value is None or not is_secret(name, str(value)):
                 continue
             if variable := _VARIABLE.fullmatch(str(value)):  # nobody means the text "$HF_TOKEN" as their token
                 label = variable[1]
@@ -49,15 +50,16 @@ def _environments(data: dict[str, Any]) -> Iterator[Key]:
         yield from ((section, index, "env") for index in range(len(items) if isinstance(items, list) else 0))
 
 
-def misplaced(settings: dict[str, Any]) -> Iterator[Problem]:
+def misplaced(settings: dict[str, Any], prefix: str = "") -> Iterator[Problem]:
     """Secrets that would end up in an argument list, where other users of the node can read them."""
     fix = "put it in `env`; a command can read it from there as $NAME"
-    for key, value in settings.items():
-        if isinstance(value, str | list) and ".env." not in key and not key.startswith("environment."):
-            text = value if isinstance(value, str) else str(value)
-            if (
-                (len(text) > 8 and _VALUE.search(text))
-                or "${env:" in text
-                or (_FLAG.search(key[-16:]) and is_secret(key, text))
-            ):
-                yield Problem(key, f"{key} holds a secret, which would show in an argument list", fix)
+    for name, value in settings.items():
+        if isinstance(value, (str, list)) and _exposes(prefix + name, str(value)):
+            yield Problem(prefix + name, f"{name} holds a secret, which would show in an argument list", fix)
+
+
+@functools.lru_cache(maxsize=4096)
+def _exposes(key: str, text: str) -> bool:
+    if ".env." in key or key.startswith("environment."):
+        return False
+    return bool(_VALUE.search(text) or "${env:" in text or (_FLAG.search(key) and not _HARMLESS.fullmatch(text)))

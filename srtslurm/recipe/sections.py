@@ -56,8 +56,8 @@ class ContainerIdentity(Model):
 
 
 class Identity(Model):
-    model: ModelIdentity = ModelIdentity.model_construct()
-    container: ContainerIdentity = ContainerIdentity.model_construct()
+    model: ModelIdentity = ModelIdentity.default()
+    container: ContainerIdentity = ContainerIdentity.default()
     frameworks: Options = Field({}, description="Package to version. A job that finds another says so.")
 
 
@@ -87,11 +87,16 @@ class Profiling(Model):
     trace_fork_before_exec: bool | None = Field(None, description="By default on under Dynamo.")
     extra_nsys_args: Words = Field((), description="More options for nsys.")
 
+    @property
+    def by_role(self) -> dict[str, ProfiledRole]:
+        roles = {"prefill": self.prefill, "decode": self.decode, "agg": self.aggregated}
+        return {name: chosen for name, chosen in roles.items() if chosen}
+
     @model_validator(mode="after")
     def _complete(self) -> "Profiling":
         if self.type == "nsys-time" and None in (self.delay_secs, self.duration_secs):
             raise ValueError("nsys-time records a span of time; give delay_secs and duration_secs")
-        if self.type in ("torch", "nsys") and not (self.prefill or self.decode or self.aggregated):
+        if self.type in ("torch", "nsys") and not self.by_role:
             raise ValueError("no role is profiled; add prefill, decode or aggregated, with start_step and stop_step")
         return self
 

@@ -41,6 +41,11 @@ class Readiness(Model):
     timeout_seconds: PositiveFloat = Field(120, description="The deadline.")
     interval_seconds: PositiveFloat = Field(2, description="Accepted; readiness is seen at once.")
 
+    @property
+    def probed_port(self) -> int | None:
+        probe = self.tcp or self.http
+        return probe.port if probe else self.port
+
     @model_validator(mode="after")
     def _one_probe(self) -> "Readiness":
         if sum(map(bool, (self.port, self.tcp, self.http, self.log))) != 1:
@@ -66,7 +71,7 @@ class Service(Model):
     preamble: str = Field("", description="Shell to run first.")
     enabled: bool = Field(True, description="False drops it, an implied one too.")
     external: str | None = Field(None, description="The address of a running etcd, NATS or Mooncake master.")
-    placement: ServicePlacement = ServicePlacement.model_construct()
+    placement: ServicePlacement = ServicePlacement.default()
     readiness: Readiness | None = None
     start: Literal["infra", "before_workers", "after_frontend"] | None = Field(None, description="When it starts.")
     critical: bool | None = Field(None, description="Whether its end fails the point; by default not for generic ones.")

@@ -22,7 +22,7 @@ def load_cluster(file: str | None = None) -> Cluster:
     nearby = [folder / CLUSTER_FILE for folder in (Path.cwd(), *Path.cwd().parents)[:3]]
     file = file or os.environ.get("SRTSLURM_CONFIG") or next((str(path) for path in nearby if path.is_file()), None)
     if not file:
-        return Cluster.model_construct()
+        return Cluster.default()
     source = document.read(file)
     data = {name: value for name, value in (source.data or {}).items() if name not in _REPORTING}
     try:

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from srtslurm.errors import UserError
 from srtslurm.sweep.document import Key, parse
 
+T = TypeVar("T")
 Edit = tuple[Key, Any]  # a value of None deletes
 
 ABSENT = object()  # a null in a zip list: the point has no such key, wherever it is
@@ -92,15 +93,19 @@ def _parse_value(key: Key, text: str) -> Any:
     return text if isinstance(value, dict) or reads_differently or (in_environment and value != text[1:-1]) else value
 
 
-def apply(data: Any, key: Key, value: Any) -> Any:
+def apply(data: T, key: Key, value: Any) -> T:
     """The data with one value set or deleted. Raises LookupError if a list has no such item."""
+    return cast(T, _applied(data, key, value))
+
+
+def _applied(data: Any, key: Key, value: Any) -> Any:
     name, rest = key[0], key[1:]
     if isinstance(name, int):
         if not isinstance(data, list) or name >= len(data):
             if value is None:
                 return data
             raise LookupError(f"there is no item {name}")
-        middle = [apply(data[name], rest, value)] if rest else [] if value is None else [value]
+        middle = [_applied(data[name], rest, value)] if rest else [] if value is None else [value]
         return [*data[:name], *middle, *data[name + 1 :]]
     if isinstance(data, str) and value is not None:
         data = {"type": data}  # `engine: vllm` is short for this
@@ -109,5 +114,7 @@ def apply(data: Any, key: Key, value: Any) -> Any:
     if value is None and name not in mapping:
         return data
     if value is None and not rest:
-        return {other: item for other, item in mapping.items() if other != name}
-    return {**mapping, name: apply(mapping.get(name), rest, value) if rest else value}
+        mapping = dict(mapping)
+        del mapping[name]
+        return mapping
+    return {**mapping, name: _applied(mapping.get(name), rest, value) if rest else value}

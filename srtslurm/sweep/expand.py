@@ -29,6 +29,7 @@ class Point:
     sections: tuple[Key, ...] = ((),)  # where in the file its keys are, strongest first
     axes: tuple[Key, ...] = ()  # the keys that its section varies
     parameters: dict[str, Any] = field(default_factory=dict)  # its place in a grid
+    strays: tuple[tuple[Key, str, bool], ...] = ()  # placeholders that no parameter fills; see `_placeholders`
 
     @property
     def name(self) -> str:
@@ -188,7 +189,10 @@ def _numbered(seeds: list[Point]) -> Iterator[Point]:
     """Crosses each seed with its grid. The points of a grid are numbered on through their group."""
     counters: dict[str, Iterator[int]] = {}
     for seed in seeds:
-        if not (grid := _grid(seed)):
+        grid = _grid(seed)
+        if seed.document.has_placeholders:
+            seed = replace(seed, strays=tuple(found for found in _placeholders(seed.data) if found[1] not in grid))
+        if not grid:
             yield seed
             continue
         data = {name: value for name, value in seed.data.items() if name != "sweep"}
@@ -230,11 +234,11 @@ def _fill(text: str, parameters: dict[str, Any]) -> Any:
     return PLACEHOLDER.sub(spell, text)
 
 
-def placeholders(data: Any, key: Key = ()) -> Iterator[tuple[Key, str, bool]]:
+def _placeholders(data: Any, key: Key = ()) -> Iterator[tuple[Key, str, bool]]:
     """Each `{name}` in the data: where, the name, and whether it is the whole value."""
     if isinstance(data, dict | list):
         for name, value in data.items() if isinstance(data, dict) else enumerate(data):
-            yield from placeholders(value, (*key, name))
+            yield from _placeholders(value, (*key, name))
     elif isinstance(data, str) and "{" in data:
         for match in PLACEHOLDER.finditer(data):
             yield key, match[1], match[0] == data
