@@ -1,7 +1,6 @@
 """`srtslurm bench`: the load generator, against any server."""
 
 import re
-import signal
 import sys
 import time
 from pathlib import Path
@@ -11,6 +10,7 @@ import typer
 from typer import Option
 
 from srtslurm.errors import UserError
+from srtslurm.loadgen import own_process
 from srtslurm.loadgen.spec import Load, check_load
 
 
@@ -80,6 +80,7 @@ def bench(
         check_load(load)
     except UserError as error:
         raise typer.BadParameter(str(error)) from None
+    own_process()
     if not _measure(load):
         raise typer.Exit(1)
 
@@ -129,7 +130,6 @@ def _measure(load: Load) -> bool:
             print(self.clear, end="", file=sys.stderr, flush=True)
             print(output.describe(result), file=sys.stdout if result["status"] == "ok" else sys.stderr, flush=True)
 
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding ends the children
     results = Session(load, Terminal()).run()
     if load.slo:
         print(search.conclusion(results, load.slo))

@@ -2,27 +2,27 @@
 
 import importlib
 import json
-import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 from srtslurm.errors import UserError
-from srtslurm.loadgen import output, search
-from srtslurm.loadgen.metrics import Result
-from srtslurm.loadgen.session import Observer, Session
+from srtslurm.loadgen import own_process
 from srtslurm.loadgen.spec import Load
 from srtslurm.runtime.layout import PHASE_MARK, read_json
 
 
-class StepLog(Observer):
-    def phase(self, name: str, concurrency: int) -> None:
-        print(PHASE_MARK + json.dumps({"phase": name, "concurrency": concurrency}), flush=True)
-
-    def result(self, result: Result) -> None:
-        print(("" if result["status"] == "ok" else "error: ") + output.describe(result), flush=True)
-
-
 def run(load: Load) -> int:
+    from srtslurm.loadgen import output, search
+    from srtslurm.loadgen.session import Observer, Session
+
+    class StepLog(Observer):
+        def phase(self, name: str, concurrency: int) -> None:
+            print(PHASE_MARK + json.dumps({"phase": name, "concurrency": concurrency}), flush=True)
+
+        def result(self, result: dict[str, Any]) -> None:
+            print(("" if result["status"] == "ok" else "error: ") + output.describe(result), flush=True)
+
     session = Session(load, StepLog())
     if load.wait_for_go:
         importlib.import_module("pyarrow.parquet")  # while the model loads, and a broken install shows at once
@@ -38,7 +38,7 @@ def main() -> int:
     if len(sys.argv) != 2:
         print("usage: python -m srtslurm.loadgen SPEC.json", file=sys.stderr)
         return 2
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding ends the children
+    own_process()
     try:
         return run(Load(**read_json(Path(sys.argv[1]))))
     except (UserError, OSError) as error:

@@ -1,19 +1,18 @@
 """Runs one phase on as many processes as it needs, under one clock and one concurrency limit."""
 
 import math
-import multiprocessing
 import os
 import resource
-import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from srtslurm.errors import UserError
+from srtslurm.loadgen.fork import in_children
 from srtslurm.loadgen.prompts import Ints
 from srtslurm.loadgen.tally import Board, Records, Tally
 from srtslurm.loadgen.worker import Phase, Worker
@@ -22,7 +21,6 @@ MAX_PROCESSES = 64
 SPARE_FILES = 96
 FAILURE_SHARE = 0.01  # past this, a measurement is not ok
 GIVE_UP_FAILURES = 200  # past both, nothing more is sent
-WATCH_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -74,39 +72,19 @@ def run_phase(phase: Phase, processes: int | None, watch: Callable[[Board], None
     slots = min(phase.concurrency, planned)
     processes = count_processes(slots, processes)
     board = Board(planned, claimed=slots)
-    origin = time.monotonic()
-    context = multiprocessing.get_context("fork")  # the prompts are inherited, and nothing is imported again
-    tally, children, pipes = Tally(), [], []
-    try:
-        for rank in range(processes):
-            reader, writer = context.Pipe(duplex=False)
-            args = (phase, board, origin, os.getpid(), range(rank, slots, processes), writer)
-            children.append(context.Process(target=_work, args=args, daemon=True))
-            children[-1].start()
-            writer.close()
-            pipes.append(reader)
-        while pipes:
-            ready = wait(pipes, WATCH_S)
-            for pipe in [pipe for pipe in pipes if pipe in ready]:
-                pipes.remove(pipe)
-                with pipe:
-                    tally.merge(pipe.recv())
-            if board.failed > max(GIVE_UP_FAILURES, FAILURE_SHARE * planned):
-                board.close()
-            watch(board)
-    except EOFError:
-        raise UserError("a process of the load generator died; if no error is above, it ran out of memory") from None
-    finally:
-        for child in children:
-            if child.pid:
-                child.kill()
-                child.join()
+    origin, parent = time.monotonic(), os.getpid()
+
+    def work(rank: int) -> Tally:
+        return Worker(phase, board, origin, parent).run(range(rank, slots, processes))
+
+    def poll() -> None:
+        if board.failed > max(GIVE_UP_FAILURES, FAILURE_SHARE * planned):
+            board.close()
+        watch(board)
+
+    tally = Tally()
+    for part in in_children([partial(work, rank) for rank in range(processes)], poll):
+        tally.merge(part)
     sent = np.flatnonzero(board.records["end"])
     epoch = time.time() - time.monotonic()
     return Outcome(board.records[sent], phase.batch.input_lens[sent], planned, tally, processes, epoch)
-
-
-def _work(phase: Phase, board: Board, origin: float, parent: int, first_requests: range, pipe: Connection) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)  # the parent gets these too, and ends its children
-    pipe.send(Worker(phase, board, origin, parent).run(first_requests))

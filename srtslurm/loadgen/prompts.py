@@ -7,6 +7,7 @@ That cycle is decoded, counted and escaped once. Each prompt opens with a tag of
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from srtslurm.errors import UserError
+from srtslurm.loadgen.fork import in_children
 from srtslurm.loadgen.spec import MAX_TOKENS, Load
 from srtslurm.loadgen.tokenizer import Vocabulary, load_vocabulary, plain_words
 
@@ -92,7 +94,7 @@ class RandomPrompts:
         tag_words = np.minimum(lengths, TAG_WORDS)
         shared_end, shared = self._shared(np.minimum(lengths * self._load.prefix_ratio, lengths - tag_words))
         first, last = self._slices(lengths - tag_words - shared, rng)
-        lengths = shared + tag_words + self._token_at[last] - self._token_at[first]
+        tag_words = lengths - shared - (self._token_at[last] - self._token_at[first])  # make up for a short run
         starts, ends, tag = self._byte_at[first], self._byte_at[last], self._tags.draw(rng)
         shared_tag, shared_start = self._tags.spell(self._shared_tag), self._byte_at[self._shared_word]
 
@@ -116,7 +118,7 @@ class RandomPrompts:
         """Runs of whole words with these numbers of tokens. A run that would end inside a word is drawn again."""
         first, last = np.zeros_like(lengths), np.zeros_like(lengths)
         todo = np.arange(len(lengths))
-        for _ in range(200):
+        for _ in range(50):
             first[todo] = self._word_at(rng.integers(self._token_at[self._words], size=len(todo)))
             goal = self._token_at[first[todo]] + lengths[todo]
             last[todo] = self._word_at(goal)
@@ -190,7 +192,8 @@ def prepare(load: Load, rng: np.random.Generator) -> RandomPrompts | FilePrompts
         return FilePrompts(Path(load.dataset_path), load.osl or 128)
     if load.tokenizer is None:
         return RandomPrompts(load, plain_words(), rng)
-    vocabulary = load_vocabulary(load.tokenizer, with_template=load.chat_template or load.chat)
+    # A tokenizer takes hundreds of megabytes that are never given back, and starts threads.
+    (vocabulary,) = in_children([partial(load_vocabulary, load.tokenizer, load.chat_template or load.chat)])
     if load.chat_template and vocabulary.template is None:
         raise UserError(
             f"the tokenizer in {load.tokenizer} has no chat template; send plain prompts (--no-chat-template, or "

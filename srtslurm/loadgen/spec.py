@@ -58,7 +58,8 @@ class Load:
         return self.endpoint.rstrip("/").endswith("chat/completions")
 
     def measured_requests(self, concurrency: int) -> int:
-        return max(1, round(self.num_prompts_mult * concurrency)) if self.num_prompts is None else self.num_prompts
+        count = max(1, round(self.num_prompts_mult * concurrency)) if self.num_prompts is None else self.num_prompts
+        return max(count, concurrency) if self.slo else count  # a probe that never fills its slots proves nothing
 
     def warmup_requests(self, concurrency: int) -> int:
         return round(self.num_warmup_mult * concurrency) if self.num_warmup is None else self.num_warmup
@@ -101,9 +102,6 @@ def check_load(load: Load) -> None:
         "a request rate must be above 0": all(r is None or r > 0 for r in (load.request_rate, load.warmup_rate)),
         f"a measurement takes from 1 to {MAX_REQUESTS:,} requests": 1 <= load.measured_requests(top) <= MAX_REQUESTS,
         f"a warm-up takes from 0 to {MAX_REQUESTS:,} requests": 0 <= load.warmup_requests(top) <= MAX_REQUESTS,
-        f"{load.num_prompts} prompts cannot fill a concurrency of {top}; send more, or lower the concurrency": (
-            not load.slo or load.measured_requests(top) >= top
-        ),
         "the stall timeout must be above 0": load.stall_s > 0,
         "the number of processes must be from 1 to 256": load.processes is None or 1 <= load.processes <= 256,
     }

@@ -1,7 +1,11 @@
 """One connection: reads a streamed completion, times its chunks, and says whether it was whole."""
 
 import asyncio
+import contextlib
 import re
+import socket
+import struct
+import sys
 from collections.abc import Callable
 from time import monotonic
 from typing import Any, cast
@@ -13,6 +17,9 @@ MAX_EVENT_BYTES = 16 << 20
 DETAIL_BYTES = 400
 CLOSE_GRACE_S = 0.25  # for the response to end after [DONE]
 
+# Closing with a reset leaves no TIME_WAIT, which would use up the ports at about 470 requests a second.
+_NO_LINGER = struct.pack("ii", 1, 0)
+_TCP_INFO = struct.Struct("68xI28xI")  # tcpi_rtt and tcpi_total_retrans
 _NO_TAIL = b"\0no event ends like this\0"
 _AFTER_TEXT = re.compile(rb'"(?:text|content|reasoning|reasoning_content)": ?"(?:[^"\\]|\\.)+(".*)')
 
@@ -48,13 +55,13 @@ class Stream(asyncio.Protocol):
     """Calls `on_end` once for each `begin`, with `error` empty if the answer was whole."""
 
     __slots__ = (
-        *("_add_gap", "_body", "_complete", "_done", "_finished", "_on_end", "_parser", "_pending", "_tail"),
+        *("_gaps", "_body", "_complete", "_done", "_finished", "_on_end", "_parser", "_pending", "_tail"),
         *("answered", "chunks", "detail", "error", "first", "index", "last", "output_tokens", "prompt_tokens"),
         *("reusable", "start", "transport", "wanted", "_request", "_status", "_unread"),
     )
 
-    def __init__(self, add_gap: Callable[[float], None], on_end: Callable[["Stream"], None]) -> None:
-        self._add_gap = add_gap
+    def __init__(self, gaps: list[float], on_end: Callable[["Stream"], None]) -> None:
+        self._gaps = gaps
         self._on_end = on_end
         self._pending = False
         self._tail = _NO_TAIL
@@ -75,22 +82,41 @@ class Stream(asyncio.Protocol):
         self._parser: Any = httptools.HttpResponseParser(self)
         self.start = monotonic()
         if self.transport:
-            self.connection_made(self.transport)
+            self._write(self.transport)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self.transport.write(self._request)
+        connection = transport.get_extra_info("socket")
+        with contextlib.suppress(OSError):  # already reset, which connection_lost will say
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
+            if sys.platform == "linux" and not transport.get_extra_info("sslcontext"):
+                info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+                round_trip_us, retries = _TCP_INFO.unpack(info)
+                if not retries:  # count the handshake as the kernel timed it, without our own wait to hear of it
+                    self.start = max(self.start, monotonic() - round_trip_us / 1e6)
+        self._write(self.transport)
+
+    def _write(self, transport: asyncio.Transport) -> None:
+        transport.write(self._request)
         self._request = b""
 
     def data_received(self, data: bytes) -> None:
         now = monotonic()
         # Nearly every read is one HTTP chunk holding one line that ends as the last token's did: no finish reason,
         # no usage. That is a token too. Passing over a whole chunk leaves the HTTP parser in the right state.
-        if data.endswith(self._tail) and data.find(10, 8) == len(data) - 4:
-            self._add_gap(now - self.last)
-            self.last = now
-            self.chunks += 1
-        elif self._pending:
+        if data.endswith(self._tail):
+            if data.find(10, 8) == len(data) - 4:
+                self._gaps.append(now - self.last)
+                self.last = now
+                self.chunks += 1
+                return
+            count = data.count(self._tail)
+            if data.count(10) == 4 * count:  # several such chunks, and nothing else
+                self._gaps += [now - self.last] + [0.0] * (count - 1)
+                self.last = now
+                self.chunks += count
+                return
+        if self._pending:
             self._parse(data, now)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -178,7 +204,7 @@ class Stream(asyncio.Protocol):
         self._finished = self._finished or bool(choice.finish_reason)
         delta = choice.delta
         if self.chunks:
-            self._add_gap(now - self.last)
+            self._gaps.append(now - self.last)
         elif delta and not (delta.content or delta.reasoning or delta.reasoning_content or delta.tool_calls):
             return False  # a chat may open with the role alone, before any token exists
         else:

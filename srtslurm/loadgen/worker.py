@@ -4,8 +4,6 @@ import asyncio
 import gc
 import heapq
 import os
-import socket
-import struct
 from dataclasses import dataclass
 from time import monotonic, process_time
 
@@ -21,8 +19,6 @@ from srtslurm.loadgen.target import Target, api_key
 TICK_S = 0.02
 # Opening thousands of connections in one turn of the loop would start their clocks long before they can be served.
 LAUNCHES_PER_TURN = 16
-# Closing with a reset leaves no TIME_WAIT, which would use up the ports at about 470 requests a second.
-_NO_LINGER = struct.pack("ii", 1, 0)
 
 
 @dataclass(frozen=True)
@@ -88,7 +84,7 @@ class Worker:
     def _send(self, index: int, fresh: bool = False) -> None:
         while self._idle and not self._idle[-1].transport:
             self._idle.pop()
-        stream = self._idle.pop() if self._idle and not fresh else Stream(self._gaps.append, self._on_end)
+        stream = self._idle.pop() if self._idle and not fresh else Stream(self._gaps, self._on_end)
         if stream.transport:
             self._reused.add(stream)
         else:
@@ -132,9 +128,7 @@ class Worker:
             self._loop.stop()
 
     def _hang_up(self, stream: Stream) -> None:
-        if stream.transport and not stream.transport.is_closing():
-            if connection := stream.transport.get_extra_info("socket"):
-                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
+        if stream.transport:
             stream.transport.abort()
         elif stream.error == "stalled" and stream in self._connecting:
             self._connecting[stream].cancel()
