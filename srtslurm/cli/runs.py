@@ -82,7 +82,7 @@ def resume(
         slurm.require()
     again = control.resume(run)
     if not again:
-        display.say("Nothing to submit: every point is ok, queued or running")
+        display.say("Nothing to submit: each job is complete, queued or running")
     raise typer.Exit(0 if display.drive(run, submit=bool(again), wait=wait) else 1)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from srtslurm.checks import load_points
-from srtslurm.cli.submit import Sets, Unsets
+from srtslurm.cli.options import Sets, Unsets
 from srtslurm.errors import UserError, did_you_mean
 from srtslurm.jobs import bundle, display, slurm, staging
 from srtslurm.jobs.doctor import examine, examine_site, flag_checks

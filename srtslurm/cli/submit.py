@@ -8,18 +8,16 @@ from typing import Annotated
 import typer
 
 from srtslurm.checks import load_points
+from srtslurm.cli.options import Local, Pack, Sets, Simulate, Unsets
 from srtslurm.jobs import bundle, display, doctor, slurm
 from srtslurm.jobs.status import Run
 from srtslurm.planning.records import PlannedPoint
 from srtslurm.recipe import load_cluster
 from srtslurm.recipe.cluster import Cluster
 
-Sets = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting in every point.")]
-Unsets = Annotated[list[str] | None, typer.Option("--unset", metavar="KEY", help="Remove a setting from every point.")]
 Tags = Annotated[str, typer.Option(metavar="A,B", help="Labels to keep with the run.")]
 SetupScript = Annotated[str, typer.Option(metavar="NAME", help="A script in configs/ to run ahead of each worker.")]
 NoPreflight = Annotated[bool, typer.Option("--no-preflight", help="Skip the checks of paths, images and limits.")]
-Simulate = Annotated[bool, typer.Option("--simulate", help="Put the simulator in place of engines and containers.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Show progress until the jobs end; exit 1 if a point failed.")]
 
 
@@ -27,9 +25,9 @@ def submit(
     files: Annotated[list[str], typer.Argument(metavar="FILE[:SELECTOR]...")],
     sets: Sets = None,
     unsets: Unsets = None,
-    local: Annotated[bool, typer.Option("--local", help="Run on this machine, one job after another.")] = False,
+    local: Local = False,
     simulate: Simulate = False,
-    pack: Annotated[bool, typer.Option("--pack", help="Let points of one size share a job and a model load.")] = False,
+    pack: Pack = False,
     wait: Wait = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="RUN", help="A new folder.")] = None,
     tags: Tags = "",

@@ -81,7 +81,7 @@ def write(
     links: bool = False,
 ) -> RunDir:
     """`title` replaces the jobs' names in Slurm. With `links`, each job also appears as outputs/<job id>."""
-    run = RunDir(path.resolve())
+    run, title = RunDir(path.resolve()), " ".join(title.split())
     jobs = {job[0].facts.name: job for job in packing.group(points, cluster, pack)}
     scripts = {name: script.render(run, job, cluster, title) for name, job in jobs.items()}
     common = Job(
@@ -107,6 +107,7 @@ def write(
         "dry_run": dry_run,
         "max_queued_jobs": 1 if local else cluster.max_queued_jobs,
         "environment": sorted({name for point in points for name in point.environment}),
+        "title": title,
         "path": str(run.path),
         "cwd": str(Path.cwd()),
         "tools": str(staging.root(cluster)),

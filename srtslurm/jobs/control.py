@@ -14,6 +14,7 @@ from srtslurm.errors import UserError
 from srtslurm.jobs import local, slurm
 from srtslurm.jobs.ledger import CLAIM_S, Submission
 from srtslurm.jobs.status import JobStatus, Run
+from srtslurm.runtime.layout import JobDir
 
 Announce = Callable[[str, str], None]  # is told the name and id of each job submitted
 
@@ -23,35 +24,38 @@ def submit_due(run: Run, announce: Announce, jobs: dict[str, JobStatus] | None =
 
     A local run has a cap of one, and its supervisor is detached: it outlives the caller unless it is cancelled.
     """
-    jobs = run.survey() if jobs is None else jobs
-    due = [name for name, job in jobs.items() if job.due and not job.ok and not job.active]
+    cap = run.manifest["max_queued_jobs"]
+    jobs = run.survey(thorough=bool(cap)) if jobs is None else jobs
+    due = [name for name, job in jobs.items() if job.due and not job.active]
     room = len(due)
-    if due and (cap := run.manifest["max_queued_jobs"]):
+    if due and cap:
         others = run.survey([name for name in run.members if name not in run.jobs])
         room = max(0, cap - sum(job.active for job in (jobs | others).values()))
     for name in due[:room]:
         with _uninterrupted():
             if job_id := _submit(run, name, jobs[name].submission.number + 1):
                 announce(name, job_id)
+                if run.manifest["links"]:
+                    _link(run, name, job_id)
     return len(due[room:])
 
 
 def follow(run: Run, announce: Announce | None) -> Iterator[dict[str, JobStatus]]:
     """The jobs' statuses, again and again until all have ended. With `announce`, it also feeds a capped run."""
-    capped = run.manifest["max_queued_jobs"] and not run.manifest["dry_run"]
+    capped = bool(run.manifest["max_queued_jobs"]) and not run.manifest["dry_run"]
     jobs: dict[str, JobStatus] = {}
     watched = run.jobs
-    while watched:
-        # A local job is not over until its supervisor is: the next would share the machine with it.
-        jobs |= run.survey(watched, thorough=run.local)
+    while True:
+        jobs |= run.survey(watched, thorough=capped)  # under a cap, a job holds its place until it is quite gone
         yield jobs
         if run.local or not shutil.which("squeue"):  # then no answer will come later either
             _require_answers(jobs)
-        watched = [name for name, job in jobs.items() if job.active or (capped and job.due and not job.ok)]
+        if not any(job.active or (capped and job.due) for job in jobs.values()):
+            return
         if capped and announce:
             submit_due(run, announce, jobs)
-        if watched:
-            time.sleep((0.05 if run.local else 0.5) + min(10, len(watched) / 200))  # spare the file system
+        watched = [name for name, job in jobs.items() if job.active or not job.ok]
+        time.sleep((0.05 if run.local else 0.5) + min(10, len(watched) / 200))  # spare the file system
 
 
 def resume(run: Run) -> list[str]:
@@ -119,27 +123,29 @@ def _submit(run: Run, name: str, number: int) -> str:
     job, ledger = run.folder.job(name), run.ledger(name)
     if not run.local and str(job.path.parent.parent) != run.manifest["path"]:
         raise UserError(f"the run's scripts expect it at {run.manifest['path']}; move it back there")
-    submission = Submission(number, time.time(), uid=os.getuid(), script=str(job.script), host=platform.node())
-    if not ledger.claim(submission):
+    title = run.manifest["title"] or name
+    claim = Submission(number, time.time(), "", os.getuid(), str(job.script), title, platform.node())
+    if not ledger.claim(claim):
         return ""
-    cwd = Path(run.manifest["cwd"]) if Path(run.manifest["cwd"]).is_dir() else job.path
-    if run.local:
-        job_id = f"local-{os.urandom(4).hex()}"
-        process = local.start(run.folder, job, job_id, cwd, Path(run.manifest["tools"]))
-    else:
-        try:
-            job_id, process = slurm.sbatch(job.script, cwd, CLAIM_S - 10), []
-        except slurm.SlurmError as error:
-            if not isinstance(error, slurm.NoAnswerError):  # or else it may be queued, and will be found there
-                ledger.release(submission)
-            raise UserError(f"{name} was not submitted: {error}") from None
-    submission = dataclasses.replace(submission, job_id=job_id, process=process)
+    try:
+        submission = _start(run, job, claim)
+    except (slurm.SlurmError, OSError) as error:
+        if not isinstance(error, slurm.NoAnswerError):  # or else it may be queued, and will be found there
+            ledger.release(claim)
+        raise UserError(f"{name} was not submitted: {error}") from None
     ledger.record(submission)
     if not ledger.requested():  # cancelled in the meantime
         _stop(run, [submission])
-    if run.manifest["links"]:
-        _link(run, name, job_id)
-    return job_id
+    return submission.job_id
+
+
+def _start(run: Run, job: JobDir, claim: Submission) -> Submission:
+    cwd = Path(run.manifest["cwd"]) if Path(run.manifest["cwd"]).is_dir() else job.path
+    if not run.local:
+        return dataclasses.replace(claim, job_id=slurm.sbatch(job.script, cwd, CLAIM_S - 10))
+    job_id = f"local-{os.urandom(4).hex()}"
+    process = local.start(run.folder, job, job_id, cwd, Path(run.manifest["tools"]))
+    return dataclasses.replace(claim, job_id=job_id, process=process)
 
 
 def _link(run: Run, name: str, job_id: str) -> None:

@@ -22,7 +22,8 @@ class Submission:
     time: float = 0
     job_id: str = ""  # empty until it is known
     uid: int = 0
-    script: str = ""  # as Slurm lists it
+    script: str = ""  # these two as Slurm lists them
+    title: str = ""
     host: str = ""
     process: list[int] = field(default_factory=list)  # a local supervisor's id and start time
 

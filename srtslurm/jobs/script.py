@@ -26,7 +26,7 @@ def render(run: RunDir, points: Sequence[PlannedPoint], cluster: Cluster, title:
     limit_s = packing.time_limit_s(points)
     components = [_component(points[0].allocation, nodes, limit_s) for nodes in points[0].allocation.nodes]
     components[0] = {
-        "job-name": " ".join((title or job.path.name).split()),
+        "job-name": title or job.path.name,
         "output": log,
         "open-mode": "append",  # a requeued job keeps its log
         "signal": f"B:USR2@{min(60, max(1, limit_s // 10))}",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -97,7 +98,8 @@ class Run:
                     unsettled[job] = submission
         for job, answer in zip(unsettled, self._look(list(unsettled.values()), news) if unsettled else [], strict=True):
             submissions[job], answers[job] = self._settle(job, submissions[job], answer, answers[job]["State"])
-            states[job] = self._states(job)  # again: it may have finished while we asked
+            if answers[job]["State"] in ENDINGS:
+                states[job] = self._states(job, final=True)  # again: it may have finished while we asked
         return {job: self._judge(job, submissions[job], answers.get(job, {}), states[job]) for job in submissions}
 
     @functools.cached_property
@@ -108,9 +110,8 @@ class Run:
 
         return Watcher().look
 
-    def _states(self, job: str) -> dict[str, State]:
-        paths = {name: self.folder.point(name).state for name in self.members[job]}
-        return {name: _read_state(path) for name, path in paths.items()}
+    def _states(self, job: str, final: bool = False) -> dict[str, State]:
+        return {name: _read_state(self.folder.point(name).state, final) for name in self.members[job]}
 
     def _settle(
         self, job: str, submission: Submission, answer: dict[str, str], known: str
@@ -124,13 +125,15 @@ class Run:
         if known and answer["State"] in ("GONE", "UNKNOWN"):
             return submission, {"State": known}
         ending = answer["State"] if answer["State"] in ENDINGS else ""  # a requeued job loses its own
-        if ending != known:
+        unseen = ending == "GONE" and not self.folder.job(job).log(submission.job_id).exists()
+        if ending != known and not unseen:  # it may be waiting in the queue of another cluster on this file system
             self.ledger(job).keep_ending(submission, ending)
         return submission, answer
 
     def _judge(self, job: str, submission: Submission, answer: dict[str, str], states: dict[str, State]) -> JobStatus:
         requested = self.ledger(job).requested()
-        result = JobStatus(submission, answer.get("State", ""), requested > submission.number, {})
+        missing = any(state.get("status") != "ok" for state in states.values())
+        result = JobStatus(submission, answer.get("State", ""), missing and requested > submission.number, {})
         # Without a submission on record, the script was started by hand, and the supervisor's word is all there is.
         own = {name: state for name, state in states.items() if submission.job_id in ("", state.get("job_id"))}
         last = max(own.values(), key=lambda state: state.get("started", 0), default={})
@@ -159,6 +162,8 @@ class Run:
             ending = last["status"]  # the job stopped before this point's turn
         if ending != "lost" or withdrawn:
             return PointStatus("cancelled" if ending == "lost" else ending, job_id)
+        if not job_id and not last:
+            return PointStatus("pending", detail="its submission was cut short")
         log = self.folder.job(job).log(job_id)
         lines = tail(log, 1) if not last else []
         vanished = f"the supervisor ended without a word ({result.state.lower().replace('_', ' ')})"
@@ -180,8 +185,10 @@ def tail(path: Path, count: int) -> list[str]:
         return []
 
 
-def _read_state(path: Path) -> State:
+def _read_state(path: Path, final: bool) -> State:
     try:
+        if final:  # NFS may go on showing a file that another host has replaced, until its folder is opened
+            os.scandir(path.parent).close()
         return dict(read_json(path))
     except FileNotFoundError:
         return {}

@@ -1,6 +1,7 @@
 """Tracking and cancelling Slurm jobs, through submitit. Importing it is slow, so this module is loaded on demand."""
 
 import contextlib
+import re
 import time
 from collections.abc import Sequence
 
@@ -42,18 +43,20 @@ class Watcher(SlurmInfoWatcher):
         self._last_status_check = time.time()
 
     def _queue(self) -> dict[str, dict[str, str]]:
-        """By script rather than by id: ids are reused, and a submission that was cut short never learnt its own."""
-        ours = {each.script: each for each in self._submissions}
+        """Ids are reused, and a site's sbatch may run a copy of the script, so a job is ours by id and either name."""
+        by_id = {each.job_id: each for each in self._submissions}
+        nameless = {each.script for each in self._submissions if not each.job_id}  # cut short before learning its id
         users = ",".join({str(each.uid) for each in self._submissions})
-        listing = slurm.call("squeue", "--noheader", "--all", "--states=all", f"--user={users}", "--format=%i|%T|%r|%o")
-        found: dict[str, dict[str, str]] = {}
-        for row in (line.split("|", 3) for line in listing.split("\n")):
-            job_id = row[0].removesuffix("+0")  # a heterogeneous job's first component
-            if len(row) == 4 and job_id.isdecimal() and row[3] in ours:
-                wanted = ours[row[3]].job_id
-                newest = int(job_id) > int(found.get(row[3], {}).get("JobID", 0))
-                if job_id == wanted or (not wanted and newest):
-                    found[row[3]] = {"JobID": job_id, "State": row[1], "Reason": row[2]}
+        options = ("--noheader", "--all", "--states=all", "--sort=i", f"--user={users}", "--format=%i|%T|%r|%o\x1f%j")
+        # A heterogeneous job goes by its first component, 7+0.
+        rows = re.findall(r"^(\d+)(?:\+0)?\|(\w+)\|(.*?)\|(.*)\x1f(.*)$", slurm.call("squeue", *options), re.MULTILINE)
+        found = {}
+        for job_id, state, reason, script, title in rows:
+            ours = by_id.get(job_id)
+            if ours and (script == ours.script or title == ours.title):
+                found[ours.script] = {"JobID": job_id, "State": state, "Reason": reason}
+            elif script in nameless:
+                found[script] = {"JobID": job_id, "State": state, "Reason": reason}
         return found
 
     def _accounts(self, submissions: Sequence[Submission]) -> dict[str, dict[str, str]]:

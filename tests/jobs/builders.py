@@ -51,8 +51,8 @@ def recipe(path, *, concurrencies=(2, 4), variants=None, **sections):
         "resources": {"gpu_type": "gb300", "gpus_per_node": 4},
         "engine": "sglang",
         "roles": {
-            "prefill": {"nodes": 1, "workers": 1, "gpus": 2},
-            "decode": {"nodes": "colocate", "workers": 1, "gpus": 2},
+            "prefill": {"nodes": 1, "workers": 1, "gpus": 2, "args": {"tp-size": 2}},
+            "decode": {"nodes": "colocate", "workers": 1, "gpus": 2, "args": {"tp-size": 2}},
         },
         "benchmark": {"type": "sa-bench", "isl": 128, "osl": 32, "concurrencies": list(concurrencies)},
     } | sections

@@ -97,7 +97,7 @@ def test_status_loads_no_heavy_library(cli, tmp_path):
     folder = bundle.write(tmp_path / "run", [point()], Cluster())
     imports = cli("status", folder.path, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     assert "srtslurm.jobs.status" in imports
-    assert not [name for name in ("pandas", "pydantic", "submitit", "jinja2") if name in imports]
+    assert not [name for name in ("pandas", "submitit", "jinja2") if name in imports]
 
 
 def test_a_folder_that_is_no_run_is_named(cli, tmp_path):

@@ -22,7 +22,7 @@ def run(tmp_path, command):
 
 def submitted(run, job_id="7", age_s=0):
     job = run.job("p")
-    Ledger(job).claim(Submission(1, time.time() - age_s, job_id, script=str(job.script)))
+    Ledger(job).claim(Submission(1, time.time() - age_s, job_id, script=str(job.script), title="p"))
 
 
 def reported(run, status, job_id="7"):
@@ -30,7 +30,7 @@ def reported(run, status, job_id="7"):
 
 
 def queue(run, state, job_id="7"):
-    return f"echo '{job_id}|{state}|None|{run.job('p').script}'"
+    return f"echo '{job_id}|{state}|None|{run.job('p').script}\x1fp'"
 
 
 def seen(run):
@@ -73,8 +73,14 @@ def test_an_earlier_attempts_state_is_not_taken_for_this_ones(run, command):
 def test_a_reused_id_is_not_our_job(run, command):
     submitted(run)
     reported(run, "running")
-    command("squeue", "echo '7|RUNNING|None|/elsewhere/job.sh'")
+    command("squeue", "echo '7|RUNNING|None|/elsewhere/job.sh\x1fother'")
     assert seen(run) == "lost lost"
+
+
+def test_a_job_is_still_ours_if_the_sites_sbatch_copied_its_script(run, command):
+    submitted(run)
+    command("squeue", "echo '7|PENDING|Priority|/tmp/copy\x1fp'")
+    assert point_statuses(run)["p"].detail == "Priority"
 
 
 def test_an_ending_comes_from_accounting_and_is_remembered(run, command):
@@ -122,6 +128,15 @@ def test_a_claim_that_came_to_nothing_expires(run, command):
     submitted(run, job_id="", age_s=CLAIM_S - 1)
     command("squeue", "true")
     assert control.resume(Run(run)) == ["p"]
+    assert seen(run) == "pending pending"
+
+
+def test_an_sbatch_that_timed_out_but_queued_the_job_is_not_repeated(run, command):
+    command("sbatch", "echo 'Socket timed out on send/recv operation' >&2; exit 1")
+    with pytest.raises(UserError, match="timed out"):
+        control.submit_due(Run(run), lambda *_: None)
+    command("squeue", queue(run, "PENDING"))
+    assert control.resume(Run(run)) == []
 
 
 def test_many_jobs_cost_one_question(tmp_path, command):
