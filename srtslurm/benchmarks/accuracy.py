@@ -61,7 +61,8 @@ class _Accuracy(Benchmark):
         spec = Evaluation(
             **common(self.type, target),
             **self._task(target),
-            tokenizer=target.model,
+            tokenizer=None if self.use_chat_template or self.usual else target.model,
+            context=target.shape.context,
             package=self.lm_eval_package,
             concurrency=self._concurrency,
             chat=self.use_chat_template,

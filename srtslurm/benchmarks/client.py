@@ -45,7 +45,7 @@ def client_steps(kind: str, module: str, spec: Client, target: Target, *, on_hos
 
 
 def defer_failures(steps: list[Step], target: Target) -> list[Step]:
-    """Given all of a point's client steps: an evaluation that fails lets the later ones run, and then fails the point."""
+    """Takes all of a point's client steps. An evaluation that fails lets later ones run, and then fails the point."""
     names = [step.name for step in steps if step.role == "benchmark" and _REPORTERS.intersection(step.argv)]
     if not names or names == [steps[-1].name]:
         return steps

@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-REPORT = "accuracy_report.json"
-
 
 @dataclass(frozen=True)
 class Client:
@@ -20,7 +18,8 @@ class Client:
 @dataclass(frozen=True)
 class Evaluation(Client):
     tasks: list[str]
-    tokenizer: str
+    tokenizer: str | None  # only for tasks that may score by log-probability
+    context: int | None
     package: str | None
     concurrency: int
     chat: bool

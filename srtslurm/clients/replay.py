@@ -1,0 +1,108 @@
+"""Runs aiperf or SGLang's benchmark once for each measurement. Their own exports are the results."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import importlib.util
+import json
+import resource
+import sys
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from srtslurm.clients import common
+from srtslurm.clients.restore import DONE
+from srtslurm.clients.spec import Replay
+from srtslurm.errors import UserError
+from srtslurm.runtime.layout import PHASE_MARK, publish, read_json
+
+_WARMUP_REQUESTS = 5
+
+
+class Aiperf:
+    def __init__(self, spec: Replay) -> None:
+        program = common.program("aiperf", spec.package, ["aiperf>=0.13,<0.14", "tiktoken"], spec.scratch)
+        self.command, self._spec = [program, "profile"], spec
+
+    def measure(self, argv: list[str], folder: Path) -> int:
+        """Returns how many requests failed."""
+        argv = [*self.command, *argv, "--input-file", self._spec.trace, "--artifact-dir", str(folder)]
+        common.execute(argv, "run aiperf", "check aiperf_args and the trace")
+        export = read_json(folder / "profile_export_aiperf.json")
+        return sum(error.get("count", 1) for error in export.get("error_summary") or ())
+
+
+class Sglang:
+    def __init__(self, spec: Replay) -> None:
+        if not (package := importlib.util.find_spec("sglang")):
+            raise UserError("SGLang is not installed where the client runs; name a container_image that has it")
+        moved = not Path(package.origin or "").with_name("bench_serving.py").exists()  # from 1.0
+        self.command = [sys.executable, "-m", "sglang.benchmark.serving" if moved else "sglang.bench_serving"]
+
+    def measure(self, argv: list[str], folder: Path) -> int:
+        argv = [*self.command, *argv, "--output-file", str(folder / "sglang.jsonl")]
+        common.execute(argv, "run SGLang's benchmark", "without internet, set dataset_name: random-ids")
+        return sum(map(bool, read_json(folder / "sglang.jsonl")["errors"]))
+
+
+_TOOLS: dict[str, type[Aiperf | Sglang]] = {"aiperf": Aiperf, "sglang": Sglang}
+
+
+def setup(spec: Replay) -> None:
+    if not _pending(spec):
+        return
+    if spec.trace_url:
+        try:
+            with urllib.request.urlopen(spec.trace_url, timeout=120) as answer:
+                publish(Path(spec.trace), answer.read())
+        except (OSError, http.client.HTTPException) as error:
+            raise UserError(f"cannot fetch {spec.trace_url} ({error}); give a copy as trace_file") from None
+    if spec.trace and not Path(spec.trace).exists():
+        raise UserError(f"the client cannot see {spec.trace}; mount its folder with container_mounts")
+    common.execute([*_TOOLS[spec.tool](spec).command, "--help"], f"start {spec.tool}", "mend its installation")
+
+
+def run(spec: Replay) -> None:
+    if not (pending := _pending(spec)):
+        return
+    tool, errors = _TOOLS[spec.tool](spec), []
+    with contextlib.suppress(ValueError, OSError):  # each request in flight holds a file
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    _phase("warmup", pending[0])
+    for number in range(_WARMUP_REQUESTS):  # not from the trace, whose prompts would then be cached
+        body = {"model": spec.model, "prompt": f"{number} warm " * 16, "max_tokens": 8}
+        common.request(f"{spec.url}/v1/completions", body)
+    for one in pending:
+        folder = Path(spec.output, one["folder"])
+        folder.mkdir(parents=True, exist_ok=True)
+        _post(spec.before)
+        _phase("measure", one)
+        failed = tool.measure(one["argv"], folder)
+        _phase("idle", one)
+        _post(spec.after)
+        if failed:
+            errors.append(f"{failed} in {one['folder']}")
+        else:
+            (folder / DONE).touch()
+    if errors:
+        raise UserError(f"requests failed: {', '.join(errors)}; see the workers' logs")
+
+
+def _pending(spec: Replay) -> list[dict[str, Any]]:
+    return [one for one in spec.runs if not Path(spec.output, one["folder"], DONE).exists()]
+
+
+def _phase(name: str, one: dict[str, Any]) -> None:
+    print(PHASE_MARK + json.dumps({"phase": name, "concurrency": one["concurrency"]}), flush=True)
+
+
+def _post(calls: list[dict[str, Any]]) -> None:
+    with ThreadPoolExecutor(len(calls) or 1) as pool:  # at once, so that every profiler covers the same time
+        list(pool.map(lambda call: common.request(call["url"], call.get("body") or {}), calls))
+
+
+if __name__ == "__main__":
+    sys.exit(common.main(Replay, setup, run))

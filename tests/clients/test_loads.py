@@ -1,0 +1,91 @@
+"""Trace and router benchmarks, and every type under --simulate."""
+
+import json
+
+import pytest
+import yaml
+
+import srtslurm
+
+# Fails one request at concurrency 8 until a file says otherwise.
+AIPERF = """
+import json, pathlib, sys
+if "--help" not in sys.argv:
+    option = lambda name: sys.argv[sys.argv.index(name) + 1]
+    trace = pathlib.Path(option("--input-file"))
+    with trace.with_name("calls").open("a") as calls:
+        print(json.dumps(sys.argv), file=calls)
+    errors = [{"count": 1}] * (option("--concurrency") == "8" and not trace.with_name("mended").exists())
+    export = pathlib.Path(option("--artifact-dir"), "profile_export_aiperf.json")
+    export.write_text(json.dumps({"error_summary": errors}))
+"""
+SECTIONS = [
+    {"type": "router", "prefix_ratios": "0.2 0.8", "concurrency": 4},
+    {"type": "trace-replay", "trace_file": "/traces/absent.jsonl", "concurrencies": [2, 3]},
+    {"type": "mooncake-router"},
+    {"type": "sglang-bench", "isl": 128, "osl": 32, "concurrencies": 5},
+    *({"type": kind, "min_score": 0.9} for kind in ("lm-eval", "gsm8k", "gpqa", "mmlu", "longbenchv2")),
+    {"type": "verify"},
+]
+RECIPE = {
+    "schema": 2,
+    "name": "all",
+    "model": {"path": "hf:org/model", "container": "image:1", "precision": "fp8"},
+    "resources": {"gpu_type": "h100"},
+    "topology": "1a",
+    "roles": {"agg": {"gpus": 1}},
+    "frontend": {"type": "sglang"},
+}
+
+
+def test_a_trace_is_replayed_with_fresh_prompts_and_only_failed_measurements_are_repeated(job, server, tmp_path):
+    job.install("aiperf", AIPERF)
+    (trace := tmp_path / "trace.jsonl").touch()
+    section = {"type": "trace-replay", "trace_file": str(trace), "concurrencies": "8x4", "aiperf_args": {"ui": "none"}}
+    steps = job.steps(section, before=[{"url": f"{job.url}/start_profile", "body": {}}])
+    failed, output = job.run(steps)
+    assert failed == "trace-replay" and "requests failed: 1 in concurrency_8" in output
+    (tmp_path / "mended").touch()
+    job.resume()
+    assert job.run(steps)[0] is None and len(list(job.point.logs.rglob("profile_export_aiperf.json"))) == 2
+
+    calls = [json.loads(line) for line in (tmp_path / "calls").read_text().splitlines()]
+    given = [
+        {flag: call[call.index(flag) + 1] for flag in ("--concurrency", "--random-seed", "--ui")} for call in calls
+    ]
+    assert [one["--concurrency"] for one in given] == ["8", "4", "8"] and "--no-fixed-schedule" in calls[0]
+    assert given[0]["--random-seed"] != given[1]["--random-seed"] and given[0]["--ui"] == "none"
+    assert [path for path, _ in server.seen].count("/start_profile") == 3
+
+
+def test_a_missing_trace_shows_while_the_model_loads(job):
+    failed, output = job.run(job.steps(SECTIONS[1]))
+    assert failed == "trace-replay-setup" and "container_mounts" in output
+
+
+def test_every_type_completes_under_simulate_and_no_score_is_invented(cli, tmp_path):
+    (tmp_path / "all.yaml").write_text(yaml.safe_dump(RECIPE | {"benchmark": SECTIONS[0], "evaluations": SECTIONS[1:]}))
+    cli("submit", "all.yaml", "--local", "--simulate", "--wait", "--output", "run")
+    frame = srtslurm.load_results(tmp_path / "run").reset_index()
+    assert sorted(frame["concurrency"]) == [2, 3, 4, 4, 5, 8] and (frame["status"] == "ok").all()
+    assert frame["simulated"].all() and frame["accuracy_score"].isna().all()
+    assert sorted(frame.query("concurrency == 4")["prefix_ratio"]) == [0.2, 0.8]
+    reports = [json.loads(path.read_text()) for path in (tmp_path / "run").rglob("accuracy_report.json")]
+    assert [(report["simulated"], report["score"]) for report in reports] == [(True, None)] * 6
+
+
+@pytest.mark.parametrize(
+    ("section", "said"),
+    [
+        ({"type": "trace-replay", "concurrencies": 4}, "needs trace_file"),
+        ({**SECTIONS[1], "aiperf_args": {"concurrency": 9}}, "concurrency is set from"),
+        ({"type": "sglang-bench", "isl": 8}, "needs osl and concurrencies"),
+        ({"type": "router", "concurrency": 500}, "cannot fill"),
+        ({"type": "gsm8k", "min_score": 85}, "min_score"),
+        ({"type": "gpqa", "concurrencies": [4, 8]}, "runs once"),
+    ],
+)
+def test_settings_that_cannot_be_honoured_are_reported(cli, tmp_path, section, said):
+    (tmp_path / "bad.yaml").write_text(yaml.safe_dump(RECIPE | {"benchmark": section}))
+    done = cli("check", "--strict", "bad.yaml", status=1)
+    assert said in done.stdout + done.stderr
