@@ -211,6 +211,8 @@ def main(key: str, scratch: str, interface: str, first: str) -> None:
                 reply(number, check(**details))
             elif verb == "run":
                 reply(number, run(details, timeout_s=_CHORE_S))
+            elif verb == "sweep":
+                kill_owned([details])
             elif verb == "groups":
                 groups = details
             else:

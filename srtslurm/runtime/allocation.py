@@ -107,7 +107,7 @@ class Allocation:
         container = step.container
         if not (container and self.contained(step)):
             inner = command.build(step, values, self.launcher.local, self._asks_versions(step))
-            launch = containers.Launch(f"{command.ANNOUNCE}\n{inner.script}")
+            launch = containers.Launch(inner.script)
             return self._start(step, setting, owner, launch, {**self.launcher.env, **inner.carriers})
 
         image, name = setting.values.fill(container.image), self._named.name(step)
@@ -147,10 +147,12 @@ class Allocation:
         for chore, argv in launch.at_exit.items():
             self.agents.at_exit(step.nodes, chore, [(argv, {})])
         placed = replace(step, srun_options={name: values.fill(text) for name, text in step.srun_options.items()})
-        argv = self.launcher.wrap(placed, values.nodes, launch.options, ["/bin/sh", "-c", launch.script])
+        shell = ["/bin/sh", "-c", command.watched(launch.script, owner)]
+        argv = self.launcher.wrap(placed, values.nodes, launch.options, shell)
         process = Process(step, values.nodes[step.nodes[0]].name, owner, setting.logs / f"{step.name}.log", self.redact)
         process.listener, process.after = setting.listener, launch.after
-        process.start(argv, {**env, agent.OWNER: owner})
+        process.sweep = lambda: self.agents.tell("sweep", dict.fromkeys(step.nodes, owner))
+        process.start(argv, {**env, agent.OWNER: owner} if self.launcher.local else env)
         self.processes.append(process)
         self._tell_groups()
         return process

@@ -11,15 +11,15 @@ import shlex
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from srtslurm.runtime.agent import GPU_MASKS
+from srtslurm.runtime.agent import GPU_MASKS, OWNER
 from srtslurm.runtime.failure import Failure
 from srtslurm.runtime.launchers import Node
 from srtslurm.runtime.spec import Step
 from srtslurm.runtime.values import Values
 
 NOTE = "::srtslurm-note:: "  # then a word and its value: for the supervisor, and left out of the log
-ANNOUNCE = f'echo "{NOTE}started ${{SLURM_JOB_ID-}}.${{SLURM_STEP_ID-}}"'
 
+_ARRIVED = ': "${SRTSLURM_ENV_0:?error: the environment was cleared, so remove --cleanenv, --containall or --export}"'
 _VERSIONS = f"""\
 import importlib.metadata as m, json, sys
 found = {{name: next((d.version for d in m.distributions(name=name)), None) for name in sys.argv[1:]}}
@@ -30,6 +30,21 @@ sys.stdout.write("{NOTE}versions " + json.dumps(found) + "\\n")"""
 class Command:
     script: str  # for /bin/sh
     carriers: dict[str, str]  # to add to the environment that it starts in
+
+
+def watched(script: str, owner: str) -> str:
+    """Says when the command starts and ends. srun reports an end only after clean-up, which can take a minute."""
+    return f"""\
+exec 2>&1
+export {OWNER}={owner}
+echo "{NOTE}started ${{SLURM_STEP_ID-local}}"
+trap : TERM
+(
+{script}
+)
+set -- $?
+echo "{NOTE}exited $1 ${{SLURMD_NODENAME-}}"
+exit $1"""
 
 
 def environment(step: Step, values: Values) -> dict[str, str]:
@@ -54,7 +69,7 @@ def build(step: Step, values: Values, local: bool, versions: bool) -> Command:
     env = {"PYTHONUNBUFFERED": "1", **environment(step, values)}
     carriers = {f"SRTSLURM_ENV_{number}": f"{name}={value}" for number, (name, value) in enumerate(env.items())}
     unset = [*carriers, *(name for name in step.unset if name not in step.env)]
-    lines = ["export " + " ".join(f'"${name}"' for name in carriers), "unset " + " ".join(unset)]
+    lines = [_ARRIVED, "export " + " ".join(f'"${name}"' for name in carriers), "unset " + " ".join(unset)]
 
     argv = [values.fill(word) for word in step.argv]
     python = argv[0] if PurePath(argv[0]).name.startswith("python") else "python3"

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 import shlex
 from dataclasses import dataclass, field, replace
 
 from srtslurm.runtime import tokens
-from srtslurm.runtime.command import ANNOUNCE, Command
+from srtslurm.runtime.command import Command
 from srtslurm.runtime.failure import Failure
 from srtslurm.runtime.values import INSIDE, Mount
 
@@ -100,7 +101,7 @@ class Pyxis(Runtime):
         early = dict(text.split("=", 1) for text in request.command.carriers.values() if _FOR_HOOKS.match(text))
         if early:
             options.append("--container-env=" + ",".join(early))
-        return Launch(f"{ANNOUNCE}\n{request.command.script}", [*options, *self.args], early)
+        return Launch(request.command.script, [*options, *self.args], early)
 
     def removal(self, name: str, scratch: str) -> list[str]:
         # pyxis keeps named containers. Where the site scopes them to jobs, it puts the job's id in their names.
@@ -129,7 +130,7 @@ class Apptainer(Runtime):
 
     def launch(self, request: Request) -> Launch:
         words = ["apptainer", "exec", "--no-eval", "--no-home", "--no-mount=cwd", "--pwd=/"]
-        words += ["--nv"] * request.nvidia + ["--fakeroot"] * bool(request.name)
+        words += ["--nv"] * request.nvidia + ["--fakeroot"] * bool(request.name and os.geteuid())
         words += [f"--bind={_bind(mount)}" for mount in request.mounts]
         # An overlay can have one writer, so only installs write to the named one, and others get their own on top.
         # --writable-tmpfs would cap what an engine may compile and cache at 64 MB.
@@ -138,9 +139,8 @@ class Apptainer(Runtime):
         top = named if request.installs else own
         overlays = f"--overlay={named}:ro " * (request.installed and not request.installs) + f"--overlay={top}"
         rest = shlex.join([*self.args, request.image, "/bin/sh", "-c", request.command.script])
-        script = f"{ANNOUNCE}\nmkdir -p {top}/upper {top}/work\nexec {shlex.join(words)} {overlays} {rest}"
-        # With this prefix they also pass a site's --cleanenv.
-        return Launch(script, env={f"APPTAINERENV_{name}": text for name, text in request.command.carriers.items()})
+        script = f"mkdir -p {top}/upper {top}/work\nexec {shlex.join(words)} {overlays} {rest}"
+        return Launch(script)
 
     def removal(self, name: str, scratch: str) -> list[str]:
         script = 'overlay="$0/${SLURMD_NODENAME-}-$1"; chmod -R u+rwX "$overlay"; rm -rf "$overlay"'
@@ -175,11 +175,11 @@ class Docker(Runtime):
         at_exit = {"0": ["/bin/sh", "-c", f"{tool} ps -aq --filter label=srtslurm={job} | xargs -r {tool} rm --force"]}
         at_exit.update(self._return_files(request))
         if not request.installs:
-            return Launch(f"{ANNOUNCE}\nexec {run}", after=remove, at_exit=at_exit)
+            return Launch(f"exec {run}", after=remove, at_exit=at_exit)
         # The saved image would otherwise keep the task's environment, secrets and all.
         blanks = [f'--change=ENV {name}=""' for name in request.command.carriers]
         save = shlex.join([tool, "commit", *blanks, request.unique, request.name])
-        return Launch(f"{ANNOUNCE}\n{run} && {save} && {shlex.join(remove)}", after=remove, at_exit=at_exit)
+        return Launch(f"{run} && {save} && {shlex.join(remove)}", after=remove, at_exit=at_exit)
 
     def removal(self, name: str, scratch: str) -> list[str]:
         return [self.program, "rmi", "--force", name]

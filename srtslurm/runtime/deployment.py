@@ -146,7 +146,7 @@ class Deployment:
         except asyncio.TimeoutError:
             why = self._journal.detail(step.name)
             verb = "did not finish" if step.argv and not step.service else "was not ready"
-            last = process.output.first_error() if process else ""
+            last = process.output.first_error(started=bool(process.step_id)) if process else ""
             error = f"{verb} within {step.timeout_s:g} s" + f": {why}" * bool(why) + f"; it said: {last}" * bool(last)
             logs = f"logs/{step.name}.log" if step.argv else "the workers' and the frontend's logs"
             fix = f"see {logs}; if it is only slow, allow it longer (health_check)"
@@ -188,7 +188,7 @@ class Deployment:
             self._journal.absent.update(p.step.name for p in peers)
             self._journal.disrupt(step.name, "lost")
         rule, count = step.restart, self._restarts[step.name]
-        wanted = rule.policy == "always" or (rule.policy == "on-failure" and not (process and process.code == 0))
+        wanted = rule.policy == "always" or (rule.policy == "on-failure" and not (process and process.status == 0))
         again = bool(step.service and process and wanted and count < rule.max_restarts)
         if step.critical and not again:
             if step.role == "benchmark":

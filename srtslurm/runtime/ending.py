@@ -45,7 +45,7 @@ class Ending:
         if not self._allocation.launcher.local:
             with contextlib.suppress(OSError), self._log.open("rb") as log:
                 log.seek(self._log_start)
-                text = log.read().decode(errors="replace")
+                text = "".join(line.decode(errors="replace") for line in log if b"*** JOB " in line)
             text += self._allocation.agents.messages
         return slurm_ending(text)
 

@@ -43,6 +43,7 @@ class Node:
 class Handle(Protocol):
     """What it takes to signal a launch."""
 
+    step: Step
     pid: int
     step_id: str
 
@@ -95,11 +96,9 @@ class Slurm:
         return node
 
     def wrap(self, step: Step, nodes: Sequence[Node], options: list[str], command: list[str]) -> list[str]:
-        wanted = {"job-name": step.name, "kill-on-bad-exit": "1"}
+        wanted = {"job-name": step.name, "kill-on-bad-exit": "1", "cpu-bind": "none"}
         if step.mpi:
             wanted["mpi"] = step.mpi
-        if step.service:
-            wanted["wait"] = "1"  # a rank that exits with 0 ends the others too
         wanted.update({name.lstrip("-"): value for name, value in step.srun_options.items()})
         words = []
         for group, part in enumerate(self._components):
@@ -110,7 +109,7 @@ class Slurm:
 
     def _options(self, group: int, nodes: int, tasks_per_node: int, more: dict[str, str]) -> list[str]:
         # With no count of CPUs, GPUs or memory, an overlapping step has all that the job has on its nodes.
-        options = {"overlap": "", "export": "ALL", "cpu-bind": "none", "nodes": str(nodes)}
+        options = {"overlap": "", "export": "ALL", "nodes": str(nodes)}
         options.update({"ntasks": str(nodes * tasks_per_node), "ntasks-per-node": str(tasks_per_node)})
         if len(self._components) > 1:
             options["het-group"] = str(group)
@@ -121,12 +120,17 @@ class Slurm:
         for handle in handles:
             if not handle.step_id:
                 self.kill(handle)
-        if ids := [handle.step_id for handle in handles if handle.step_id]:
+        if ids := [name for handle in handles if handle.step_id for name in self._ids(handle)]:
             env = {name: value for name, value in self.env.items() if not name.startswith("SCANCEL_")}
             scancel = await asyncio.create_subprocess_exec(
                 "scancel", "--signal=TERM", *ids, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
             )
             await scancel.wait()
+
+    def _ids(self, handle: Handle) -> list[str]:
+        """Each component of a heterogeneous job has its own id, though a step's environment gives the first's."""
+        groups = [group for group, part in enumerate(self._components) if set(part) & set(handle.step.nodes)]
+        return [f"{self.env.get(f'SLURM_JOB_ID_HET_GROUP_{group}', self.job_id)}.{handle.step_id}" for group in groups]
 
     def kill(self, handle: Handle) -> None:
         with contextlib.suppress(ProcessLookupError):

@@ -21,13 +21,16 @@ from srtslurm.runtime.spec import Step
 
 _CHUNK = 1 << 18
 _NOTES = re.compile(re.escape(NOTE.encode()) + rb"(\w+) (.*)\n")
+_NO_BINDING = b"srun: cluster configuration lacks support for cpu binding\n"  # though we ask for none
 _PHASES = re.compile(re.escape(PHASE_MARK) + r"(\{.*\})")
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
-_LAUNCHER = re.compile(r"(srun|slurmstepd\S*): (?!error: pyxis|error: Unable|unrecognized|fatal)")
+_AFTERMATH = re.compile(r"srun: |slurmstepd\S*: |Killed$")  # what others say once a command has ended
 # In order of trust: an exception's own line says more than the log lines around it.
 _ERRORS = (
     re.compile(r"\w(Error|Exception): \S"),
-    re.compile(r"\b(ERROR|FATAL|CRITICAL|panicked|emerg)\b(?!.*Traceback)|\b[Ee]rror:|not found|No such file"),
+    re.compile(
+        r"\b(ERROR|FATAL|CRITICAL|panicked|emerg)\b(?!.*Traceback)|\b[Ee]rror:|not found|No such file|unrecognized"
+    ),
 )
 _HARMLESS = re.compile(r"\bWARN|Warning|[Ii]gnor(e|ing)")
 
@@ -46,7 +49,7 @@ def redactor(secrets: Iterable[str]) -> Callable[[bytes], bytes]:
 
 
 class Output:
-    """Calls `notify(kind, value)`: started, versions, phase, fact, and fatal with a line and its fix."""
+    """Calls `notify(kind, value)`: started, exited, versions, phase, fact, and fatal with a line and its fix."""
 
     def __init__(
         self, step: Step, log: Path, redact: Callable[[bytes], bytes], notify: Callable[[str, Any], None]
@@ -99,9 +102,9 @@ class Output:
             for kind, value in _NOTES.findall(data):
                 self._notify(kind.decode(), value.decode(errors="replace"))
             data = _NOTES.sub(b"", data)
+        data = self._redact(data.replace(_NO_BINDING, b""))
         if not data:
             return
-        data = self._redact(data)
         try:
             self._log.write(data)
         except OSError as error:
@@ -139,8 +142,8 @@ class Output:
     def tail(self) -> str:
         return "".join(self._tail)
 
-    def first_error(self) -> str:
-        lines = [line for line in self.tail().splitlines() if line.strip() and not _LAUNCHER.match(line)]
+    def first_error(self, started: bool) -> str:
+        lines = [line for line in self.tail().splitlines() if line.strip() and not (started and _AFTERMATH.match(line))]
         errors = (line for kind in _ERRORS for line in lines if kind.search(line) and not _HARMLESS.search(line))
         return _shorten(next(errors, lines[-1] if lines else ""))
 

@@ -20,6 +20,7 @@ from srtslurm.runtime.output import Output
 from srtslurm.runtime.spec import Step
 
 _FAILED_NODE = re.compile(r"^srun: error: (\S+): tasks? ", re.M)
+_LINGER_S = 1
 _FIXES = {
     127: "a program is missing: install it, or put it on the PATH",
     128 + signal.SIGKILL: "something killed it, often for want of host memory: see the node's system log",
@@ -35,10 +36,13 @@ class Process:
         self.facts: dict[str, Any] = {"role": step.role, "started": time.time(), "ready": None}
         self.versions: dict[str, Any] = {}
         self.after: list[str] = []  # removes its container
+        self.sweep: Callable[[], object] = lambda: None  # kills what it has left on its nodes
         self.started = asyncio.Event()  # its container exists, or never will
         self.trouble = asyncio.Event()  # it has exited, or printed a fatal line
         self.exited: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.code: int | None = None
+        self.code: int | None = None  # of the launch as a whole, once that has gone
+        self.status: int | None = None  # of the first of its tasks to end badly, or else the same
+        self._running = len(step.nodes) * step.tasks_per_node
         self.step_id = ""  # Slurm's, once the command has started and said so
         self._fatal: Failure | None = None
         self._stdin: int | None = None
@@ -74,6 +78,7 @@ class Process:
     def _end(self, code: int) -> None:
         self.output.close()
         self.code = 128 - code if code < 0 else code
+        self.status = self.code if self.status is None else self.status
         if self._stdin is not None:
             os.close(self._stdin)
         self.started.set()
@@ -89,6 +94,9 @@ class Process:
         if kind == "started":
             self.step_id = self.step_id or value.strip()
             self.started.set()
+        elif kind == "exited":
+            code, _, node = value.partition(" ")
+            self._task_ended(int(code), node.strip())
         elif kind == "fatal":
             self._fatal = self._fatal or Failure(value[0], value[1], self.step.name, self.node)
             self.trouble.set()
@@ -99,15 +107,24 @@ class Process:
                 self.versions = json.loads(value)
         self.listener(self, kind, value)
 
+    def _task_ended(self, code: int, node: str) -> None:
+        self._running -= 1
+        if self.status is None and (code or self.step.service):
+            self.status, self.node = code, node or self.node
+            self.trouble.set()
+        if self.trouble.is_set() or not self._running:
+            # Where Slurm does not track processes by cgroup, a stray child keeps the step from ending.
+            asyncio.get_running_loop().call_later(_LINGER_S, lambda: self.code is None and self.sweep())
+
     def failure(self) -> Failure | None:
         """Once there is trouble: what it is, or nothing for a task that went well."""
-        if self._fatal or (self.code == 0 and not self.step.service):
+        if self._fatal or (self.status == 0 and not self.step.service):
             return self._fatal
-        code = self.code or 0
+        code = self.status or 0
         how = f"exited with status {code}" + " though it should have kept running" * (code == 0)
         if code - 128 in set(signal.Signals):
             how = f"was ended by {signal.Signals(code - 128).name}"
-        error = self.output.first_error()
+        error = self.output.first_error(started=bool(self.step_id))
         node = _FAILED_NODE.search(self.output.tail())
         fix = _FIXES.get(code, f"see logs/{self.step.name}.log")
         if "unrecognized option '--container" in error:

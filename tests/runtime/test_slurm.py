@@ -12,7 +12,7 @@ WHERE = 'echo "$(hostname) $SLURM_PROCID $CUDA_VISIBLE_DEVICES $SLURM_CPUS_ON_NO
 
 
 def test_ranks_share_one_launch_and_see_the_whole_node(cluster):
-    ranks = cluster.shell("ranks", f'{WHERE}; test -n "$PMIX_RANK"', nodes=(1, 2), tasks_per_node=2, mpi="pmix")
+    ranks = cluster.shell("ranks", f'{WHERE}; test -n "$PMI_RANK"', nodes=(1, 2), tasks_per_node=2, mpi="pmi2")
     enclosing = {"SLURM_CPUS_PER_TASK": "64", "SRUN_CPUS_PER_TASK": "64", "SLURM_MEM_PER_CPU": "9999999"}
     enclosing |= {"SLURM_CPU_BIND": "mask_cpu:0x100000", "SLURM_EXPORT_ENV": "NONE", "SLURM_GPUS_PER_TASK": "9"}
     nodes = cluster(cluster.server("other", 9000, 1), ranks, env=enclosing)["provenance"]["nodes"]
