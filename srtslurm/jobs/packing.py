@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from srtslurm.jobs import slurm
 from srtslurm.planning.records import PlannedPoint
 from srtslurm.recipe.cluster import Cluster
+from srtslurm.runtime.packing import handed_on
 
 MARGIN = 2  # the estimates of loading and measuring are rough
 
@@ -26,7 +27,7 @@ def saved_gpu_hours(jobs: Sequence[Sequence[PlannedPoint]]) -> float:
         point.load_s * point.facts.nodes * point.facts.gpus_per_node / 3600
         for job in jobs
         for before, point in itertools.pairwise(job)
-        if _workers(before) == _workers(point)
+        if _stays_loaded(before, point)
     )
 
 
@@ -44,8 +45,15 @@ def _needs(point: PlannedPoint) -> str:
 
 
 def _workers(point: PlannedPoint) -> str:
-    """Workers load side by side, so a load is saved only if all of them stay."""
     return repr([step for step in point.plan.steps if step.worker is not None])
+
+
+def _stays_loaded(before: PlannedPoint, point: PlannedPoint) -> bool:
+    """Workers load side by side, so a load is saved only if the supervisor will keep all of them."""
+    if _workers(before) != _workers(point):
+        return False
+    kept = handed_on(before.plan, point.plan, {step.name for step in before.plan.steps})
+    return all(step.name in kept for step in point.plan.steps if step.service and step.worker is not None)
 
 
 def _longest_s(point: PlannedPoint) -> float:
@@ -62,11 +70,12 @@ def _fill(deployments: list[list[PlannedPoint]]) -> Iterator[list[PlannedPoint]]
     job: list[PlannedPoint] = []
     used_s = 0.0
     for points in deployments:
-        whole_s = sum(_expected_s(point, loaded=index > 0) for index, point in enumerate(points))
+        costs_s = [_expected_s(points[0], loaded=False)]
+        costs_s += [_expected_s(point, _stays_loaded(before, point)) for before, point in itertools.pairwise(points)]
         for index, point in enumerate(points):
-            if job and used_s + (_expected_s(point, loaded=True) if index else whole_s) > _longest_s(point):
+            if job and used_s + (costs_s[index] if index else sum(costs_s)) > _longest_s(point):
                 yield job
                 job, used_s = [], 0
-            used_s += _expected_s(point, loaded=bool(job and index))
+            used_s += costs_s[index] if job else _expected_s(point, loaded=False)
             job.append(point)
     yield job

@@ -102,3 +102,20 @@ def test_status_loads_no_heavy_library(cli, tmp_path):
 
 def test_a_folder_that_is_no_run_is_named(cli, tmp_path):
     assert f"{tmp_path} is not a run" in cli("status", tmp_path, status=1).stderr
+
+
+def test_doctor_tries_flags_on_the_engines_parser(cli, tmp_path, command):
+    """The parser here is a stand-in that knows three flags."""
+    (tmp_path / "sglang/srt").mkdir(parents=True)
+    (tmp_path / "sglang/srt/server_args.py").write_text(
+        "class ServerArgs:\n"
+        "    def add_cli_args(parser):\n"
+        "        for flag in ('--model-path', '--tp-size', '--page-size'): parser.add_argument(flag)\n"
+    )
+    (tmp_path / "srtslurm.yaml").write_text("container_runtime: none\n")
+    roles = {"agg": {"nodes": 1, "workers": 1, "gpus": 1, "args": {"page-size": 64}}}
+    file = recipe(tmp_path / "sweep.yaml", model={"path": str(tmp_path)}, roles=roles, frontend={"type": "sglang"})
+    check = ("doctor", file, "--local", "--check-flags")
+    cli(*check, env={"PYTHONPATH": str(tmp_path)})
+    refused = cli(*check, "--set", "roles.agg.args.removed-flag=1", env={"PYTHONPATH": str(tmp_path)}, status=1)
+    assert "--removed-flag" in refused.stderr

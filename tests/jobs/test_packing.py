@@ -48,3 +48,8 @@ def test_every_point_runs_once_on_no_spare_node_and_within_the_limit(command, se
         assert len({each.allocation.nodes for each in job}) == 1
         loads = len({each.plan.steps[1].env["KIND"] for each in job})
         assert packing.MARGIN * (900 * loads + 300 * len(job)) <= packing.time_limit_s(job) <= 7200
+
+
+def test_no_saving_is_promised_for_workers_that_the_supervisor_must_restart():
+    points = [timed(name, "<<dir:logs>>") for name in "ab"]
+    assert packing.saved_gpu_hours(packing.group(points, Cluster(), True)) == 0
