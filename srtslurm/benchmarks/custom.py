@@ -18,7 +18,7 @@ class Custom(Benchmark):
     def steps(self, target: Target) -> list[Step]:
         labels = {"SRT_ISL": self.isl, "SRT_OSL": self.osl, "SRT_CONCURRENCIES": ",".join(map(str, self.concurrencies))}
         env = {name: str(value) for name, value in labels.items() if value} | target.env
-        return [target.task("benchmark", ["bash", "-lc", self.command], container=target.container, env=env)]
+        return [target.task("custom", ["bash", "-lc", self.command], container=target.container, env=env)]
 
     @property
     def measured(self) -> tuple[int, ...]:

@@ -189,6 +189,7 @@ def _shortened(load: Load) -> Load:
         num_prompts_mult=min(load.num_prompts_mult, short.num_prompts_mult),
         num_warmup_mult=min(load.num_warmup_mult, short.num_warmup_mult),
         warmup_rate=None,
+        seed=load.seed or 0,  # so few requests would otherwise differ in length enough to look like a change
         dataset_path=None,
         chat_template=False,
         simulated=True,

@@ -20,7 +20,7 @@ _OUR_DIRECTIVES = {
     **dict.fromkeys(("output", "error", "array", "wrap", "signal", "open-mode"), "remove it"),
 }
 _OUR_STEPS = re.compile(
-    r"(prefill|decode|agg|frontend|power)(-[\d.]+)?|nginx|ready|serving|benchmark|tokenizer|host-\w+"
+    r"(prefill|decode|agg|frontend|power)(-[\d.]+)?|nginx|ready|serving|benchmark|custom|tokenizer|host-\w+"
 )
 
 

@@ -72,6 +72,10 @@ class Pool:
     workers: tuple[Worker, ...]
     kv_events: dict[str, Any] | None = None
 
+    @property
+    def mode_flags(self) -> list[str]:
+        return [] if self.role == "agg" else ["--disaggregation-mode", self.role]
+
 
 @dataclass(frozen=True)
 class Registry:
@@ -114,6 +118,7 @@ class Process:
     defaults: dict[str, str] = field(default_factory=dict)  # variables that the recipe's win over
     ports: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
+    wrapper: tuple[str, ...] = ()  # see runtime.spec.Step
     unset: tuple[str, ...] = ()
     leads: bool = True  # it takes requests, as opposed to following another process
     http: str = ""  # the port of its own server

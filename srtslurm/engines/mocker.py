@@ -45,10 +45,12 @@ class Mocker(Engine):
     def launch(self, pool: Pool, serving: Serving) -> list[Process]:
         assert serving.dynamo
         command = ["python3", "-m", "dynamo.mocker", "--model-path", serving.model]
-        command += [*serving.dynamo.mode_flags(pool.role), *flags(pool.args)]
+        command += [*pool.mode_flags, *flags(pool.args)]
         processes = []
         for worker in pool.workers:
             ports = serving.ports.take(number(pool.args, "num-workers") or 1) if pool.role == "prefill" else []
             argv = [*command, "--bootstrap-ports", ",".join(ports)] if ports else list(command)
-            processes.append(Process(argv, worker.nodes[:1], worker, worker.gpus, ports=ports))
+            processes.append(
+                Process(argv, worker.nodes[:1], worker, worker.gpus, ports=ports, wrapper=serving.dynamo.wrapper)
+            )
         return processes

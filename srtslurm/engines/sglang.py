@@ -97,8 +97,7 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
     def launch(self, pool: Pool, serving: Serving) -> list[Process]:
         module = "dynamo.sglang" if serving.dynamo else "sglang.launch_server"
         command = ["python3", "-m", module, "--model-path", serving.model, "--served-model-name", serving.served_name]
-        if pool.role != "agg":
-            command += ["--disaggregation-mode", pool.role]
+        command += pool.mode_flags
         if serving.dynamo:
             command += ["--request-plane", serving.dynamo.request_plane]
         settings = flags(pool.args, _WIRING)

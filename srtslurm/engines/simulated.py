@@ -1,12 +1,14 @@
 """What `--simulate` puts in any engine's place: one simulator process for each worker, shaped by the real settings."""
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator
 
 from srtslurm.engines.base import Engine, Pool, Process, Serving, flags
+from srtslurm.errors import UserError
 from srtslurm.fields import Model
 from srtslurm.runtime import tokens
+from srtslurm.simulator.faults import parse_fault
 
 COMMAND = (tokens.PYTHON, tokens.ZIPAPP, "simulator")
 
@@ -17,6 +19,16 @@ class Simulation(Model):
     faults: dict[Literal["prefill", "decode", "agg", "router"], str] = Field(
         {}, description="A fault, such as `crash:20`, for the role's first process. It fires once."
     )
+
+    @field_validator("faults")
+    @classmethod
+    def _known(cls, faults: dict[Any, str]) -> dict[Any, str]:
+        for fault in faults.values():
+            try:
+                parse_fault(fault)
+            except UserError as error:
+                raise ValueError(str(error)) from None
+        return faults
 
     def fault_flags(self, role: str) -> list[str]:
         fault = next((fault for name, fault in self.faults.items() if name == role), None)

@@ -139,9 +139,7 @@ class TensorRTLLM(Engine):
         assert serving.dynamo
         argv = ["python3", "-m", "dynamo.trtllm", "--model-path", serving.model]
         argv += ["--served-model-name", serving.served_name, "--extra-engine-args", config]
-        argv += ["--request-plane", serving.dynamo.request_plane]
-        if pool.role != "agg":
-            argv += ["--disaggregation-mode", pool.role]
+        argv += ["--request-plane", serving.dynamo.request_plane, *pool.mode_flags]
         if self.publish_events_and_metrics or pool.kv_events is not None:
             return [*argv, "--publish-events-and-metrics"]
         return [*argv, "--publish-metrics"] if self.publish_metrics else argv

@@ -151,7 +151,7 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         served = ["--served-model-name", *(map(as_text, names) if isinstance(names, list) else [serving.served_name])]
         if serving.dynamo:
             command = ["python3", "-m", "dynamo.vllm", "--model", serving.model, *served]
-            command += [*serving.dynamo.mode_flags(pool.role), "--request-plane", serving.dynamo.request_plane]
+            command += [*pool.mode_flags, "--request-plane", serving.dynamo.request_plane]
         else:
             command = [self.vllm_serve_binary, "serve", serving.model, *served]
         leading, following = flags(pool.args, _WIRING), flags(pool.args, _WIRING | {"api-server-count"})
@@ -199,6 +199,7 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
 
     def _process(self, pool: Pool, worker: Worker, part: _Part, serving: Serving, command: list[str]) -> Process:
         process = Process([*command, *part.flags], (part.node,), worker, part.gpus, leads=part.leads)
+        process.wrapper = serving.dynamo.wrapper if serving.dynamo else ()
         process.env["VLLM_NIXL_SIDE_CHANNEL_HOST"] = tokens.ip(part.node)
         if part.leads and not serving.dynamo:
             host, process.http = serving.listen(part.node)
@@ -217,19 +218,20 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         if pool.kv_events is not None and "kv-events-config" not in pool.args:
             config = {"enable_kv_cache_events": True, **pool.kv_events, "endpoint": f"tcp://*:{events[0]}"}
             process.argv += ["--kv-events-config", json.dumps(config)]
-        if len(part.gpus) < serving.gpus_per_node and not self._masks(serving):
+        if len(part.gpus) < serving.gpus_per_node and not self._masks(pool, serving):
             process.masked = False
             process.argv += ["--device-ids", ",".join(map(str, part.gpus))]
         return process
 
-    def _masks(self, serving: Serving) -> bool:
+    def _masks(self, pool: Pool, serving: Serving) -> bool:
         """Masking works in every release. `--device-ids` leaves neighbours' GPUs reachable, but came only in 0.24."""
         if self.set_visible_devices is not None:
             return self.set_visible_devices
         release = re.search(r"vllm-openai[\w-]*[:+]v(\d+)\.(\d+)", serving.image)
         if release:
             return (int(release[1]), int(release[2])) < (0, 24)
-        return not (serving.dynamo and (serving.dynamo.version or (0, 0)) >= (1, 4))
+        needs_neighbours = "mega" in as_text(pool.args.get("moe-backend"))
+        return not (needs_neighbours or (serving.dynamo and (serving.dynamo.version or (0, 0)) >= (1, 4)))
 
     def _transfer(self, pool: Pool, process: Process, serving: Serving) -> str:
         if given := pool.args.get("kv-transfer-config"):

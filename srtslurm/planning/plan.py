@@ -13,7 +13,7 @@ from srtslurm.planning.context import Context
 from srtslurm.planning.power import power_steps
 from srtslurm.planning.records import Facts, PlannedPoint
 from srtslurm.planning.servers import SERVING, frontend_steps, launch_workers, worker_steps
-from srtslurm.planning.services import plan_services
+from srtslurm.planning.services import plan_services, tied_to
 from srtslurm.runtime.spec import Plan, Probe, Step
 
 _TYPICAL_LOAD_S = 600
@@ -47,7 +47,13 @@ def _deployed(context: Context) -> tuple[Plan, Target]:
     services = plan_services(context, list(servers.processes.values()), _names(first), SERVING)
     started = _names(first + services.early)
     workers, power = worker_steps(servers, services, started), power_steps(context)
-    steps = [*services.early, *workers, *frontend_steps(servers, services, started), *services.late, *power]
+    steps = [
+        *tied_to(workers, services.early),
+        *workers,
+        *frontend_steps(servers, services, started),
+        *services.late,
+        *power,
+    ]
     steps += setup.image_guard(context, workers[0].container, workers[0].nodes[0])
     lasting = [step for step in services.late + power if step.service]
     steps.append(Step(READY, "check", (), (servers.public_node,), service=False, after=(SERVING, *_names(lasting))))
@@ -67,7 +73,11 @@ def _deployed(context: Context) -> tuple[Plan, Target]:
         hold=recipe.benchmark.holds and all(step.service for step in services.early + services.late),
         teardown=tuple(teardown),
         identity={} if context.site.simulate else _identity(context),
-        scrape_interval_s=recipe.telemetry.collect_interval_ms / 1000 if power else 2,
+        scrape_interval_s=recipe.telemetry.collect_interval_ms / 1000
+        if power
+        else 0.25
+        if context.site.simulate
+        else 2,
     )
     return plan, target
 

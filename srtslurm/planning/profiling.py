@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from srtslurm.engines.base import Pool, Process, Profile
+from srtslurm.engines.dynamo import Dynamo
 from srtslurm.planning.context import Context
 from srtslurm.planning.roles import Sized
 from srtslurm.recipe.sections import ProfiledRole, Profiling
@@ -20,7 +21,7 @@ class Profiler:
     def configure(self, pool: Pool) -> Pool:
         return replace(pool, args=pool.args | self.profile.args)
 
-    def attach(self, processes: list[Process], under_dynamo: bool) -> list[dict[str, Any]]:
+    def attach(self, processes: list[Process], dynamo: Dynamo | None) -> list[dict[str, Any]]:
         """Wraps the chosen processes, and returns the requests that start their recording."""
         calls = []
         ranks: dict[int, int] = {}
@@ -32,13 +33,11 @@ class Profiler:
                 continue
             process.env |= self.profile.env
             if self.settings.type != "torch" and (not selected or rank == self.chosen.worker_rank):
-                process.argv[:0] = self._nsys(f"{self.folder}/worker{index}-{rank}-%q{{SLURM_PROCID}}", under_dynamo)
+                process.argv[:0] = self._nsys(f"{self.folder}/worker{index}-{rank}-%q{{SLURM_PROCID}}", bool(dynamo))
             process.argv[:0] = ["sh", "-c", 'mkdir -p "$0" && exec "$@"', self.folder]
             if process.leads and self.profile.start is not None:
-                path = f"{process.system}/engine" if under_dynamo else process.http
-                calls.append(
-                    {"url": f"http://{tokens.ip(process.nodes[0])}:{path}/start_profile", "body": self.profile.start}
-                )
+                route = f"{process.system}{dynamo.profile_route}" if dynamo else f"{process.http}/start_profile"
+                calls.append({"url": f"http://{tokens.ip(process.nodes[0])}:{route}", "body": self.profile.start})
         return calls
 
     def _nsys(self, output: str, under_dynamo: bool) -> list[str]:

@@ -82,7 +82,7 @@ def _launch_role(servers: Servers, role: Sized, pool: Pool) -> None:
             process.defaults |= {"DYN_LOG": _QUIET_DYNAMO, **serving.dynamo.env(process.nodes[0])}
     servers.engines[role.name] = engine
     if profiler:
-        servers.profile_calls += profiler.attach(processes, bool(serving.dynamo))
+        servers.profile_calls += profiler.attach(processes, serving.dynamo)
 
 
 def _fatal(context: Context, engine: type[Engine] | Engine) -> dict[str, str]:

@@ -75,6 +75,14 @@ def plan_services(context: Context, processes: list[Process], after: tuple[str, 
     return planned
 
 
+def tied_to(workers: list[Step], services: list[Step]) -> list[Step]:
+    """etcd and NATS remember stopped workers for a while, and a ready check would count those. This makes their
+    steps differ whenever the workers' do, so that a packed job starts new ones."""
+    launches = [(step.argv, sorted(step.env.items()), step.files, step.container) for step in workers]
+    mark = {"SRT_WORKERS": f"{zlib.crc32(repr(launches).encode()):08x}"}
+    return [replace(step, env=step.env | mark) if {_ETCD, _NATS} & {*step.ports} else step for step in services]
+
+
 def _url(scheme: str, address: str) -> str:
     return address if "://" in address else f"{scheme}://{address}"
 
@@ -178,10 +186,7 @@ def _instances(
         instances = [
             (process.nodes[0], process) for process in processes if where in ("workers", "compute", process.role)
         ]
-    env = planned.discovery if service.inherit_discovery_env else {}
-    if service.type in _HOST_PROGRAMS:
-        # They remember stopped workers for a while. In a packed job, this has other workers start with new ones.
-        env = {"SRT_WORKERS": f"{zlib.crc32(repr([vars(role) for role in context.roles]).encode()):08x}"}
+    env = planned.discovery if service.inherit_discovery_env and service.type not in _HOST_PROGRAMS else {}
     steps = []
     for index, (node, process) in enumerate(instances):
         values = _placeholders(context, nodes, node, process) | {"index": str(index), "role": where}

@@ -51,7 +51,7 @@ def old_keys(key: Key) -> list[Key]:
 
 
 def old_names(section: Key) -> list[str]:
-    return list(map(str, _BY_SECTION.get(section, ())))
+    return list(map(str, _BY_SECTION.get(("backend",) if section == ("engine",) else section, ())))
 
 
 def translate(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:

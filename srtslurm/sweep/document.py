@@ -22,7 +22,9 @@ PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")
 
 # YAML would turn `off` into false and `1.10` into 1.1. Under and at these keys a value is the text as typed.
 _TEXT_MAPS = ("env", "environment", "frameworks", "sbatch_directives", "srun_options", "containers", "model_paths")
-_TEXT_KEYS = frozenset({"version", "pypi", "wheel", "hash", "rev", "sha", "revision", "container", "account"})
+_TEXT_KEYS = frozenset(
+    {"version", "pypi", "wheel", "hash", "rev", "sha", "revision", "container", "account", "command"}
+)
 _RESOLVER, _CONSTRUCTOR = yaml.resolver.Resolver(), yaml.constructor.SafeConstructor()
 
 
@@ -84,6 +86,11 @@ def _scalar(text: str) -> Any:
         return _CONSTRUCTOR.yaml_constructors[tag](_CONSTRUCTOR, yaml.ScalarNode(tag, text))
     except ValueError:
         return text
+
+
+@functools.lru_cache(maxsize=4096)
+def holds_text(name: str) -> bool:
+    return name in _TEXT_KEYS or name in _TEXT_MAPS or name.endswith("_environment")
 
 
 def _line(event: Any) -> int:
@@ -185,6 +192,5 @@ class _Builder:
             if name in own:
                 self.document.repeats.append((here, lines[name], line))
             lines[name] = self.document.lines[here] = line
-            text = as_typed or name in _TEXT_KEYS or name.endswith("_environment") or name in _TEXT_MAPS
-            own[name] = self.value(next(events), events, here, text)
+            own[name] = self.value(next(events), events, here, as_typed or holds_text(name))
         return {**inherited, **own} if inherited else own

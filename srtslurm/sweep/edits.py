@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 from srtslurm.errors import UserError
-from srtslurm.sweep.document import Key, parse
+from srtslurm.sweep.document import Key, holds_text, parse
 
 T = TypeVar("T")
 Edit = tuple[Key, Any]  # a value of None deletes
@@ -81,16 +81,18 @@ def _parse_key(path: str) -> Key:
 
 
 def _parse_value(key: Key, text: str) -> Any:
-    """As in a file. A mapping stays text, so that JSON flags survive, and so does all that a variable is given."""
+    """As in a file, except that a mapping stays text, so that JSON flags survive."""
     try:
         value = parse(text, "--set").data
     except UserError:
         return text
-    in_environment = any(str(name).endswith(("env", "environment")) for name in key[-2:-1])
     if value is None:
         return None if text.strip() in ("null", "~") else text
-    reads_differently = isinstance(value, str) and text[0] not in "\"'"  # YAML would drop a comment or fold lines
-    return text if isinstance(value, dict) or reads_differently or (in_environment and value != text[1:-1]) else value
+    if isinstance(value, str):  # unless it was quoted, YAML would only drop what looks like a comment, or fold lines
+        return value if text[0] in "\"'" else text
+    in_variables = any(holds_text(str(name)) for name in key[:-1])
+    as_typed = in_variables or (holds_text(str(key[-1])) and not isinstance(value, list))
+    return text if isinstance(value, dict) or as_typed else value
 
 
 def apply(data: T, key: Key, value: Any) -> T:

@@ -1,0 +1,116 @@
+"""check, dry-run, migrate and schema, as users run them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+from srtslurm.checks.migration import migrate
+from srtslurm.checks.review import Review
+from srtslurm.recipe.cluster import Cluster
+from srtslurm.recipe.site import Site, load_cluster
+from srtslurm.sweep.edits import parse_edits
+from tests.conftest import ROOT
+from tests.planning.recipes import SCHEMA_1
+
+FLAGSHIP = ROOT / "configs/gb300-fp4-glm5-8k1k.yaml"
+
+
+def test_dry_run_is_one_table(cli):
+    lines = cli("dry-run", "-f", FLAGSHIP).stdout.splitlines()
+    assert len(lines) == 11
+    assert lines[8].split()[1:6] == ["1p17d", "18", "72", "216", "12"]
+    assert "max-running-requests" in lines[8]
+
+
+def test_dry_run_json_prints_the_good_files_among_bad(cli, tmp_path):
+    (tmp_path / "bad.yaml").write_text("name: [")
+    done = cli("dry-run", "--json", "bad.yaml", f"{FLAGSHIP}:*lowlat", "absent.yaml", status=1)
+    points = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [(point["group"], point["zip_index"], point["nodes"]) for point in points] == [
+        ("8k1k_lowlat", index, nodes) for index, nodes in enumerate([4, 6, 10, 16, 18])
+    ]
+    assert points[0]["agg"] == {"workers": 0, "gpus_per_worker": 0}
+    assert len(done.stderr.splitlines()) == 2
+
+
+def test_dry_run_writes_the_scripts(cli, tmp_path):
+    cli("dry-run", FLAGSHIP, "--output", "preview")
+    assert len(list(tmp_path.glob("preview/jobs/*/job.sbatch"))) == 8
+
+
+def test_strict_counts_warnings(cli, tmp_path):
+    (tmp_path / "a.yaml").write_text(SCHEMA_1.replace("v1.2", "latest"))
+    assert "0 errors, 1 warning" in cli("check", tmp_path).stderr
+    cli("check", "--strict", "a.yaml", status=1)
+
+
+def test_a_bad_key_in_the_cluster_file_stops_everything(cli, tmp_path):
+    (tmp_path / "site.yaml").write_text("default_account: a\ndefault_partiton: p\n")
+    done = cli("dry-run", FLAGSHIP, status=1, env={"SRTSLURM_CONFIG": "site.yaml"})
+    assert "site.yaml:2: error: unknown key default_partiton; did you mean default_partition?" in done.stderr
+    assert not done.stdout
+
+
+def test_the_example_cluster_file_is_valid_with_every_line_switched_on(tmp_path):
+    lines = (ROOT / "configs/srtslurm.example.yaml").read_text().splitlines()
+    (tmp_path / "all.yaml").write_text(
+        "\n".join(line[1:] if line[:1] == "#" and line[1:2] != " " else line for line in lines)
+    )
+    assert len(load_cluster(str(tmp_path / "all.yaml")).model_fields_set) > 10
+
+
+def test_migrate(cli, tmp_path):
+    (tmp_path / "old.yaml").write_text(SCHEMA_1)
+    new = yaml.safe_load(cli("migrate", "old.yaml").stdout)
+    assert (new["schema"], new["roles"]["decode"]["workers"]) == (2, 2)
+    assert "backend" not in new
+
+
+def test_the_schema_accepts_our_configs_and_refuses_a_typo(cli):
+    validator = jsonschema.Draft202012Validator(json.loads(cli("schema").stdout))
+    for path in ROOT.glob("configs/**/*.yaml"):
+        if not path.name.startswith("srtslurm."):
+            validator.validate(yaml.safe_load(path.read_text()))
+    assert not validator.is_valid({"schema": 2, "resources": {"gpus_per_nod": 4}})
+
+
+@pytest.mark.slow
+def test_every_published_recipe_conforms(shared):
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run([sys.executable, shared / "tools/conformance"], env=env, capture_output=True, text=True)
+    assert done.stdout == "1338 of 1338 recipe files conform\n"
+
+
+@pytest.mark.slow
+def test_published_recipes_migrate(shared):
+    """Every file with variants, and a share of the rest."""
+    site, migrated = Site(Cluster()), 0
+    for index, path in enumerate(sorted((shared / "corpus/recipes").rglob("*.yaml"))):
+        review = Review(site)
+        if (
+            (index % 10 == 0 or "\nbase:" in f"\n{path.read_text()}")
+            and list(review.run([str(path)]))
+            and not review.count("error")
+        ):
+            migrated += "schema: 2" in migrate(str(path), site)[0]
+    assert migrated > 130
+
+
+def test_each_schema_2_file_plans_or_names_what_we_lack(shared):
+    lacking = ["model.path=/m", "model.container=org/i:1", "benchmark.type=custom", "benchmark.command=true"]
+    outcomes = []
+    for path in sorted((shared / "corpus/recipes-schema2").rglob("*.yaml")):
+        data = yaml.safe_load(path.read_text())
+        fragment = "model" not in data.get("base", data)
+        review = Review(Site(Cluster()), parse_edits(lacking if fragment else (), ()))
+        plans = [point.planned for point in review.run([str(path)])]
+        errors = [str(finding) for finding in review.findings.values() if finding.level == "error"]
+        assert all("not supported" in error for error in errors), errors
+        outcomes.append("fragment" if fragment and plans else "plans" if plans else "refused")
+    assert [outcomes.count(kind) for kind in ("plans", "fragment", "refused")] == [8, 4, 4]
