@@ -33,7 +33,8 @@ def _nvidia(arch: str, cpu: str, gpus: int, memory_gb: int) -> dict[str, Any]:
         "trtllm": "nvcr.io/nvidia/tensorrt-llm/release:1.2.0",
     }
     engines = {name: {"image": image} for name, image in images.items()}
-    return {"arch": arch, "cpu": cpu, "gpus_per_node": gpus, "memory_gb": memory_gb, "engines": engines}
+    node = {"cpu": cpu, "gpus_per_node": gpus}
+    return {"vendor": "nvidia", "arch": arch, **node, "memory_gb": memory_gb, "engines": engines}
 
 
 _AMD = {
@@ -48,9 +49,13 @@ _VLLM_ROCM = "vllm/vllm-openai-rocm:v0.23.0"
 def _instinct(arch: str, memory_gb: int, family: str) -> dict[str, Any]:
     engines = {
         "vllm": {"image": _VLLM_ROCM, "env": {"VLLM_ROCM_USE_AITER": "1"}},
-        "sglang": {"image": f"lmsysorg/sglang:v0.5.12-rocm720-{family}", "env": {"SGLANG_USE_AITER": "1"}},
+        "sglang": {
+            "image": f"lmsysorg/sglang:v0.5.12-rocm720-{family}",
+            "env": {"SGLANG_USE_AITER": "1", "SGLANG_AITER_MLA_PERSIST": "1"},
+        },
     }
-    return {**_AMD, "arch": arch, "gpus_per_node": 8, "memory_gb": memory_gb, "engines": engines}
+    env = {"HSA_NO_SCRATCH_RECLAIM": "1"}  # needed below MEC firmware 177, and a plan cannot know a node's firmware
+    return {**_AMD, "arch": arch, "gpus_per_node": 8, "memory_gb": memory_gb, "env": env, "engines": engines}
 
 
 _STRIX_HALO = {
@@ -58,6 +63,7 @@ _STRIX_HALO = {
     "arch": "gfx1151",
     "gpus_per_node": 1,
     "env": {"HSA_ENABLE_SDMA": "0"},
+    # Left in a shell or an image, the first makes ROCm take it for another GPU; the others are for the MI series.
     "unset": ["HSA_OVERRIDE_GFX_VERSION", "HSA_NO_SCRATCH_RECLAIM", "SGLANG_AITER_MLA_PERSIST"],
     "engines": {
         "vllm": {"image": _VLLM_ROCM, "env": {f"VLLM_ROCM_USE_AITER{part}": "0" for part in ("", "_MHA", "_RMSNORM")}},

@@ -1,0 +1,30 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from srtslurm.checks import load_points
+from srtslurm.recipe.cluster import Cluster
+from srtslurm.sweep import document
+from srtslurm.sweep.expand import expand
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+FILES = [file for file in sorted(CONFIGS.glob("*.yaml")) if not file.name.startswith("srtslurm.")]
+
+
+def test_every_config_passes_check(cli):
+    *findings, total = cli("check", CONFIGS).stderr.splitlines()
+    assert total.startswith(f"{len(FILES)} files") and " 0 errors" in total
+    # The published TensorRT-LLM recipes measure that way, and ours must give their figures.
+    assert all("-trtllm-" in line and "without the chat template" in line for line in findings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+def test_the_smallest_point_runs_simulated(cli, file):
+    facts = min((point.facts for point in load_points([str(file)], Cluster())), key=lambda facts: facts.nodes)
+    alone = len(list(expand(document.read(str(file))))) == 1
+    target = file if alone else f"{file}:{facts.group}[{facts.zip_index}]"
+    cli("submit", target, "--local", "--simulate", "--wait", "--output", "run")
+    rows = json.loads(cli("results", "run", "--format", "json").stdout)
+    assert rows and all(row["status"] == "ok" and row["simulated"] for row in rows)
