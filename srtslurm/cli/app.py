@@ -14,9 +14,11 @@ from srtslurm.errors import UserError
 MODULES = {
     "recipes": ("check", "dry-run", "migrate", "schema"),
     "submit": ("submit", "apply"),
+    "serve": ("serve",),
     "runs": ("status", "logs", "wait", "cancel", "resume"),
     "results": ("results", "report", "compare"),
     "bench": ("bench",),
+    "imports": ("import",),
     "site": ("doctor", "setup"),
 }
 

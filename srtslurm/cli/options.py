@@ -10,3 +10,4 @@ Files = Annotated[list[str] | None, Option("--file", "-f", metavar="FILE", help=
 Local = Annotated[bool, Option("--local", help="Run on this machine, one job after another.")]
 Simulate = Annotated[bool, Option("--simulate", help="Put the simulator in place of engines and containers.")]
 Pack = Annotated[bool, Option("--pack", help="Let points of one size share a job and a model load.")]
+NoPreflight = Annotated[bool, Option("--no-preflight", help="Skip the checks of paths, images and limits.")]

@@ -21,7 +21,7 @@ def aim(context: Context) -> Target:
         container=None,
         prepared=(),
         env={"SRT_LOG_DIR": tokens.LOGS, "SRTCTL_FRONTEND_TYPE": context.recipe.frontend.type},
-        gpus={role.name: role.workers * role.working_gpus for role in context.roles},
+        gpus={role.name: role.workers * role.working_gpus for role in context.roles if not context.undescribed},
         shape=decoding.shape,
         capacity=decoding.capacity,
         workers=[],

@@ -39,6 +39,11 @@ class Context:
         return self.recipe.dynamo if self.recipe.frontend.uses_dynamo and not self.site.simulate else None
 
     @property
+    def undescribed(self) -> bool:
+        """The recipe is for a server that is already up, and says nothing of its workers."""
+        return not (self.recipe.roles or self.recipe.topology)
+
+    @property
     def contained(self) -> bool:
         return not self.on_host and self.site.cluster.container_runtime != "none"
 

@@ -1,6 +1,6 @@
 """Labels a point's results from what was planned, never from what a job was told."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from srtslurm.fields import Model
@@ -110,4 +110,7 @@ def describe(context: Context, origin: Origin) -> Facts:
     for name in map(short_name, origin.axes):
         if name not in ("name", "topology", "concurrencies"):
             facts.settings[name] = setting(facts, name)
+    if context.undescribed:
+        unknown: dict[str, Any] = dict.fromkeys(("topology", "backend", "frontend", "image"), "")
+        return replace(facts, **unknown, nodes=0, total_gpus=0, agg=RoleFacts(), deployment={})
     return facts

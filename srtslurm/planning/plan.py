@@ -28,6 +28,7 @@ def plan_point(context: Context, facts: Facts, resolved: dict[str, Any]) -> Plan
         plan,
         allocate(context, max(step.tasks_per_node for step in steps)),
         resolved,
+        served_name=context.served_name,
         architecture=context.site.cluster.architecture or ("" if context.site.simulate else context.roles.hardware.cpu),
         images=tuple({step.container.image: 0 for step in steps if step.container and context.contained}),
         environment=tuple(sorted(context.variables)),

@@ -68,6 +68,7 @@ class PlannedPoint:
     plan: Plan
     allocation: Allocation
     recipe: dict[str, Any]  # resolved, in schema 2, secrets masked
+    served_name: str = ""
     architecture: str = ""  # the nodes' `uname -m`, where known
     images: tuple[str, ...] = ()
     environment: tuple[str, ...] = ()  # variables that must be set at submission

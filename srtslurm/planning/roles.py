@@ -67,6 +67,8 @@ def size_roles(recipe: Recipe, site: Site) -> Roles:
     per_node = recipe.resources.gpus_per_node or site.cluster.gpus_per_node or hardware.gpus_per_node
     counts = parse_topology(recipe.topology) if recipe.topology else {}
     specs = {name: recipe.roles.get(name, Role.default()) for name in ROLES if name in (counts or recipe.roles)}  # type: ignore[call-overload]
+    if site.server and not specs:  # a recipe for someone else's server need not say what that is
+        specs = {"agg": Role.default()}
     if list(specs) not in (["prefill", "decode"], ["agg"]):
         cause = f"the recipe has {' and '.join(specs) or 'no'} workers"
         raise RecipeError(Problem("roles", cause, "give it prefill and decode, or agg alone"))

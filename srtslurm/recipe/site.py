@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from srtslurm.errors import RecipeError, UserError
 from srtslurm.recipe import hardware
@@ -70,8 +71,14 @@ def survey(cluster: Cluster, *, simulate: bool = False, local: bool = False, ser
     configs = root / "configs"
     # srt-slurm's set-up leaves etcd and NATS there.
     found = {name: str(configs / name) for name in ("etcd", "nats-server") if (configs / name).is_file()}
+    known: dict[str, Any] = {"binaries": found | cluster.binaries}
+    if local and not simulate and not server:
+        from srtslurm.recipe.detect import detect
+
+        if gpus := detect():
+            known["default_gpu_type"], known["gpus_per_node"] = gpus
     return Site(
-        cluster.model_copy(update={"binaries": found | cluster.binaries}),
+        cluster.model_copy(update=known),
         str(Path.cwd()),
         str(configs) if configs.is_dir() else "",
         {"SRTCTL_SOURCE_DIR": str(root), **os.environ},

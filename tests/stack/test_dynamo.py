@@ -11,7 +11,9 @@ from srtslurm import load_results
 pytestmark = pytest.mark.slurm
 
 # The workers' own counters, read while they are still up.
-COUNT = 'for worker in ${SRT_DECODE_ENDPOINTS//,/ }; do curl -s "http://$worker/metrics" | grep "^dynamo_component_requests_total.*generate"; done'
+COUNT = """for worker in ${SRT_DECODE_ENDPOINTS//,/ }; do
+    curl -s "http://$worker/metrics" | grep '^dynamo_component_requests_total.*generate'
+done"""
 
 
 @pytest.mark.parametrize("decode", [3, 17])
