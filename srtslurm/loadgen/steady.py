@@ -6,12 +6,14 @@ requests stand in for those not sent. The interval comes from doing the same wit
 the middle, which allows for neighbouring requests being alike.
 """
 
+import heapq
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from srtslurm.loadgen.metrics import Floats, Result, latency_figures, window
+from srtslurm.loadgen.pool import FAILURE_SHARE
 from srtslurm.loadgen.prompts import Ints
 from srtslurm.loadgen.spec import PERCENTILES
 from srtslurm.loadgen.tally import Board, Records
@@ -19,6 +21,8 @@ from srtslurm.loadgen.tally import Board, Records
 PARTS = 8
 T_99 = 3.5  # Student's t for seven degrees of freedom; 99%, as the test is made again and again
 MIN_WAVES = 2  # in the middle
+DRAIN_ERROR = 0.01  # how a longer run would have drained is modelled, not measured
+THROUGHPUTS = ("request_throughput", "output_throughput", "total_token_throughput")
 
 
 class Steady:
@@ -40,66 +44,66 @@ class Steady:
         if board.closed or board.failed or known < self._next_look:
             return
         self._next_look = known + max(1, known // 16)
-        if self.settled(board.records[:known]):
+        intervals = self._intervals(board.records[:known], np.arange(self._wave, known))
+        if all(share <= self._tolerance for share in intervals.values()):
             self.stopped = True
             board.close()
 
-    def settled(self, records: Records) -> bool:
-        _, intervals = self._estimate(records, np.arange(self._wave, len(records)))
-        return all(share <= self._tolerance for share in intervals.values())
-
     def weights(self, sent: int) -> Floats:
         """How many of the planned requests each sent one stands for."""
-        weights, middle = np.ones(sent), self._middle(sent)
-        if self.stopped:
-            weights[middle] += (len(self._output_lens) - sent) / len(middle)
+        weights, middle = np.ones(sent), np.arange(self._wave, sent - self._wave)
+        weights[middle] += (len(self._output_lens) - sent) / len(middle)
         return weights
 
     def report(self, records: Records, measured: Result) -> Result:
         """The keys to add to the result, or to replace in it."""
-        middle = self._middle(len(records))
-        stopped = self.stopped and len(records) < len(self._output_lens)
-        result: Result = {"steady": stopped, "steady_tolerance": self._tolerance}
-        if len(middle) < 2 * PARTS or measured["completed"] < 0.99 * len(records):
-            return result | {"steady": False}
-        figures, intervals = self._estimate(records, middle)
-        if stopped:
-            scale = figures["output_throughput"] / measured["output_throughput"]
-            result |= figures | {key: measured[key] * scale for key in ("request_throughput", "total_token_throughput")}
-        known = {name: share for name, share in intervals.items() if math.isfinite(share)}
+        sent = len(records)
+        result: Result = {"steady": False, "steady_tolerance": self._tolerance}
+        middle = np.arange(self._wave, sent - self._wave)
+        if len(middle) < PARTS or measured["completed"] < (1 - FAILURE_SHARE) * sent:
+            return result
+        if self.stopped and sent < len(self._output_lens):
+            start, end = window(records)
+            growth = self._output_lens.sum() / self._output_lens[:sent].sum()
+            scale = float(growth * (end - start) / (self._full_end(records, middle) - start))
+            result |= {name: measured[name] * scale for name in THROUGHPUTS}
+            result |= latency_figures(records, self.weights(sent)) | {"steady": True}
+        known = {name: share for name, share in self._intervals(records, middle).items() if math.isfinite(share)}
         for name, share in known.items():
             value = (measured | result)[name]
             result |= {f"{name}_low": value * (1 - share), f"{name}_high": value * (1 + share)}
-        return result | {"steady_interval": max(known.values(), default=None)}
+        return result | {"steady_interval": max(known.values())}
 
-    def _middle(self, sent: int) -> Ints:
-        return np.arange(self._wave, sent - self._wave)
+    def _full_end(self, records: Records, middle: Ints) -> float:
+        """When the measurement would have ended: play the unsent requests through the slots, at the middle's speeds."""
+        like = records[middle][records["error"][middle] == b""]
+        like = np.resize(like, len(self._output_lens) - len(records))
+        per_token_s = (like["end"] - like["first"]) / like["output_tokens"]
+        held_s = like["first"] - like["start"] + per_token_s * self._output_lens[len(records) :]
+        due = records["start"].min() + self._arrivals[len(records) :]
+        free = sorted(records["end"].tolist())[-self._wave :]
+        for earliest, held in zip(due.tolist(), held_s.tolist(), strict=True):
+            heapq.heapreplace(free, max(free[0], earliest) + held)
+        return float(max(free))
 
-    def _estimate(self, records: Records, middle: Ints) -> tuple[Result, dict[str, float]]:
-        """The full-length figures, and the half-width of the chosen ones' intervals as a share of each."""
-        figures = self._project(records, middle, middle)
+    def _intervals(self, records: Records, middle: Ints) -> dict[str, float]:
+        """The half-width of each chosen figure's interval, as a share of the figure."""
         parts = [self._project(records, middle, part) for part in np.array_split(middle, PARTS)]
         intervals = {}
         for name in self._names:
-            values = np.array([part[name] for part in parts], float)
+            values = np.array([part[name] for part in parts], float)  # NaN where there was no sample
             error = T_99 * values.std(ddof=1) / math.sqrt(PARTS)
-            intervals[name] = float(error / figures[name]) if figures[name] else math.inf
-        return figures, intervals
+            intervals[name] = float(error / values.mean()) if values.mean() else math.inf
+        intervals["output_throughput"] = math.hypot(intervals["output_throughput"], DRAIN_ERROR)
+        return intervals
 
-    def _project(self, records: Records, middle: Ints, sample: Ints) -> Result:
-        """The figures of a full-length measurement whose whole middle was like `sample`."""
-        sent, planned = len(records), len(self._output_lens)
-        ends = np.r_[: middle[0], middle[-1] + 1 : sent]
-        weights = np.r_[np.ones(len(ends)), np.full(len(sample), (planned - len(ends)) / len(sample))]
-        figures = latency_figures(records[np.r_[ends, sample]], weights)
-        # By Little's law, each further request adds its own time in flight, divided by the number of slots.
-        held_s = records["end"] - records["start"]
-        per_token_s = held_s[sample].sum() / self._output_lens[sample].sum()
-        tokens = self._output_lens[middle].sum() + self._output_lens[sent:].sum()
-        extra_s = (tokens * per_token_s - held_s[middle].sum()) / self._wave
-        start, end = window(records)
-        # Under a request rate, the slots may stand empty, and then the last arrival sets the end.
-        paced_s = self._arrivals[-1] + held_s[middle].mean()
-        duration = max(end - start + extra_s, paced_s)
-        fine_share = np.mean(records["error"] == b"")
-        return figures | {"output_throughput": float(self._output_lens.sum() * fine_share / duration)}
+    def _project(self, records: Records, middle: Ints, part: Ints) -> Result:
+        """The figures of a full-length measurement whose whole middle was like `part`."""
+        ends = np.r_[: middle[0], middle[-1] + 1 : len(records)]
+        weights = np.r_[np.ones(len(ends)), np.full(len(part), (len(self._output_lens) - len(ends)) / len(part))]
+        # By Little's law, full slots yield tokens at their number over the time that a token holds one.
+        held_s = (records["end"][part] - records["start"][part]).sum()
+        throughput = self._wave * self._output_lens[part].sum() / held_s
+        if self._arrivals[-1]:  # and no faster than requests arrive
+            throughput = min(throughput, self._output_lens.sum() / self._arrivals[-1])
+        return latency_figures(records[np.r_[ends, part]], weights) | {"output_throughput": throughput}
