@@ -156,8 +156,8 @@ def test_packing_halves_the_gpu_seconds_and_keeps_the_figures(slurm, cli, tmp_pa
         }
         for cap in (4, 16)
     }
-    load = {"type": "sa-bench", "isl": 1024, "osl": 1024, "concurrencies": [16], "seed": 1}
-    file = recipe(tmp_path / "sweep.yaml", variants=variants, benchmark=load, simulation={"load_time_s": 15})
+    load = {"type": "sa-bench", "isl": 1024, "osl": 1024, "concurrencies": [16], "random_range_ratio": 1}
+    file = recipe(tmp_path / "sweep.yaml", variants=variants, benchmark=load, simulation={"load_time_s": 20})
     cli("submit", file, "--simulate", "--output", "packed", "--pack")
     cli("submit", file, "--simulate", "--output", "plain", "--wait")
     cli("wait", "packed")
