@@ -182,12 +182,16 @@ def _read(file: str, model: type[M]) -> tuple[Document, M]:
     try:
         return source, validate(model, source.data or {})
     except RecipeError as error:
-        messages = []
+        messages: dict[Key, str] = {}
         for problem in error.problems:
-            fix = "give a file in the format of vllm-project/recipes" if "--set" in problem.fix else problem.fix
-            line = source.find(tuple(problem.key.split(".")))[1]
-            messages.append(f"{file}:{line}: error: {problem.cause}; {fix}")
-        raise UserError("\n".join(messages)) from None
+            key = tuple(int(name) if name.isdecimal() else name for name in problem.key.split("."))
+            depth, line = source.find(key)
+            if problem.cause.endswith("is missing"):
+                message = f"{problem.cause}; give a file in the format of vllm-project/recipes"
+            else:  # where a value has several forms, pydantic adds the name of each to its key
+                message = f"{problem.cause.replace(problem.key, '.'.join(map(str, key[:depth])))}; {problem.fix}"
+            messages.setdefault(key[:depth], f"{file}:{line}: error: {message}")
+        raise UserError("\n".join(messages.values())) from None
 
 
 def unknown_keys(value: Any, key: Key = ()) -> Iterator[Key]:

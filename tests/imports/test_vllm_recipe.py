@@ -81,6 +81,7 @@ def test_features(run):
         ({"changes": {"meta": {"tasks": ["omni"]}}}, "vLLM-Omni"),
         ({"changes": {"model": None}}, "model is missing; give a file in the format of"),
         ({"changes": {"model": {"base_args": "--a 1"}}}, r":\d+: error: model.base_args is .* not a list"),
+        ({"changes": {"variants": {"default": {"tp": [1]}}}}, "variants.default.tp is a list, not a whole .* alone$"),
         ({"changes": {"model": {"base_args": ["stray"]}}}, "stray follows no flag"),
         ({"changes": {"model": {"base_args": ["--max-num-seqs", "many"]}}}, "not a whole number"),
         ({"changes": {"strategy_min_gpus": 16}, "strategy": "single_node_tp"}, "not offered"),
