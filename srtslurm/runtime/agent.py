@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import io
 import json
 import os
 import shutil
@@ -83,7 +84,8 @@ def nvidia(query: str) -> list[list[str]]:
 
 def read(path: str) -> bytes:
     try:
-        return Path(path).read_bytes()
+        with io.FileIO(path) as file:
+            return file.readall()
     except OSError:
         return b""
 
@@ -174,11 +176,12 @@ def kill_group(leader: int, number: int = signal.SIGKILL) -> None:
 def kill_owned(owners: list[str]) -> None:
     """Kill whatever those launches started, even if it left their process group."""
     marks = [f"{OWNER}={owner}".encode() for owner in owners]
-    for pid in (entry.name for entry in Path("/proc").glob("[0-9]*")) if marks else ():
-        environment = read(f"/proc/{pid}/environ")
-        if any(mark in environment for mark in marks):
+    if not (marks and Path("/proc").is_dir()):
+        return
+    for entry in os.scandir("/proc"):
+        if entry.name.isdecimal() and any(map(read(f"{entry.path}/environ").__contains__, marks)):
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(int(pid), signal.SIGKILL)
+                os.kill(int(entry.name), signal.SIGKILL)
 
 
 def remove_tree(path: str) -> None:

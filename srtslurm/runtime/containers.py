@@ -64,6 +64,7 @@ class Runtime:
     """No runtime: the step runs on the host."""
 
     program = ""
+    joins_slurm = True  # its processes are the step's own, so Slurm can make them the ranks of one MPI job
     suffix = ""  # of the file that a registry image is imported into, if it is
 
     def __init__(self, args: tuple[str, ...]) -> None:
@@ -155,7 +156,7 @@ class Apptainer(Runtime):
 
 
 class Docker(Runtime):
-    program = "docker"
+    program, joins_slurm = "docker", False
     gpus = "--gpus=all"
 
     def launch(self, request: Request) -> Launch:

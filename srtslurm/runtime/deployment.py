@@ -26,6 +26,7 @@ class Deployment:
         self._plan = setting.plan
         self._settled = {step.name: asyncio.Event() for step in self._plan.steps}  # ready, or given up on
         self.lost: set[str] = set()
+        self.complete = False
         self._restarts: collections.Counter[str] = collections.Counter()
         self._recoveries: dict[Process, asyncio.Future[bool]] = {}
         self._progress = time.monotonic()
@@ -39,9 +40,12 @@ class Deployment:
         await race(self._finish(), *(self._drive(step) for step in self._plan.steps))
 
     def _checked_late(self, step: Step) -> bool:
-        """A setup task on the host may be what provides a step's program or mounts."""
+        """A setup task on the host may be what provides a step's program or mounts; and a step that the point can do
+        without must fail alone."""
         earlier = self._ancestors[step.name]
-        return any(task.role == "setup" and not self._allocation.contained(task) for task in earlier)
+        return not step.critical or any(
+            task.role == "setup" and not self._allocation.contained(task) for task in earlier
+        )
 
     async def _finish(self) -> None:
         def serving(step: Step) -> bool:
@@ -62,6 +66,7 @@ class Deployment:
         await self._after(self._settled)
         if self._plan.hold:
             await _never()
+        self.complete = True
 
     async def _after(self, names: Iterable[str]) -> None:
         for name in names:
@@ -70,8 +75,6 @@ class Deployment:
     async def _drive(self, step: Step) -> None:
         await self._after(step.after)
         process = next((p for p in self._allocation.processes if p.step.name == step.name), None)
-        if not process and step.name not in self._kept and self._checked_late(step):
-            await preflight.check(self._allocation, [step], self._setting.values)
         while step.service or step.name not in self._kept:
             try:
                 process = process or (await self._launch(step) if step.argv else None)
@@ -87,6 +90,8 @@ class Deployment:
         await _never()
 
     async def _launch(self, step: Step) -> Process:
+        if self._checked_late(step):
+            await preflight.check(self._allocation, [step], self._setting.values)
         if step.worker is not None and step.service and self._journal.phase == "setup":
             self._journal.enter("load")
         process = await self._allocation.launch(step, self._setting)
@@ -106,7 +111,6 @@ class Deployment:
             self._journal.enter("idle")
         process.facts["ready"] = time.time()
         await self._allocation.stop([process], 0)
-        await self._in_time(step, None)
 
     async def _attend(self, step: Step, process: Process) -> None:
         await self._after(step.go_after)
@@ -185,7 +189,7 @@ class Deployment:
             return await asyncio.shield(self._recoveries[process])
         peers = [p for p in self._allocation.processes if same_worker(p.step, step)]
         if step.service and (step.critical or step.worker is not None or step.role in ("frontend", "proxy")):
-            self._journal.absent.update(p.step.name for p in peers)
+            self._journal.absent.update([step.name, *(p.step.name for p in peers)])
             self._journal.disrupt(step.name, "lost")
         rule, count = step.restart, self._restarts[step.name]
         wanted = rule.policy == "always" or (rule.policy == "on-failure" and not (process and process.status == 0))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import time
-from dataclasses import asdict
 from typing import Any
 
 from srtslurm.runtime.failure import say, some
-from srtslurm.runtime.layout import PointDir, State, write_json
+from srtslurm.runtime.layout import PointDir, State, publish
 from srtslurm.runtime.metrics import Scraper
 
 _UNDER_LOAD = ("warmup", "measure")
@@ -27,7 +27,7 @@ class Journal:
         if self._soon:
             self._soon.cancel()
             self._soon = None
-        write_json(self.point.state, asdict(self.state))
+        publish(self.point.state, json.dumps(vars(self.state)).encode())  # indenting would cost ten times as much
 
     def changed(self) -> None:
         """Changes come in bursts, and each write waits for the disk."""

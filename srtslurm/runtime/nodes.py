@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import json
+import re
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -17,6 +18,7 @@ from srtslurm.runtime.launchers import Local, Node, Slurm
 
 _ANSWER_S = 300  # a site's prolog may run ahead of the first step
 _CLEAN_UP_S = 60
+_AGENT_ENDED = re.compile(rb"srun: error: \S+: tasks? ")
 
 
 class Agents:
@@ -51,8 +53,7 @@ class Agents:
     async def _read(self, child: asyncio.subprocess.Process) -> None:
         assert child.stdout and child.stderr
         await asyncio.gather(self._read_answers(child.stdout), self._read_messages(child.stderr))
-        self._gone = True
-        self._news.set()
+        self._give_up()
 
     async def _read_answers(self, stream: asyncio.StreamReader) -> None:
         async for line in stream:
@@ -66,6 +67,8 @@ class Agents:
         async for line in stream:
             self.messages += line.decode(errors="replace")
             say(line.decode(errors="replace").rstrip())
+            if _AGENT_ENDED.match(line):  # srun itself goes on for as long as any other agent does
+                self._give_up()
 
     async def _collect(self, number: int, indices: Iterable[int]) -> dict[int, Any]:
         answers, wanted = self._answers.setdefault(number, {}), set(indices)

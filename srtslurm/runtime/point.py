@@ -48,7 +48,8 @@ class Point:
         except Exception as error:  # a bug of ours must still stop the steps, and not take the other points
             traceback.print_exc()
             failure = Failure(f"the supervisor failed: {error!r}", "report this, with the job's log")
-        self._judge(failure)
+        if failure or not (self._deployment and self._deployment.complete):
+            self._judge(failure)
         await self._journal.scraper.close(wait=self.state.status == "running")
         self._journal.enter("stop")
         self._journal.try_to_save()

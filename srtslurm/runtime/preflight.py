@@ -55,6 +55,9 @@ def _needs(allocation: Allocation, step: Step, node: int, values: Values) -> _Ne
     if step.container and allocation.contained(step):
         if containers.is_path(image := values.fill(step.container.image)):
             needs.paths.append(image)
+        if step.tasks_per_node > 1 and not (allocation.launcher.local or allocation.runtime.joins_slurm):
+            error = f"srun cannot start MPI ranks inside {allocation.runtime.program}"
+            raise Failure(error, "use pyxis or apptainer for this engine", step.name)
         # pyxis finds enroot by itself; we need it only to import.
         if not (allocation.job.container_runtime == "pyxis" and containers.is_path(image)):
             needs.programs[allocation.runtime.program] = None

@@ -97,4 +97,4 @@ def _generated(answer: dict[str, Any]) -> bool:
 
 def pause_s(waited_s: float, answered: bool) -> float:
     """A refused connection costs the server nothing, but a request does, so those thin out over a long wait."""
-    return min(max(0.03, waited_s / 50), 1 if answered else 0.1)
+    return min(max(0.05, waited_s / 50), 1 if answered else 0.1)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import time
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from srtslurm.runtime import tokens
-from srtslurm.runtime.spec import Container, Probe, Restart, Scrape
+from srtslurm.runtime.spec import Container, Probe, Restart, Scrape, Step
 
 
 def statuses(rig):
@@ -175,6 +176,12 @@ def test_losing_a_monitor_spoils_nothing(local):
     assert not local(monitor, local.benchmark(1, go_after=("monitor",)))["disruptions"]
 
 
+def test_a_monitor_that_cannot_start_fails_alone(local):
+    monitor = Step("monitor", "service", ("no-such-exporter",), (0,), critical=False)
+    local(monitor, local.benchmark(1, go_after=("monitor",)))
+    assert "no-such-exporter is not on this node" in local.log()
+
+
 def test_stubborn_steps_are_killed_together(rig):
     servers = [rig.server(f"worker-{port}", port, env={"STUBBORN": "1"}) for port in (9000, 9001, 9002)]
     rig(*servers, stop_grace_s=0.5)
@@ -277,6 +284,18 @@ class TestUnderSlurm:
             "port 9000 is already in use",
             state["provenance"]["nodes"][1],
         )
+
+    def test_a_node_that_cannot_run_the_agent(self, cluster, tmp_path):
+        srun = tmp_path / "srun"
+        script = '[ "$SLURM_NODEID" = 1 ] && echo "no python here" >&2 && exit 2; exec "$@"'
+        srun.write_text(f"""#!/bin/bash
+for word; do [[ $word == --* ]] || break; options+=("$word"); shift; done
+exec {shutil.which("srun")} "${{options[@]}}" sh -c '{script}' sh "$@"
+""")
+        srun.chmod(0o755)
+        task, env = cluster.shell("task", "true", nodes=(1,)), {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+        error = cluster(task, env=env, status="failed")["failure"]["error"]
+        assert "no answer from" in error and "node 1" in error and "no python here" in error
 
     def test_an_interface_that_is_not_there(self, cluster):
         failure = cluster(cluster.shell("task", "true"), interface="ib7", status="failed")["failure"]
