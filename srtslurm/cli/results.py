@@ -90,7 +90,7 @@ def results(
         elif format is Format.inferencex:
             kept = export.inferencex_records(frame)
             if left_out := len(rows) - len(kept):
-                print(f"left out {words.plural(left_out, 'row')}: not ok, profiled, or no GPU count", file=sys.stderr)
+                print(f"left out {words.plural(left_out, 'row')}: not valid, or no GPU count", file=sys.stderr)
             data = export.to_json(kept)
         elif format is Format.json:
             data = export.to_json(rows)

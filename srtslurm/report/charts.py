@@ -13,7 +13,7 @@ from srtslurm.report.words import figure, point_title
 from srtslurm.results.files import Record
 
 COLORS = ("#2563eb", "#e8590c", "#0d9488", "#9333ea", "#be185d", "#65a30d", "#0891b2", "#a16207", "#475569", "#dc2626")
-PLOT_PX = (1000, 400)  # roughly, for keeping labels apart
+PLOT_PX = (1020, 360)  # roughly, for keeping labels apart
 STEPS_DRAWN = 80  # for each measurement, however often it was sampled
 
 
@@ -30,8 +30,10 @@ def _grouped(rows: list[Record], key: Callable[[Record], object]) -> dict[object
 
 
 def assign_colors(rows: list[Record], runs: list[str]) -> None:
-    """Colour by run where there are several; or else by point, or by group where the points are too many."""
-    few = len({(row["path"], row["name"]) for row in rows}) <= 8
+    """Colour by run where there are several; or else by point, or by group where points are many or mere dots."""
+    points = _grouped(rows, lambda row: (row["path"], row["name"])).values()
+    curves = any(len({row["concurrency"] for row in point}) > 1 for point in points)
+    few = len(points) <= 8 and (curves or len({row["group"] for row in rows}) == 1)
     names = dict.fromkeys(runs if len(runs) > 1 else (), None)
     for row in rows:
         title = " ".join(filter(None, (words.elide(point_title(row), 64), row["topology"])))
@@ -90,7 +92,11 @@ def frontier_chart(rows: list[Record], frontier: list[Record], y: str) -> Record
     runs = _grouped(frontier, lambda row: row["run"])
     overlay = len({row["run"] for row in rows}) > 1
     for best in runs.values():
-        trace = {"x": [row["interactivity"] for row in best], "y": [row[y] for row in best], "hoverinfo": "skip"}
+        trace: Record = {
+            "x": [row["interactivity"] for row in best],
+            "y": [row[y] for row in best],
+            "hoverinfo": "skip",
+        }
         color = best[0]["color"] if overlay else "#0f172a"
         ring = {"symbol": "circle", "size": 14, "color": "#fff", "line": {"color": color, "width": 1.5}}
         trace |= {"mode": "lines+markers", "line": {"color": color, "width": 2}, "marker": ring}
@@ -98,19 +104,19 @@ def frontier_chart(rows: list[Record], frontier: list[Record], y: str) -> Record
         traces[-1]["legendgroup"] = _text(best[0]["run"]) if overlay else "frontier"
     traces += _curves(rows, "interactivity", y, {"width": 1, "dash": "dot"})
     title = "Total tokens per second per GPU" if y == "tput_per_gpu" else "Output tokens per second"
-    layout = {"xaxis": _axis("Tokens per second per user"), "yaxis": _axis(title, log)}
-    return {"data": traces, "layout": layout | _labels([*frontier, *rows], y, log)}
+    slowest, fastest = min(row["interactivity"] for row in rows), max(row["interactivity"] for row in rows)
+    spread = max(fastest - slowest, 0.1 * fastest)
+    span = max(0, slowest - 0.12 * spread), fastest + 0.14 * spread  # with room for the labels
+    layout = {"xaxis": _axis("Tokens per second per user") | {"range": span}, "yaxis": _axis(title, log)}
+    return {"data": traces, "layout": layout | _labels([*frontier, *rows], span, y, log)}
 
 
-def _labels(rows: list[Record], y: str, log: bool) -> Record:
+def _labels(rows: list[Record], span: tuple[float, float], y: str, log: bool) -> Record:
     """Label the rows in order of importance, each in the first free place around it. The rest show on hovering."""
     scale = math.log10 if log else float
-    right, top = max(row["interactivity"] for row in rows) * 1.14, scale(max(row[y] for row in rows))
-    bottom = scale(min(row[y] for row in rows)) if log else 0
-    places = [
-        (row["interactivity"] / right * PLOT_PX[0], (scale(row[y]) - bottom) / (top - bottom) * PLOT_PX[1])
-        for row in rows
-    ]
+    bottom, top = scale(min(row[y] for row in rows)) if log else 0, scale(max(row[y] for row in rows))
+    per_x, per_y = PLOT_PX[0] / (span[1] - span[0]), PLOT_PX[1] / (top - bottom)
+    places = [((row["interactivity"] - span[0]) * per_x, (scale(row[y]) - bottom) * per_y) for row in rows]
     taken = [(x - 6, y - 6, x + 6, y + 6) for x, y in places]
     labels, done = [], set()
     for row, (across, up) in zip(rows[:200], places, strict=False):
@@ -121,13 +127,14 @@ def _labels(rows: list[Record], y: str, log: bool) -> Record:
             left = across + dx - (width if dx < 0 else 0)
             box = (left, up + dy - 6, left + width, up + dy + 6)
             clear = not any(box[0] < b[2] and b[0] < box[2] and box[1] < b[3] and b[1] < box[3] for b in taken)
-            if clear and left > 0 and (across, up) not in done:
+            if clear and 0 < left < PLOT_PX[0] - width and (across, up) not in done:
                 done.add((across, up))
                 taken.append(box)
                 place = {"x": row["interactivity"], "y": scale(row[y]), "xshift": dx, "yshift": dy}
                 style = {
                     "xanchor": "left" if dx > 0 else "right",
                     "showarrow": False,
+                    "bgcolor": "#ffffffcc",
                     "font": {"size": 11, "color": row["color"]},
                 }
                 labels.append({"text": _text(text)} | place | style)
@@ -184,4 +191,4 @@ def _role_load(samples: pd.DataFrame, gauges: list[str]) -> pd.DataFrame:
     width = max(samples["elapsed_s"].max() / STEPS_DRAWN, 0.25)
     when = (samples["elapsed_s"] / width).round() * width
     each = samples.groupby([when.to_numpy(), samples["step"].to_numpy()])[gauges].mean().unstack().ffill().bfill()
-    return pd.DataFrame({name: each[name].sum(axis=1) for name in gauges})
+    return pd.DataFrame({name: each[[name]].sum(axis=1) for name in gauges})

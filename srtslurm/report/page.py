@@ -125,7 +125,7 @@ def _loads(frame: pd.DataFrame, overlay: bool) -> list[Record]:
     for _, part in list(ranked.groupby("path", sort=False))[:LOADS_DRAWN]:
         if drawn := charts.load_charts(load_metrics(part).reset_index()):
             [row] = records(part.head(1))
-            title = " · ".join(filter(None, (overlay and row["run"], point_title(row), row["topology"])))
+            title = " · ".join(filter(None, (row["run"] if overlay else "", point_title(row), row["topology"])))
             loads.append({"title": title, "charts": drawn, "simulated": row["simulated"]})
     return loads
 

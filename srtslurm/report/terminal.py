@@ -139,6 +139,8 @@ def comparison_text(comparison: Comparison, width: int, markdown: bool = False) 
     verdict = "PASSED" if comparison.passed else "FAILED"
     summary = f"{plural(len(failed), 'regression')} in {plural(len(changes), 'figure')}"
     summary += f", {plural(len(comparison.missing), 'measurement')} missing"
+    if noisy := sum(row["verdict"] == "noise" for row in changes):
+        summary += f", {plural(noisy, 'change')} too noisy to call"
     lines = [f"### {verdict}: {summary}" if markdown else f"{verdict}: {summary}"]
     if comparison.simulated:
         lines.append(_wrap(f"SIMULATED. {words.SIMULATED}", width))

@@ -41,7 +41,8 @@ def workload_title(row: Record) -> str:
     lengths = f"{row['isl']:,} in / {row['osl']:,} out" if row["isl"] and row["osl"] else row["benchmark"]
     if not lengths and row["mean_isl"] and row["mean_osl"]:
         lengths = f"about {row['mean_isl']:,.0f} in / {row['mean_osl']:,.0f} out"
-    return " · ".join(filter(None, (model_title(row["model"]), lengths))) or "Results"
+    prefix = row["prefix_ratio"] and f"{row['prefix_ratio']:.0%} shared prefix"
+    return " · ".join(filter(None, (model_title(row["model"]), lengths, prefix))) or "Results"
 
 
 def model_title(model: str | None) -> str:
@@ -67,13 +68,14 @@ def failures(rows: list[Record]) -> list[Record]:
     """One entry for each cause on each point, with the concurrencies that it cost."""
     causes: defaultdict[tuple[str, str, str, str | None], list[Record]] = defaultdict(list)
     for row in rows:
-        if row["status"] not in ("ok", *UNFINISHED):
+        overshot = row["search"] and row["point_status"] == "ok"  # a probe that fails is how a search finds a limit
+        if row["status"] not in ("ok", *UNFINISHED) and not overshot:
             causes[row["path"], row["name"], row["status"], row["error"]].append(row)
     told = {(path, error) for path, _, _, error in causes}
     for row in rows:  # a point can also fail after its last measurement
-        error = row["point_error"] or row.get("accuracy_error")
+        error = row["point_error"] or row["accuracy_error"]
         bad = row["point_status"] not in (None, "ok", *UNFINISHED)
-        if (bad or row.get("accuracy_error")) and (row["path"], error) not in told:
+        if (bad or row["accuracy_error"]) and (row["path"], error) not in told:
             status = row["point_status"] if bad else "failed"
             causes[row["path"], row["name"], status, error] = [row | {"concurrency": None}]
     return [
@@ -97,4 +99,6 @@ def marks(row: Record) -> list[str]:
     words = [word for word in (row["caveat"] or "").split(", ") if word not in ("", "simulated")]
     if row["search"] and row["status"] == "ok":
         words.append("answer" if row["answer"] else "within limits" if row.get("slo_met") else "over limits")
+    if row.get("prefix_ratio"):
+        words.append(f"prefix {row['prefix_ratio']:.0%}")
     return words + (["stopped when steady"] if row.get("steady") else [])

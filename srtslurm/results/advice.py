@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from srtslurm.results.files import Record
 
 SATURATED = 0.7  # a mean over ramp-up and drain too, so a role that is full in between stays well short of 1
+BACKLOG = 0.15  # with this share of the users in its queue, a role is full even if its mean use is lower
 WORTH_A_JOB = 1.05
 BATCH_COST = 0.4  # a decode step is taken to lengthen with this power of its batch
 
@@ -23,8 +24,10 @@ class Pool:
 
 def advise(row: Record, labels: Record) -> Record:
     """The columns `bottleneck`, `next_topology` and `advice`; none where the roles' load was not measured."""
-    running, cap = row.get("decode_running_requests"), labels.get("decode_max_batch")
-    if row["status"] != "ok" or "prefill_busy" not in row or running is None or not row["concurrency"]:
+    if row["status"] != "ok" or "prefill_busy" not in row or not row["concurrency"]:
+        return {}
+    running, cap = _decoding(row), labels.get("decode_max_batch")
+    if running is None:
         return {}
     uses = {"KV cache": row.get("decode_kv_usage"), "batch": cap and running / (cap * labels["decode_workers"])}
     known = {name: min(1.0, use) for name, use in uses.items() if use is not None}
@@ -32,24 +35,34 @@ def advise(row: Record, labels: Record) -> Record:
         return {}
     fullest = max(known, key=known.__getitem__)
     prefill, decode = _pool("prefill", row["prefill_busy"], row, labels), _pool("decode", known[fullest], row, labels)
-    evidence = (
-        f"prefill {prefill.use:.0%} busy with {prefill.queued:,.0f} queued, "
-        f"decode {fullest} {decode.use:.0%} full with {decode.queued:,.0f} queued"
-    )
+    evidence = f"prefill {prefill.use:.0%} busy{_queue('prefill', row)}"
+    evidence += f", decode {fullest} {decode.use:.0%} full{_queue('decode', row)}"
     role, topology, advice = "neither", None, "raise the concurrency"
-    if max(prefill.use, decode.use) >= SATURATED:
+    limit = max(prefill, decode, key=lambda pool: pool.use)
+    if limit.use >= SATURATED or (limit.use >= 0.5 and limit.queued >= BACKLOG * row["concurrency"]):
         role, advice = "prefill" if prefill.use > decode.use else "decode", "no nearby ratio should do better"
         gain, prefills, decodes = _best_topology(prefill, decode, row["concurrency"], running)
         if gain >= WORTH_A_JOB:
             topology = f"{prefills}p{decodes}d"
             advice = f"try {topology} (an estimated {gain - 1:+.0%} per GPU)"
-    advice = f"{role} limits it ({evidence}); {advice}"
+    advice = f"{evidence}: {'neither is full' if role == 'neither' else role + '-bound'}; {advice}"
     return {"decode_full": known[fullest], "bottleneck": role, "next_topology": topology, "advice": advice}
+
+
+def _decoding(row: Record) -> float | None:
+    """The mean number of requests past their first token. The client's figures give it exactly, by Little's law."""
+    rate, whole_ms, first_ms = (row.get(key) for key in ("request_throughput", "mean_e2el_ms", "mean_ttft_ms"))
+    return rate * (whole_ms - first_ms) / 1000 if rate and whole_ms and first_ms else row.get("decode_running_requests")
+
+
+def _queue(role: str, row: Record) -> str:
+    queued = row.get(f"{role}_queued_requests")
+    return "" if queued is None else f" with {queued:,.0f} queued"
 
 
 def _pool(role: str, use: float, row: Record, labels: Record) -> Pool:
     workers = labels[f"{role}_workers"]
-    return Pool(workers, labels[f"{role}_gpus"] / workers, max(use, 0.01), row.get(f"{role}_queued_requests", 0))
+    return Pool(workers, labels[f"{role}_gpus"] / workers, max(use, 0.001), row.get(f"{role}_queued_requests", 0))
 
 
 def _best_topology(prefill: Pool, decode: Pool, users: int, decoding: float) -> tuple[float, int, int]:

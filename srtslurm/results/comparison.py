@@ -1,28 +1,28 @@
 """Two runs, measurement by measurement: what changed, by how much, and whether that is a regression."""
 
-import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from statistics import NormalDist
 
-import numpy as np
 import pandas as pd
 
 from srtslurm.errors import UserError
 from srtslurm.results.details import provenance_of, settings_of, varying
 from srtslurm.results.files import Problems, Record
-from srtslurm.results.load import Source, as_frame, records, requests_file, warn
+from srtslurm.results.frame import STARVED
+from srtslurm.results.intervals import interval, read_requests, standard_error, timing_error
+from srtslurm.results.load import Source, as_frame, records, warn
 from srtslurm.results.select import check_metric, lower_is_better
 
 THRESHOLD = 0.05
 METRICS = ("tput_per_gpu", "median_tpot_ms", "median_ttft_ms", "accuracy_score")
-BLOCKS = 10
 # Two rows are the same measurement if they agree on all of these that both know.
-_SHAPE = ("topology", "total_gpus", "decode_gpus", "benchmark", "isl", "osl", "request_rate")
-_KEYS = ["group", "zip_index", "concurrency", "name", "topology", "caveat"]
+_SHAPE = ("topology", "total_gpus", "decode_gpus", "benchmark", "isl", "osl", "request_rate", "prefix_ratio")
+_KEYS = ["group", "zip_index", "concurrency", "name", "topology", "prefix_ratio", "caveat"]
 _CHANGE = ["metric", "baseline", "candidate", "change", "low", "high", "verdict"]
+
+Pair = tuple[Record, Record]
+Settings = dict[tuple[str, str], dict[str, str]]  # by point
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def compare(
     missing = [row | _absence(new[partner[index]] if index in partner else None) for index, row in enumerate(old)]
     taken = set(partner.values())
     return Comparison(
-        changes=_changes(pairs, dict(metrics or dict.fromkeys(METRICS, threshold)), chosen=bool(metrics)),
+        changes=_changes(pairs, settings, dict(metrics or dict.fromkeys(METRICS, threshold)), chosen=bool(metrics)),
         differences=_differences(pairs, settings),
         missing=_listed(row for row in missing if row["status"] != "ok"),
         unmatched=_listed(row for index, row in enumerate(new) if index not in taken),
@@ -70,7 +70,10 @@ def compare(
 
 def _comparable(frame: pd.DataFrame) -> list[Record]:
     """Two searches probe different concurrencies, so each is stood for by its answer, or by its lack of one."""
-    rows = [row | {"status": "profiled"} if row["profiled"] else row for row in records(frame)]
+    rows = records(frame)
+    for row in rows:
+        if row["status"] == "ok" and (row["profiled"] or row["accuracy_error"]):
+            row |= {"status": "profiled" if row["profiled"] else "inaccurate", "error": row["accuracy_error"]}
     answered = {_point(row) for row in rows if row["answer"]}
     failed = {"status": "no answer", "error": "no concurrency met the limits"}
     searches = {_point(row): row | failed for row in rows if row["search"] and _point(row) not in answered}
@@ -91,7 +94,7 @@ def _point(row: Record) -> tuple[str, str]:
     return row["path"], row["name"]
 
 
-def _match(old: list[Record], new: list[Record], settings: dict[tuple[str, str], dict[str, str]]) -> dict[int, int]:
+def _match(old: list[Record], new: list[Record], settings: Settings) -> dict[int, int]:
     """Pair rows of one shape and concurrency. Where several share those, the fewest differing settings decide."""
     shape = [key for key in _SHAPE if all(row[key] is not None for row in old + new)]
     swept = varying([settings[point] for point in {_point(row) for row in old}])
@@ -137,7 +140,7 @@ def _alike(ours: Record, theirs: Record) -> bool:
     return all(max(pair) < 1.3 * min(pair) for pair in means if all(pair))
 
 
-def _differences(pairs: list[tuple[Record, Record]], settings: dict[tuple[str, str], dict[str, str]]) -> pd.DataFrame:
+def _differences(pairs: list[Pair], settings: Settings) -> pd.DataFrame:
     points = defaultdict(list)
     for ours, theirs in {(_point(ours), _point(theirs)): (ours, theirs) for ours, theirs in pairs}.values():
         before, after = (settings[_point(row)] | provenance_of(row) for row in (ours, theirs))
@@ -149,33 +152,41 @@ def _differences(pairs: list[tuple[Record, Record]], settings: dict[tuple[str, s
     return pd.DataFrame(lines, columns=["setting", "baseline", "candidate", "points"])
 
 
-def _changes(pairs: list[tuple[Record, Record]], thresholds: dict[str, float], chosen: bool) -> pd.DataFrame:
-    problems, lines = Problems(), []
+def _changes(pairs: list[Pair], settings: Settings, thresholds: dict[str, float], chosen: bool) -> pd.DataFrame:
+    problems = Problems()
+    lines: list[Record] = []
     for ours, theirs in pairs:
-        requests = [_requests(row, problems) for row in (ours, theirs)]
-        found: list[Record] = []
-        for wanted, threshold in thresholds.items():
-            metric = wanted if chosen else _stand_in(wanted, ours, theirs)
-            if metric and ours.get(metric) and theirs.get(metric) is not None:
-                errors = [_relative_error(table, metric) for table in requests]
-                line = {"metric": metric, "baseline": ours[metric], "candidate": theirs[metric], "threshold": threshold}
-                found.append(line | {"error": math.hypot(*errors), "change": theirs[metric] / ours[metric] - 1})
-        if not found and (ours["result_file"] or chosen):
-            raise UserError(f"{ours['name']}: the two runs have none of {', '.join(thresholds)} in common")
+        found = _figures(ours, theirs, thresholds, chosen, problems)
         # In a closed loop, a faster decode sends users back to prefill sooner: longer TTFT is the price of a gain.
-        gained = not chosen and any(
-            "_ms" not in line["metric"] and line["change"] > line["threshold"] for line in found
+        gained = any("_ms" not in line["metric"] and line["change"] > line["threshold"] for line in found)
+        # The simulator keeps time only while it has a core. Under the same settings, that is all that can differ.
+        caveat = max(theirs["caveat"] or "", ours["caveat"] or "", key=len) or None
+        starved = (
+            STARVED in f"{ours['caveat']} {theirs['caveat']}" and settings[_point(ours)] == settings[_point(theirs)]
         )
-        caveat = theirs["caveat"] or ours["caveat"]
-        lines += [{key: theirs[key] for key in _KEYS} | {"caveat": caveat, "traded": gained} | line for line in found]
+        labels = {key: theirs[key] for key in _KEYS} | {"caveat": caveat}
+        lines += [labels | {"traded": gained and not chosen, "starved": starved} | line for line in found]
     warn(problems)
-    # The more figures are judged, the wider each interval, so that the whole comparison is right 95 times in 100.
-    width = _student(1 - 0.025 / max(1, len(lines)), BLOCKS - 1)
+    if pairs and chosen and (unknown := set(thresholds) - {line["metric"] for line in lines}):
+        raise UserError(f"no measurement has {' or '.join(sorted(unknown))} in both runs; judge another metric")
     for line in lines:
-        spread = math.exp(min(width * line["error"], 50)) if math.isfinite(line["error"]) else math.nan
-        line |= {"low": (1 + line["change"]) / spread - 1, "high": (1 + line["change"]) * spread - 1}
+        line["low"], line["high"] = interval(line["change"], line["error"], line["margin"], len(lines))
         line["verdict"] = _verdict(line)
     return pd.DataFrame(lines, columns=[*_KEYS, *_CHANGE]).astype({"zip_index": "Int64", "concurrency": "Int64"})
+
+
+def _figures(
+    ours: Record, theirs: Record, thresholds: dict[str, float], chosen: bool, problems: Problems
+) -> list[Record]:
+    before, after = read_requests(ours, problems), read_requests(theirs, problems)
+    lines = []
+    for wanted, threshold in thresholds.items():
+        metric = wanted if chosen else _stand_in(wanted, ours, theirs)
+        if metric and ours.get(metric) and theirs.get(metric) is not None:
+            line = {"metric": metric, "baseline": ours[metric], "candidate": theirs[metric], "threshold": threshold}
+            line |= {"change": theirs[metric] / ours[metric] - 1, "error": standard_error(before, after, metric)}
+            lines.append(line | {"margin": max(timing_error(ours, metric), timing_error(theirs, metric))})
+    return lines
 
 
 def _stand_in(metric: str, ours: Record, theirs: Record) -> str | None:
@@ -189,48 +200,8 @@ def _stand_in(metric: str, ours: Record, theirs: Record) -> str | None:
 def _verdict(line: Record) -> str:
     if abs(line["change"]) <= line["threshold"]:
         return "same"
-    if line["low"] <= 0 <= line["high"]:
+    if line["low"] <= 0 <= line["high"] or line["starved"]:
         return "noise"
     if (line["change"] < 0) == lower_is_better(line["metric"]):
         return "better"
     return "traded" if line["traded"] and "ttft" in line["metric"] else "regression"
-
-
-def _requests(row: Record, problems: Problems) -> pd.DataFrame | None:
-    if path := requests_file(row["result_file"]):
-        with problems.reading(path):
-            return pd.read_parquet(path).sort_values("start_s")
-    return None
-
-
-def _relative_error(requests: pd.DataFrame | None, metric: str) -> float:
-    """The standard error as a share of the figure, or NaN where it cannot be told.
-
-    Requests that run together are alike, so this leaves out one block of neighbours at a time (a jackknife).
-    """
-    if requests is None or len(requests) < 4:
-        return math.nan
-    blocks = min(BLOCKS, len(requests))
-    block = np.arange(len(requests)) * blocks // len(requests)
-    latency = re.fullmatch(
-        r"(mean|median|p[\d.]+)_(ttft|tpot|e2el)_ms", metric.replace("interactivity", "median_tpot_ms")
-    )
-    if latency:
-        values, stat = requests[f"{latency[2]}_ms"].to_numpy(dtype=float), latency[1].replace("median", "p50")
-        parts = [values[(block != out) & ~np.isnan(values)] for out in range(blocks)]
-        if not all(map(len, parts)):
-            return math.nan
-        figures = np.array([part.mean() if stat == "mean" else np.percentile(part, float(stat[1:])) for part in parts])
-    elif "tput" in metric or "throughput" in metric:  # at a fixed concurrency, it goes with tokens per second waited
-        tokens, waited = (np.bincount(block, requests[name].fillna(0)) for name in ("output_tokens", "e2el_ms"))
-        figures = (tokens.sum() - tokens) / (waited.sum() - waited)
-    else:
-        return math.nan
-    return float(math.sqrt(blocks - 1) * figures.std() / figures.mean()) if figures.mean() else math.nan
-
-
-def _student(level: float, freedom: int) -> float:
-    """A quantile of Student's t, by the Cornish-Fisher expansion around the normal's."""
-    z = NormalDist().inv_cdf(level)
-    terms = (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384
-    return z + sum(term / freedom**power for power, term in enumerate(terms, 1))

@@ -4,7 +4,7 @@ from typing import Any
 
 from srtslurm.results.files import Problems, Record, as_text, read_record
 
-_LABELS = ("model", "image", "precision", "gpu_type", "backend", "frontend", "spec_decoding", "total_gpus")
+_LABELS = ("model", "image", "precision", "gpu_type", "backend", "frontend", "spec_decoding")
 _PLACEMENT = ("nodes", "mismatches")  # these differ between any two jobs, and say nothing of the software
 
 
@@ -29,7 +29,9 @@ def settings_of(row: Record) -> dict[str, str]:
     facts = _stored(row, "point.json")
     stored = _flatten(facts.get("deployment"), "") | _flatten(facts.get("load"), "benchmark")
     told = {key: str(row[key]) for key in _LABELS if row[key] is not None}
-    return {key: text for key, text in told.items() if key == "total_gpus" or text not in stored.values()} | stored
+    if row["sent_isl"] not in (None, row["isl"]):
+        told["lengths sent"] = f"{row['sent_isl']}/{row['sent_osl']}"
+    return {key: text for key, text in told.items() if text not in stored.values()} | stored
 
 
 def provenance_of(row: Record, placement: bool = False) -> dict[str, str]:

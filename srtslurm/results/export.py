@@ -15,7 +15,7 @@ _FORMULA = r"^(?=\s*[=+\-@]|[\t\r])"
 def to_csv(frame: pd.DataFrame) -> bytes:
     """A spreadsheet would run text that starts like a formula, so such text gets a leading apostrophe."""
     table = flat(frame)
-    text = table.select_dtypes(["string", "object"])
+    text = table.select_dtypes(exclude=["number", "bool"])
     table = table.assign(**{str(name): text[name].map(_inert, na_action="ignore") for name in text})
     return table.rename(columns=_inert).to_csv(index=False).encode()
 

@@ -122,9 +122,13 @@ def accuracy_labels(folder: str, problems: Problems) -> Record:
     return {"accuracy_error": problems[-1]}
 
 
+def is_evaluated(labels: Record) -> bool:
+    return labels.get("accuracy_provider") not in (None, "verify")
+
+
 def join_accuracy(labels: Record, report: Record) -> None:
     """A point may have two reports, its checks' and an evaluation's. The evaluation gives the headline."""
     error = labels.get("accuracy_error") or report.get("accuracy_error")
-    evaluated = labels.get("accuracy_provider") == "lm-eval"
+    evaluated = is_evaluated(labels)
     labels |= {key: value for key, value in report.items() if not evaluated or key not in labels}
     labels["accuracy_error"] = error

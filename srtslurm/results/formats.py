@@ -59,7 +59,7 @@ def read_results(path: str) -> list[Record]:
         raise ValueError("holds no measurement")
     for row in rows:
         row["result_file"] = path
-        row["concurrency"] = int(row.pop("max_concurrency", None) or 0) or None
+        row["concurrency"] = int(row.pop("max_concurrency", None) or 0) or concurrency_in(path)
         if "status" not in row:
             _judge(row)
         elif reason := row.pop("reason", None):
@@ -128,7 +128,7 @@ def _aiperf(export: Record) -> Record:
     return row | {"labels": {"benchmark": "aiperf"}}
 
 
-def _aiperf_csv(text: str, path: str) -> Record:
+def _aiperf_csv(text: str) -> Record:
     """Two tables of the JSON export's figures, under their titles, and without the load's settings."""
     export: Record = {}
     header: list[str] = []
@@ -142,7 +142,7 @@ def _aiperf_csv(text: str, path: str) -> Record:
             export[name] = {stat: float(cell) for stat, cell in pairs if re.fullmatch(r"[\d.]+", cell)}
     if "request_count" not in export:
         raise ValueError("cut short: it has no request count")
-    return _aiperf(export) | {"max_concurrency": concurrency_in(path)}
+    return _aiperf(export)
 
 
 def concurrency_in(path: str) -> int | None:
@@ -154,7 +154,7 @@ def concurrency_in(path: str) -> int | None:
 def _csv(path: str) -> list[Record]:
     text = read_bytes(path).decode("utf-8-sig")
     if text.startswith("Metric,avg"):
-        return [_aiperf_csv(text, path)]
+        return [_aiperf_csv(text)]
     table = csv.DictReader(io.StringIO(text))
     if not set(_ROLLUP_COLUMNS) <= set(table.fieldnames or ()):
         raise ValueError("not a benchmark result")

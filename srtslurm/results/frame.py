@@ -9,6 +9,8 @@ import pandas as pd
 from srtslurm.results.files import ROLES, Point, Problems, Record, as_text
 
 INDEX = ["group", "zip_index", "concurrency"]
+STARVED = "machine busy"
+STARVED_LAG_MS = 2  # a client this late on average was waiting for a core, and so were the simulated workers
 _LATENCIES = [
     f"{stat}_{name}_ms" for name in ("ttft", "tpot", "itl", "e2el") for stat in ("mean", "median", "p99", "std")
 ]
@@ -19,16 +21,19 @@ COLUMNS = {
     **dict.fromkeys(("simulated", "profiled", "client_limited", "packed", "search", "answer"), "bool"),
     **dict.fromkeys(("tput_per_gpu", "output_tput_per_gpu", "input_tput_per_gpu", "interactivity"), "float64"),
     **dict.fromkeys(("output_throughput", "total_token_throughput", "request_throughput", *_LATENCIES), "float64"),
-    **dict.fromkeys(("duration_s", "request_rate", "mean_isl", "mean_osl"), "float64"),
+    **dict.fromkeys(
+        ("duration_s", "request_rate", "prefix_ratio", "loop_lag_mean_ms", "mean_isl", "mean_osl"), "float64"
+    ),
     **dict.fromkeys(("completed", "failed", "total_input_tokens", "total_output_tokens"), "Int64"),
     **dict.fromkeys(("isl", "osl", "sent_isl", "sent_osl", "nodes", "gpus_per_node", "total_gpus"), "Int64"),
     **{f"{role}_{count}": "Int64" for role in ROLES for count in ("workers", "gpus")},
     **dict.fromkeys(("model", "image", "precision", "gpu_type", "spec_decoding"), "string"),
     **dict.fromkeys(("backend", "frontend", "benchmark", "bottleneck", "next_topology", "advice"), "string"),
+    **dict.fromkeys(("accuracy_error", "mismatches"), "string"),
     **dict.fromkeys(("point_status", "point_error", "fix", "job_id", "path", "result_file"), "string"),
 }
 _OTHER_TYPES = {
-    re.compile(r".*_ms"): "float64",
+    re.compile(r".*_ms|accuracy_score|accuracy\..*|power_w"): "float64",
     re.compile(rf"({'|'.join(ROLES)})_(tp|pp|ep|dp|max_batch|kv_cache_tokens)|num_prompts|seed"): "Int64",
     re.compile(r".*_dp_attention|slo_met|steady|multinode"): "boolean",
 }
@@ -128,7 +133,9 @@ def _caveats(frame: pd.DataFrame) -> "pd.Series[str]":
     flags = {
         "simulated": frame["simulated"],
         "profiled": frame["profiled"],
-        "limited by the client": frame["client_limited"] & (frame["status"] == "ok"),
+        STARVED: frame["simulated"] & (frame["client_limited"] | (frame["loop_lag_mean_ms"] > STARVED_LAG_MS)),
+        "accuracy check failed": frame["accuracy_error"].notna(),
+        "identity mismatch": frame["mismatches"].notna(),
         "some requests failed": (frame["failed"].fillna(0) > 0) & (frame["status"] == "ok"),
     }
     codes = pd.DataFrame(flags).to_numpy(dtype=int) @ (1 << np.arange(len(flags)))

@@ -7,7 +7,7 @@ from pathlib import Path
 from srtslurm.errors import UserError
 from srtslurm.results.advice import advise
 from srtslurm.results.files import BAD_FILE, ROLES, Point, Problems, Record, read_record, worker_labels
-from srtslurm.results.foreign import ACCURACY, accuracy_labels, join_accuracy, result_files
+from srtslurm.results.foreign import ACCURACY, accuracy_labels, is_evaluated, join_accuracy, result_files
 from srtslurm.results.formats import concurrency_in, read_results
 from srtslurm.results.samples import Series, read_samples, step_labels, summarize
 from srtslurm.runtime.layout import DISRUPTED, FORMAT, RunDir, final_status
@@ -102,6 +102,10 @@ def _state_labels(state: Record) -> Record:
         where = " on ".join(filter(None, (failure.get("step"), failure.get("node"))))
         labels["point_error"] = ": ".join(filter(None, (where, failure.get("error"))))
         labels["fix"] = failure.get("fix") or None
+    if state["status"] in UNFINISHED:
+        labels["accuracy_error"] = None  # a report says that it did not finish, until it has
+    if mismatches := (state.get("provenance") or {}).get("mismatches"):
+        labels["mismatches"] = "; ".join(mismatches)
     if state.get("packed_with"):
         labels["packed"] = True
     return labels
@@ -136,13 +140,14 @@ def _add_engine_figures(point: Point, problems: Problems) -> None:
     if point.rows and (samples := read_samples(point.labels["path"], problems)):
         series = Series(samples)
         for row in point.rows:
-            row |= summarize(series.during(row), point.labels)
-            row |= advise(row, point.labels)
+            with problems.reading(row.get("result_file")):
+                row |= summarize(series.during(row), point.labels)
+                row |= advise(row, point.labels)
 
 
 def _add_planned_rows(point: Point, planned: list[int]) -> None:
     status, error = point.labels["point_status"], point.labels.get("point_error")
-    if status == "ok" and planned and "accuracy_score" not in point.labels:
+    if status == "ok" and planned and not is_evaluated(point.labels):
         status, error = "missing", "the point ended well, but this measurement's file is not there"
     measured = {row["concurrency"] for row in point.rows}
     unlabelled = [row for row in point.rows if row["concurrency"] is None]

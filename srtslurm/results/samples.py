@@ -1,6 +1,7 @@
 """What the engines saw: their scraped metrics over a measurement, and the facts in their start-up logs."""
 
 # ruff: noqa: PTH110, PTH112, PTH208
+import math
 import os
 import re
 from bisect import bisect_left, bisect_right
@@ -14,6 +15,7 @@ from srtslurm.errors import UserError
 from srtslurm.results.files import ROLES, Problems, Record, read_bytes
 
 LOG_FACTS = ("kv_cache_tokens", "max_concurrency")
+EDGE_S = 2  # a step is also sampled as a measurement begins and just after it ends
 
 
 class Sample(msgspec.Struct, gc=False):
@@ -34,13 +36,15 @@ def attempt_folders(point: str) -> list[str]:
 
 
 def read_samples(point: str, problems: Problems) -> list[Sample]:
-    """Those of every attempt, because a resumed point keeps measurements whose samples were put aside."""
+    """For each concurrency, those of the last attempt at it: a resumed point keeps its earlier measurements."""
     samples: list[Sample] = []
     for folder in attempt_folders(point):
         if os.path.exists(path := f"{folder}/logs/metrics.jsonl"):
             with problems.reading(path):
                 data = read_bytes(path)
-                samples += _DECODER.decode_lines(data[: data.rfind(b"\n") + 1])  # the last line may be half written
+                newer = _DECODER.decode_lines(data[: data.rfind(b"\n") + 1])  # the last line may be half written
+                repeated = {one.concurrency for one in newer} if samples else set()
+                samples = [one for one in samples if one.concurrency not in repeated] + newer
     return samples
 
 
@@ -53,17 +57,15 @@ class Series:
             self.steps[sample.step].append(sample)
 
     def during(self, row: Record) -> list[list[Sample]]:
-        """Each step's samples within a measurement. Warm-up is left out where the client gave its times."""
+        """Each step's samples of a measurement. Its times, where the client gave them, part two at one concurrency."""
         start, end = row.get("start_time"), row.get("end_time")
-        if isinstance(start, int | float) and isinstance(end, int | float):
-            found = [
-                step[bisect_left(step, start, key=_time) : bisect_right(step, end, key=_time)]
-                for step in self.steps.values()
-            ]
-        else:
-            wanted = row["concurrency"]
-            found = [[one for one in step if one.concurrency == wanted] for step in self.steps.values() if wanted]
-        return [step for step in found if step]
+        if not (isinstance(start, int | float) and isinstance(end, int | float)):
+            start, end = -math.inf, math.inf
+        found = (
+            step[bisect_left(step, start - EDGE_S, key=_time) : bisect_right(step, end + EDGE_S, key=_time)]
+            for step in self.steps.values()
+        )
+        return [kept for step in found if (kept := [one for one in step if one.concurrency == row["concurrency"]])]
 
 
 def _time(sample: Sample) -> float:
@@ -75,10 +77,11 @@ def summarize(steps: list[list[Sample]], labels: Record) -> Record:
     columns: Record = {}
     by_role = {role: [step for step in steps if step[0].role == role] for role in ROLES}
     for role, workers in by_role.items():
+        inner = [step[1:-1] for step in workers if len(step) > 2]  # at the edges, a worker is always empty
         for name, combine in (("running_requests", sum), ("queued_requests", sum), ("kv_usage", fmean)):
-            if means := _means(workers, name):
+            if means := _means(inner, name):
                 columns[f"{role}_{name}"] = combine(means)
-        if busy := _rates(workers, "busy_seconds_total") or (role == "prefill" and _shares_at_work(workers)):
+        if busy := _rates(workers, "busy_seconds_total") or (role == "prefill" and _shares_at_work(inner)):
             columns[f"{role}_busy"] = min(1.0, fmean(busy))
     prefills, decodes = by_role["prefill"] + by_role["agg"], by_role["decode"] + by_role["agg"]
     if queries := sum(_rates(prefills, "prefix_queries_total")):

@@ -10,11 +10,12 @@ from srtslurm.results.load import Source, as_frame
 Numbers = NDArray[np.float64]
 
 
-def workloads(frame: pd.DataFrame, *also: str) -> NDArray[np.int64]:
+def workloads(frame: pd.DataFrame, *also: str) -> NDArray[np.integer]:
     """A number for each row's workload. Rows compete only within one, so simulated ones never do with real ones."""
     keys = frame[["simulated", "model", "benchmark", "isl", "osl", *also]].reset_index(drop=True)
     # A bare client file does not say what lengths were asked for. Its means, to the nearest power of two, do.
     bare = frame["isl"].isna() & frame["benchmark"].isna()
+    keys["prefix_ratio"] = frame["prefix_ratio"].fillna(0).to_numpy()
     for name in ("mean_isl", "mean_osl"):
         keys[name] = np.log2(frame[name].where(bare).clip(lower=1).to_numpy()).round()
     return keys.groupby(list(keys), dropna=False).ngroup().to_numpy()
@@ -25,8 +26,8 @@ def lower_is_better(metric: str) -> bool:
 
 
 def valid(frame: pd.DataFrame) -> pd.DataFrame:
-    """The rows whose figures stand: a profiler's overhead is in a profiled row's."""
-    return frame[(frame["status"] == "ok") & ~frame["profiled"]]
+    """The rows whose figures stand: not slowed by a profiler, and not from a deployment that answers wrongly."""
+    return frame[(frame["status"] == "ok") & ~frame["profiled"] & frame["accuracy_error"].isna()]
 
 
 def check_metric(frame: pd.DataFrame, metric: str) -> None:

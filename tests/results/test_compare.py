@@ -5,7 +5,7 @@ import pytest
 
 from srtslurm import compare, load_results
 from srtslurm.errors import UserError
-from srtslurm.results.comparison import _student
+from srtslurm.results.intervals import student
 from tests.results.builders import Run, client_result, write
 
 FLAG = "roles.decode.args.max-running-requests"
@@ -101,8 +101,23 @@ def test_noise_past_the_threshold_is_no_alarm_but_a_real_change_is(tmp_path):
     assert set(slower["verdict"]) == {"regression"} and (slower["low"] < 0.1).all() and (slower["high"] > 0.1).all()
 
 
+def test_a_ramp_up_that_both_runs_share_hides_no_regression(run, other):
+    tpot_ms = np.r_[np.full(100, 60.0), np.full(100, 10.0)]
+    run.measure_requests(run.point(planned=[8]), 8, tpot_ms)
+    other.measure_requests(other.point(planned=[8]), 8, 1.1 * tpot_ms)
+    assert "tput_per_gpu" in set(compare(run, other).regressions["metric"])
+
+
+@pytest.mark.parametrize(("lag_ms", "flags", "passed"), [(9, {}, True), (0.3, {}, False), (9, {FLAG: 1}, False)])
+def test_a_starved_simulator_is_no_alarm_unless_settings_differ(tmp_path, lag_ms, flags, passed):
+    first, second = Run(tmp_path / "a", simulated=True), Run(tmp_path / "b", simulated=True)
+    first.point(planned=[4])
+    second.measure(second.point(planned=[4], deployment=flags), 4, speed=0.7, loop_lag_mean_ms=lag_ms)
+    assert compare(first, second).passed == passed
+
+
 def test_students_t_against_tables():
-    assert [_student(level, 9) for level in (0.975, 0.995, 0.9995)] == pytest.approx([2.262, 3.250, 4.781], rel=0.005)
+    assert [student(level, 9) for level in (0.975, 0.995, 0.9995)] == pytest.approx([2.262, 3.250, 4.781], rel=0.005)
 
 
 def test_markdown_keeps_a_name_as_text(run, other, invoke):

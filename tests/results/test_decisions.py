@@ -94,6 +94,7 @@ def test_requests_come_under_the_same_index(run):
 def test_advice_follows_the_roles_load(run, invoke, busy, waiting, running, queued, bottleneck, topology):
     users = waiting + 4 * (running + queued)
     point = run.point(planned=[users], decodes=4)
+    run.measure(point, users, request_throughput=running, mean_e2el_ms=4200, mean_ttft_ms=200)
     sample(point, users, "prefill_0", lambda s: {"busy_seconds_total": busy * s, "queued_requests": waiting})
     for worker in range(4):
         sample(point, users, f"decode_{worker}", lambda _: {"running_requests": running, "queued_requests": queued})

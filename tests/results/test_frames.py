@@ -110,12 +110,19 @@ def test_a_search_has_a_row_for_each_probe_and_an_answer_once_it_ends(run, statu
 
 def test_accuracy_joins_a_points_rows(run):
     point = run.point()
-    for folder, provider, task, score in (("eval", "lm-eval", "gsm8k", 0.93), ("verify", "srtslurm", "echo", 1.0)):
+    for folder, provider, task, score in (("eval", "lm-eval", "gsm8k", 0.93), ("verify", "verify", "echo", 1.0)):
         tasks = {task: {"metrics": {"acc_stderr": 0.01, "acc": score}, "samples": 9}}
         report = {"status": "COMPLETED", "provider": provider, "task": task, "metric": "acc", "score": score}
         write(point.logs / folder / "accuracy_report.json", report | {"tasks": tasks, "error": None})
     row = load_results(run).iloc[1]
     assert list(row[["accuracy_task", "accuracy_score", "accuracy.gsm8k", "accuracy.echo"]]) == ["gsm8k", 0.93, 0.93, 1]
+
+
+@pytest.mark.parametrize(("status", "caveats"), [("failed", ["accuracy check failed"] * 2), ("running", [])])
+def test_a_deployment_that_answers_wrongly_is_marked_and_off_the_frontier(run, status, caveats):
+    report = {"status": "COMPLETED", "provider": "verify", "task": "echo", "metric": "acc", "score": 0, "error": "no"}
+    write(run.point(status=status).logs / "verify/accuracy_report.json", report)
+    assert list(load_results(run)["caveat"].dropna()) == caveats and srtslurm.pareto(run).empty == bool(caveats)
 
 
 def test_many_runs_links_and_copies(tmp_path):
@@ -182,7 +189,7 @@ def test_engine_figures_cover_the_measured_window_alone(run):
         "decode_1": {"role": "decode", "started": START, "ready": START + 500, "kv_cache_tokens": "1,000"},
     }
     point = run.point(planned=[8], state={"steps": steps})
-    sample(point, 8, "decode_0", lambda _: {"running_requests": 1000}, seconds=[-9, -1])  # warm-up
+    sample(point, 8, "decode_0", lambda _: {"running_requests": 1000}, seconds=[-19, -9])  # another load
     for step in steps:
         sample(
             point,
