@@ -131,7 +131,10 @@ class Apptainer(Runtime):
 
     def launch(self, request: Request) -> Launch:
         words = ["apptainer", "exec", "--no-eval", "--no-home", "--no-mount=cwd", "--pwd=/"]
-        words += ["--nv"] * request.nvidia + ["--fakeroot"] * bool(request.name and os.geteuid())
+        words += ["--nv"] * request.nvidia
+        if request.name and os.geteuid():
+            # The host's fakeroot program may not suit the image, and would slow an engine's system calls.
+            words += ["--fakeroot", "--ignore-fakeroot-command"]
         words += [f"--bind={_bind(mount)}" for mount in request.mounts]
         # An overlay can have one writer, so only installs write to the named one, and others get their own on top.
         # --writable-tmpfs would cap what an engine may compile and cache at 64 MB.
