@@ -154,7 +154,7 @@ def _write_job(run: RunDir, points: Sequence[PlannedPoint], common: Job, text: s
     job.script.write_text(text, "utf-8")
     if first.secrets and not dry_run:
         write_json(job.secrets, first.secrets, 0o600)
-    Ledger(job).request(1)
+    Ledger(job).begin()
     for point in points:
         folder = run.point(point.facts.name)
         folder.logs.mkdir(parents=True)

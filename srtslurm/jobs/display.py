@@ -12,6 +12,8 @@ from srtslurm.errors import UserError
 from srtslurm.jobs import control
 from srtslurm.jobs.status import JobStatus, PointStatus, Run
 
+DETAIL_EVERY_S = 3  # a point's progress is told no more often, short of a new status
+
 
 def say(text: str) -> None:
     with contextlib.suppress(OSError):  # the terminal may have gone, and the clean-up must go on
@@ -84,14 +86,16 @@ def drive(run: Run, *, submit: bool, wait: bool, announce: control.Announce = an
 
 
 def _watch(run: Run, announce: control.Announce) -> bool:
-    shown: dict[str, str] = {}
+    shown: dict[str, tuple[PointStatus, float]] = {}
     for jobs in control.follow(run, announce):
         points = points_of(jobs)
         done = sum(point.status not in ("pending", "queued", "running", "unknown") for point in points.values())
         for name, point in points.items():
-            line = f"{name}: {point.status}" + (f" ({point.detail})" if point.detail else "")
-            if point.status != "pending" and shown.get(name) != line:
-                say(f"{time.strftime('%H:%M:%S')} [{done}/{len(points)}] {line}")
-                shown[name] = line
+            before, since = shown.get(name, (PointStatus("pending"), 0))
+            news = point.status != before.status or (point != before and time.monotonic() - since > DETAIL_EVERY_S)
+            if news and not (run.local and point.status == "queued"):
+                detail = f" ({point.detail})" if point.detail else ""
+                say(f"{time.strftime('%H:%M:%S')} [{done}/{len(points)}] {name}: {point.status}{detail}")
+                shown[name] = point, time.monotonic()
     say("\n".join([*problems(points), summary(run, jobs)]))
     return all(job.ok for job in jobs.values())

@@ -17,6 +17,7 @@ from srtslurm.jobs.display import say
 from srtslurm.jobs.local import search_path
 from srtslurm.planning.records import PlannedPoint
 from srtslurm.recipe.cluster import Cluster
+from srtslurm.runtime.failure import some
 from srtslurm.runtime.layout import RunDir
 
 REGISTRY_DEADLINE_S = 6
@@ -36,6 +37,7 @@ class Finding:
 
 def preflight(points: Sequence[PlannedPoint], cluster: Cluster, *, local: bool, pack: bool, skip: bool) -> None:
     findings = list(_variables(points)) if skip else examine(points, cluster, local=local, pack=pack)
+    findings = _merged(findings)
     for finding in findings:
         if finding.level in ("unchecked", "warning"):
             say(str(finding))
@@ -105,6 +107,14 @@ def flag_checks(points: Sequence[PlannedPoint]) -> list[PlannedPoint]:
     ]
 
 
+def _merged(findings: Sequence[Finding]) -> list[Finding]:
+    """One line for a cause that many points share, such as a wrong account."""
+    subjects: dict[tuple[str, str], list[str]] = {}
+    for finding in findings:
+        subjects.setdefault((finding.level, finding.text), []).append(finding.subject)
+    return [Finding(level, some(names, 2), text) for (level, text), names in subjects.items()]
+
+
 def _variables(points: Sequence[PlannedPoint]) -> Iterator[Finding]:
     for name in sorted({name for point in points for name in point.environment} - os.environ.keys()):
         yield Finding("error", name, "the recipe takes it from the environment, where it is not set; export it")
@@ -120,6 +130,8 @@ def _allocations(points: Sequence[PlannedPoint], cluster: Cluster, pack: bool) -
 def _test_only(subject: str, text: str, *options: str) -> Finding:
     try:
         slurm.call("sbatch", "--test-only", *options, script=text)
+    except slurm.NoSlurmError:
+        raise
     except slurm.NoAnswerError as error:
         return Finding("unchecked", subject, str(error))
     except slurm.SlurmError as error:

@@ -35,6 +35,10 @@ class Ledger:
     def _folder(self, number: int) -> Path:
         return self.job.path / "submissions" / str(number)
 
+    def begin(self) -> None:
+        """Request the first submission. Nobody reads the run yet, so this skips a sync that large sweeps would feel."""
+        (self.job.path / "request").write_text("1")
+
     def request(self, number: int) -> None:
         publish(self.job.path / "request", b"%d" % number)
 

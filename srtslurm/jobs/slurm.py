@@ -38,12 +38,16 @@ class NoAnswerError(SlurmError):
     """Slurm could not be reached, or did not say whether it did as asked."""
 
 
+class NoSlurmError(SlurmError):
+    """This machine belongs to no cluster."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}; use a login node, or try the sweep here without GPUs with --local --simulate")
+
+
 def require() -> None:
     if not shutil.which("sbatch"):
-        raise UserError(
-            "sbatch was not found, so this machine cannot submit to Slurm; use a login node, "
-            "or try the sweep here without GPUs with --local --simulate"
-        )
+        raise NoSlurmError("sbatch was not found")
 
 
 def environment(script: str = "") -> dict[str, str]:
@@ -78,6 +82,8 @@ def call(*argv: str, script: str = "", timeout_s: float = 20, cwd: Path | None =
         raise SlurmError(f"{argv[0]}: {error.strerror}") from None
     if done.returncode:
         message = "; ".join(done.stderr.strip().splitlines()) or f"{argv[0]} exited with {done.returncode}"
+        if "Could not establish a configuration source" in message:
+            raise NoSlurmError("Slurm is installed here but not configured")
         unsure = re.search("timed out|Zero Bytes|message receive", message)
         raise (NoAnswerError if unsure else SlurmError)(message)
     return done.stdout

@@ -25,8 +25,11 @@ def start_stuck(cli, tmp_path):
     return process
 
 
-def test_without_slurm_the_error_names_the_way_to_try_it(cli, tmp_path):
-    refused = cli("submit", recipe(tmp_path / "sweep.yaml"), env={"PATH": ""}, status=1)
+@pytest.mark.parametrize("installed", [False, True])
+def test_without_slurm_the_error_names_the_way_to_try_it(cli, tmp_path, command, installed):
+    if installed:
+        command("sbatch", "echo 'sbatch: fatal: Could not establish a configuration source' >&2; exit 1")
+    refused = cli("submit", recipe(tmp_path / "sweep.yaml"), env={"PATH": str(tmp_path / "stand-ins")}, status=1)
     assert "--local --simulate" in refused.stderr
     assert not (tmp_path / "outputs").exists()
 
