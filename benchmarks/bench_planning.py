@@ -82,9 +82,7 @@ def main():
         )
         compare("check of the corpus", ["check", CORPUS], [python, "-c", VALIDATE, CORPUS], 5, folder, 3)
         seconds, megabytes = cost([OURS, "dry-run", grid(folder, 10_000)], folder)
-        print(
-            f"dry run of 10,000 points: {seconds:.2f} s, {seconds / small:.1f}x 1,000 (target 10x), {megabytes:.0f} MB (300)"
-        )
+        print(f"dry run of 10,000 points: {seconds / small:.1f}x 1,000 (target 10x), {megabytes:.0f} MB (target 300)")
 
 
 if __name__ == "__main__":

@@ -209,6 +209,7 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
             process.env["VLLM_PORT"] = str(serving.ports.block(50))
         else:  # ranks on several nodes would race for the same ones
             process.unset = ("VLLM_PORT",)
+            process.defaults["GLOO_SOCKET_IFNAME"] = tokens.nic(part.node)
         if transfer := self._transfer(pool, process, serving):
             process.argv += ["--kv-transfer-config", transfer]
         if serving.dynamo or pool.kv_events is not None:
@@ -243,7 +244,7 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
             return name if name.startswith("{") else ""
         config = _CONNECTORS[name.lower()]
         if name == "moriio" and serving.registry:
-            ranks = pool.shape.tp * pool.shape.dp
+            ranks = pool.shape.tp * pool.shape.pp * pool.shape.dp
             handshake, notify = serving.ports.take(ranks), serving.ports.take(ranks)
             process.ports += handshake + notify
             process.env |= {"VLLM_HOST_IP": tokens.ip(process.nodes[0]), "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": "1"}
@@ -263,4 +264,5 @@ def _json(args: Flags, name: str) -> dict[str, Any]:
         value = json.loads(value) if isinstance(value, str) else value
     except ValueError as error:
         raise RecipeError(Problem(name, f"{name} is not valid JSON ({error})", "check its quotes and braces")) from None
-    return value if isinstance(value, dict) else {}
+    fields = {key.partition(".")[2]: item for key, item in args.items() if key.startswith(f"{name}.")}
+    return (value if isinstance(value, dict) else {}) | fields

@@ -50,7 +50,7 @@ class Frontend(Model):
     def launch(self, workers: Workers, node: int, host: str, port: str, serving: Serving) -> Process:
         raise NotImplementedError
 
-    def probes(self, url: str, workers: Workers) -> list[Probe]:
+    def probes(self, url: str, workers: Workers, serving: Serving) -> list[Probe]:
         """What shows that the router at `url` knows all these workers."""
         return [Probe("http", f"{url}/health")]
 

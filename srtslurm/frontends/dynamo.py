@@ -35,7 +35,7 @@ class DynamoFrontend(Frontend):
         argv = ["python3", "-m", "dynamo.frontend", "--http-host", host, "--http-port", port]
         return Process([*argv, *flags(kebab(self.args), ("http-host", "http-port"))], (node,), ports=[port], http=port)
 
-    def probes(self, url: str, workers: Workers) -> list[Probe]:
+    def probes(self, url: str, workers: Workers, serving: Serving) -> list[Probe]:
         # /health is 200 with no workers at all, and lists every endpoint of each: count those that generate.
         return [
             Probe(

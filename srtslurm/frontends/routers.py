@@ -8,7 +8,7 @@ from srtslurm.runtime.spec import Probe
 class StaticRouter(Frontend):
     """A router that is given its workers' addresses."""
 
-    def probes(self, url: str, workers: Workers) -> list[Probe]:
+    def probes(self, url: str, workers: Workers, serving: Serving) -> list[Probe]:
         return listed_workers(url, workers)
 
     def process(self, command: list[str], node: int, host: str, port: str, serving: Serving) -> Process:

@@ -21,5 +21,5 @@ class SimulatedRouter(Frontend):
             argv += [f"--{process.role}", f"http://{process.address}"]
         return Process([*argv, *self.simulation.fault_flags("router")], (node,), ports=[port], http=port)
 
-    def probes(self, url: str, workers: Workers) -> list[Probe]:
+    def probes(self, url: str, workers: Workers, serving: Serving) -> list[Probe]:
         return listed_workers(url, workers)

@@ -6,12 +6,17 @@ from srtslurm.engines.base import Process, Serving
 from srtslurm.engines.vllm import VLLM
 from srtslurm.frontends.base import Workers
 from srtslurm.frontends.routers import StaticRouter, worker_flags
+from srtslurm.runtime.spec import Probe
 
 
 class VLLMRouter(StaticRouter):
     type: Literal["vllm-router"] = "vllm-router"
 
     engines = (VLLM,)
+
+    def probes(self, url: str, workers: Workers, serving: Serving) -> list[Probe]:
+        # Workers that announce themselves never show at /workers (0.1.17), but /health waits for them.
+        return [Probe("http", f"{url}/health")] if serving.registry else super().probes(url, workers, serving)
 
     def launch(self, workers: Workers, node: int, host: str, port: str, serving: Serving) -> Process:
         if not serving.registry:

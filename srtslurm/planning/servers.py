@@ -185,7 +185,7 @@ def frontend_steps(servers: Servers, services: Services, after: tuple[str, ...])
         steps.append(_nginx_step(context, routers, public, after))
     urls = [f"http://{router.address}" for router in routers]
     body = {"model": serving.served_name, "prompt": "Hello there", "max_tokens": 2, "ignore_eos": True}
-    probes = [probe for url in urls for probe in frontend.probes(url, leaders)]
+    probes = [probe for url in urls for probe in frontend.probes(url, leaders, serving)]
     probes += [Probe("generate", f"{url}/v1/completions", body=body) for url in dict.fromkeys([*urls, servers.url])]
     needs = (*servers.processes, *(step.name for step in steps))
     check = Step(

@@ -127,6 +127,21 @@ def test_vllm_switches_off_what_is_on_by_default(plan):
     assert "--no-enable-prefix-caching" in steps["decode-0"].argv
 
 
+def test_moriio_workers_announce_themselves(plan):
+    roles = {"decode": {"args": {"tensor-parallel-size": 2, "pipeline-parallel-size": 2}}}
+    steps = plan.steps(engine={"type": "vllm", "connector": "moriio"}, frontend="vllm-router", roles=roles)
+    assert [probe.kind for probe in steps["serving"].probes] == ["http", "generate"]
+    extra = json.loads(tokens.PATTERN.sub(r"\2", flag(steps["decode-0"], "--kv-transfer-config")))[
+        "kv_connector_extra_config"
+    ]
+    assert int(extra["notify_port"]) - int(extra["handshake_port"]) == 4
+
+
+@pytest.mark.parametrize("args", [{"speculative-config": '{"method": "mtp"}'}, {"speculative_config.method": "mtp"}])
+def test_vllm_speculation_is_recognised_in_each_form(plan, args):
+    assert plan.point(engine="vllm", roles={"decode": {"args": args}}).facts.spec_decoding == "mtp"
+
+
 def test_vllm_connectors(plan):
     assert "NixlConnector" in flag(plan.steps(engine="vllm")["decode-0"], "--kv-transfer-config")
     assert "--kv-transfer-config" not in plan.steps(engine={"type": "vllm", "connector": None})["decode-0"].argv

@@ -28,7 +28,7 @@ def main():
     options, rest = parser.parse_known_args()
     if "--pmix" in rest and pmix_rank():
         time.sleep(600)
-    name = options.served_model_name or "tokenizer"
+    name = options.served_model_name or "m"
     worker = ["worker", "--host", options.host, "--port", options.port, "--model", name, "--speed", "20"]
     python = os.environ["TEST_PYTHON"]
     os.execv(python, [python, "-m", "srtslurm.simulator", *worker, "--role", os.environ["TEST_ROLE"]])

@@ -1,0 +1,51 @@
+"""A standing server, benchmarked twice, refused once, and stopped."""
+
+import json
+import socket
+from urllib.parse import urlsplit
+
+import pytest
+import yaml
+
+from srtslurm import load_results
+from tests.planning.recipes import RECIPE
+
+
+@pytest.mark.parametrize("where", ["--local", pytest.param("slurm", marks=pytest.mark.slurm)])
+def test_serve(cli, tmp_path, request, where):
+    options = ["--simulate", where] if where == "--local" else ["--simulate"]
+    if where == "slurm":
+        request.getfixturevalue("slurm")
+    (tmp_path / "srtslurm.yaml").write_text(f"tools_dir: {tmp_path}/tools")
+    (tmp_path / "r.yaml").write_text(yaml.safe_dump(RECIPE))
+    (tmp_path / "client.yaml").write_text(yaml.safe_dump({key: RECIPE[key] for key in ("name", "model", "benchmark")}))
+    state = tmp_path / "server/points/demo/state.json"
+
+    started = cli("serve", "r.yaml", *options, "--output", "server")
+    url = started.stdout.strip()
+    try:
+        assert "srtslurm cancel" in started.stderr
+        workers = json.loads(state.read_text())["steps"]
+        for run, server, isl in (("first", url, 128), ("second", "server", 256)):
+            cli("submit", "r.yaml", *options, "--server", server, "--set", f"benchmark.isl={isl}", "--wait", "-o", run)
+            frame = load_results(tmp_path / run)
+            assert frame[["status", "simulated", "isl", "total_gpus"]].values.tolist() == [["ok", True, isl, 12]] * 2
+        assert json.loads(state.read_text())["steps"] == workers
+
+        refused = cli("submit", "r.yaml", *options, "--server", url, "--set", "topology=1p3d", "-o", "third", status=1)
+        assert "decode.workers: the server has 2, and the recipe 3" in refused.stderr
+        assert not (tmp_path / "third").exists()
+        assert "add --simulate" in cli("submit", "r.yaml", "--local", "--server", url, status=1).stderr
+
+        # To another user it is just a URL.
+        (tmp_path / "srtslurm.yaml").write_text(f"tools_dir: {tmp_path}/others")
+        cli("submit", "client.yaml", *options, "--server", url, "--wait", "-o", "remote")
+        row = load_results(tmp_path / "remote").iloc[0]
+        assert row.status == "ok"
+        assert "unverified" in row.server
+        assert row.isna().tput_per_gpu
+        assert json.loads(state.read_text())["status"] == "running"
+    finally:
+        cli("cancel", "server")
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection((urlsplit(url).hostname, urlsplit(url).port))

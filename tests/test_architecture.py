@@ -1,0 +1,63 @@
+"""The rules that keep the parts apart."""
+
+import ast
+import sys
+
+import pytest
+
+from srtslurm.engines import ENGINES
+from tests.conftest import ROOT
+
+# A package may import only those before it.
+ORDER = [
+    *("errors", "runtime", "loadgen", "simulator", "clients", "fields", "sweep", "engines", "frontends", "benchmarks"),
+    *("recipe", "planning", "checks", "imports", "jobs", "results", "report", "cli"),
+]
+SOURCES = {
+    path.relative_to(ROOT / "srtslurm"): ast.parse(path.read_bytes()) for path in (ROOT / "srtslurm").rglob("*.py")
+}
+
+
+def imports(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def within(*packages):
+    return [(path, tree) for path, tree in SOURCES.items() if path.parts[0].removesuffix(".py") in packages]
+
+
+@pytest.mark.parametrize("package", ORDER)
+def test_imports_flow_one_way(package):
+    allowed = {*ORDER[: ORDER.index(package) + 1], "__version__"}
+    for path, tree in within(package):
+        ours = {name.split(".")[1] for name in imports(tree) if name.startswith("srtslurm.")}
+        assert ours <= allowed, path
+
+
+def test_every_package_has_its_place():
+    assert {path.parts[0].removesuffix(".py") for path in SOURCES} == {*ORDER, "__init__"}
+
+
+def test_the_supervisor_needs_only_the_standard_library():
+    for path, tree in within("runtime", "errors"):
+        assert {name.partition(".")[0] for name in imports(tree)} <= {*sys.stdlib_module_names, "srtslurm"}, path
+
+
+def test_planning_has_no_way_to_read_the_world():
+    for path, tree in within("planning", "engines", "frontends", "benchmarks"):
+        roots = {name.partition(".")[0] for name in imports(tree)}
+        assert not roots & {"os", "time", "datetime", "random", "socket", "subprocess", "shutil", "uuid"}, path
+
+
+def test_only_an_engine_compares_its_name():
+    # Schema 1's `sglang` was also the name of a frontend, which its translator has to recognise.
+    for path, tree in SOURCES.items():
+        for node in ast.walk(tree) if path.parts[0] != "engines" and path.name != "schema1.py" else ():
+            if isinstance(node, ast.Compare | ast.MatchValue):
+                names = {part.value for part in ast.walk(node) if isinstance(part, ast.Constant)}
+                assert not names & ENGINES.keys(), f"{path}:{node.lineno}"
