@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -22,6 +23,7 @@ from srtslurm.loadgen.spec import Load  # noqa: E402
 
 CASES = 200
 TOLERANCE = 0.05
+FIGURES = ["output_throughput", "median_tpot_ms", "mean_e2el_ms"]
 
 
 def shapes():
@@ -46,52 +48,59 @@ def measure(url, **settings):
         return Session(Load(url, servers.MODEL, folder, simulated=True, num_warmup=0, **settings)).run()
 
 
-def find_again(label, url, name, limit_at, bound, capacity=None, **settings):
+def side_by_side(function, cases):
+    """The servers run slowly, so that the machine's own jitter is small beside them. This wins the time back."""
+    with ProcessPoolExecutor(len(cases)) as pool:
+        return list(pool.map(function, *zip(*cases, strict=True)))
+
+
+def find_again(server, name, limit_at, bound, capacity):
     """Take the figure at one concurrency as the limit, so that the true answer is known, and search for it."""
-    limits = {name: measure(url, concurrencies=[limit_at], **settings)[limit_at][name]}
-    probes = measure(url, concurrencies=[bound], slo=limits, capacity=capacity, **settings)
-    found = search.answer(probes, limits) or 0
-    usual = curves.doubling_and_bisecting(limit_at, bound)
+    load = {"isl": 64, "osl": 64 if server == "simulator" else 12, "num_prompts_mult": 3}
+    if server == "mocker":
+        serving = servers.dynamo("--max-num-seqs", "32", "--speedup-ratio", "0.1")
+        load["tokenizer"] = str(servers.TOKENIZER)
+    else:
+        serving = servers.simulator("--max-batch", "64", "--speed", "0.6")
+    with serving as url:
+        limits = {name: measure(url, concurrencies=[limit_at], **load)[limit_at][name]}
+        probes = measure(url, concurrencies=[bound], slo=limits, capacity=capacity, **load)
+    found, usual = search.answer(probes, limits) or 0, curves.doubling_and_bisecting(limit_at, bound)
     outcome = f"true {limit_at}, found {found} ({found / limit_at - 1:+.1%}) in {len(probes)} (usual method {usual})"
-    print(f"{label}, {name}: {outcome}, by {list(probes)}", flush=True)
+    return f"{server}, cap {'known' if capacity else 'unknown'}, {name}: {outcome}, by {list(probes)}"
 
 
 def simulator():
-    lengths = {"isl": 64, "osl": 16, "num_prompts_mult": 4}
-    with servers.simulator("--max-batch", "128", "--speed", "0.5") as url:
-        find_again("simulator", url, "median_tpot_ms", 90, 512, **lengths)
-        find_again("simulator, cap known", url, "mean_e2el_ms", 170, 512, capacity=128, **lengths)
-        find_again("simulator, cap unknown", url, "mean_ttft_ms", 200, 512, **lengths)
+    cases = [("median_tpot_ms", 45, 256, None), ("mean_e2el_ms", 90, 256, 64), ("mean_ttft_ms", 100, 256, None)]
+    print(*side_by_side(find_again, [("simulator", *case) for case in cases]), sep="\n", flush=True)
 
 
 def mocker():
-    if not servers.in_own_network():
-        if os.geteuid() or not servers.DYNAMO.exists():
-            print("Dynamo's mocker was not run: it needs root and `make .tools/dynamo .tools/tokenizer`")
-        else:
-            subprocess.run([*servers.OWN_NETWORK, sys.executable, __file__, "mocker"], check=True)
-        return
-    lengths = {"isl": 128, "osl": 16, "num_prompts_mult": 4, "tokenizer": str(servers.TOKENIZER)}
-    with servers.dynamo("--max-num-seqs", "32", "--speedup-ratio", "0.25") as url:
-        find_again("mocker, cap known", url, "mean_ttft_ms", 56, 128, capacity=32, **lengths)
-        find_again("mocker, cap unknown", url, "mean_e2el_ms", 75, 128, **lengths)
+    if servers.in_own_network():
+        cases = [("mean_ttft_ms", 56, 128, 32), ("mean_e2el_ms", 75, 128, None)]
+        print(*side_by_side(find_again, [("mocker", *case) for case in cases]), sep="\n", flush=True)
+    elif os.geteuid() or not servers.DYNAMO.exists():
+        print("Dynamo's mocker was not run: it needs root and `make .tools/dynamo .tools/tokenizer`")
+    else:
+        subprocess.run([*servers.OWN_NETWORK, sys.executable, __file__, "mocker"], check=True)
+
+
+def full_and_early(seed):
+    load = {"isl": 128, "osl": 32, "concurrencies": [64], "seed": seed}
+    with servers.simulator("--speed", "0.12", "--seed", str(seed)) as url:
+        full = measure(url, **load)[64]
+        return full, measure(url, **load, steady_tolerance=TOLERANCE, steady_metrics=FIGURES[1:])[64]
 
 
 def steady():
-    names, within, shares = ["output_throughput", "median_tpot_ms", "mean_e2el_ms"], 0, []
-    worst = dict.fromkeys(names, 0)
-    with servers.simulator() as url:
-        for seed in range(20):
-            load = {"isl": 64, "osl": 24, "concurrencies": [64], "seed": seed}
-            full = measure(url, **load)[64]
-            early = measure(url, **load, steady_tolerance=TOLERANCE, steady_metrics=names[1:])[64]
-            errors = {name: abs(early[name] / full[name] - 1) for name in names}
-            worst = {name: max(worst[name], errors[name]) for name in names}
-            within += max(errors.values()) <= TOLERANCE
-            shares.append(early["completed"] / full["completed"])
+    pairs = side_by_side(full_and_early, [(seed,) for seed in range(20)])
+    errors = [[abs(early[name] / full[name] - 1) for name in FIGURES] for full, early in pairs]
+    shares = [early["completed"] / full["completed"] for full, early in pairs]
+    within = sum(max(row) <= TOLERANCE for row in errors)
     print(f"steady within {TOLERANCE:.0%} of the full run: {within} of 20 seeds (target 19)")
     print(f"requests sent: {statistics.mean(shares):.0%} on average, {max(shares):.0%} at most (target 50%)")
-    print("largest errors: " + ", ".join(f"{name} {error:.1%}" for name, error in worst.items()))
+    worst = (f"{name} {max(row[i] for row in errors):.1%}" for i, name in enumerate(FIGURES))
+    print("largest errors: " + ", ".join(worst))
 
 
 def main():

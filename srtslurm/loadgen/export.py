@@ -6,7 +6,7 @@ tokenizer or chat format. It needs no library unless the model's own files fall 
 
 import argparse
 import dataclasses
-import importlib
+import importlib.util
 import os
 import runpy
 import sys
@@ -88,32 +88,21 @@ def _render(tokenizer: Any) -> Template:
 
 
 def _deepseek_v4_template(model: str, folder: Path, choice: str) -> Template:
-    """DeepSeek-V4's chat format is a program. Each engine has a copy, with its own defaults, and so has the model."""
-
-    def from_sglang() -> Template:
-        return _encode_v4(importlib.import_module("sglang.srt.entrypoints.openai.encoding_dsv4").encode_messages)
-
-    def from_vllm() -> Template:
-        return _render(_first("use vLLM", _vllm_loaders(model, "deepseek_v4")))
-
-    def from_model() -> Template:
-        return _encode_v4(runpy.run_path(str(folder / "encoding" / "encoding_dsv4.py"))["encode_messages"])
-
-    engines = [from_sglang, from_vllm] if "sglang" in choice.lower() else [from_vllm, from_sglang]
-    return _first("find DeepSeek-V4's chat format", [*engines, from_model])
-
-
-def _encode_v4(encode_messages: Callable[..., str]) -> Template:
-    """Render as SGLang's server does under the same environment."""
-    env = os.environ
-    thinking = env.get("SGLANG_DEFAULT_THINKING", env.get("SGLANG_ENABLE_THINKING", "")).strip().lower()
-    effort = env.get("SGLANG_DSV4_REASONING_EFFORT", env.get("SGLANG_REASONING_EFFORT", "")).strip()
-    rendered = encode_messages(
-        [{"role": "system", "content": ""}, *CONVERSATION],
-        thinking_mode="thinking" if thinking in ("1", "true", "yes", "on") else "chat",
-        reasoning_effort=effort if effort in ("high", "max") else None,
-    )
-    return files.split_template(rendered)
+    """DeepSeek-V4's chat format is a program. vLLM's copy has defaults of its own; SGLang's follows the environment."""
+    env, goal = os.environ, "find DeepSeek-V4's chat format"
+    if "vllm" in choice.lower() or ("sglang" not in choice.lower() and importlib.util.find_spec("vllm")):
+        return _render(_first(goal, _vllm_loaders(model, "deepseek_v4")))
+    setting = env.get("SGLANG_DEFAULT_THINKING", env.get("SGLANG_ENABLE_THINKING", ""))
+    thinking = setting.strip().lower() in ("1", "true", "yes", "on")
+    if not thinking or env.get("SGLANG_DSV4_REASONING_EFFORT", env.get("SGLANG_REASONING_EFFORT", "")).strip() != "max":
+        return "<｜begin▁of▁sentence｜><｜User｜>", "<｜Assistant｜>" + ("<think>" if thinking else "</think>")
+    # The highest effort adds an instruction, whose words only the program has. SGLang 1.0 no longer ships it.
+    programs = [
+        lambda: importlib.import_module("sglang.srt.entrypoints.openai.encoding_dsv4").encode_messages,
+        lambda: runpy.run_path(str(folder / "encoding" / "encoding_dsv4.py"))["encode_messages"],
+    ]
+    messages = [{"role": "system", "content": ""}, *CONVERSATION]
+    return files.split_template(_first(goal, programs)(messages, thinking_mode="thinking", reasoning_effort="max"))
 
 
 def _first(goal: str, ways: Sequence[Callable[[], T]]) -> T:

@@ -61,6 +61,7 @@ def summarize(outcome: Outcome) -> Result:
     start, end = window(records)
     duration, completed = end - start, int(fine.sum())
     tokens_in, tokens_out = int(input_tokens(outcome)[fine].sum()), int(records["output_tokens"].sum())
+    held_s = np.maximum(np.minimum(records["end"], end) - records["start"], 0)
     gaps = {"mean": tally.gaps.mean, "std": tally.gaps.std}
     gaps |= {stat: tally.gaps.percentile(percent) for stat, percent in PERCENTILES.items()}
     result = {
@@ -82,12 +83,13 @@ def summarize(outcome: Outcome) -> Result:
         **{f"{stat}_itl_ms": value * 1000 if tally.gaps.count else None for stat, value in gaps.items()},
         "start_time": start + outcome.epoch,
         "end_time": end + outcome.epoch,
-        "achieved_concurrency": float(np.maximum(np.minimum(records["end"], end) - records["start"], 0).sum())
-        / duration,
+        "achieved_concurrency": float(held_s[fine].sum()) / duration,
+        "failed_time_share": float(held_s[~fine].sum() / held_s.sum()),
         "peak_concurrency": _peak_concurrency(records),
         "client_processes": outcome.processes,
         "client_cpu_s": tally.cpu_s,
         "client_busy": min(tally.busiest_cpu_s / duration, 1),
+        "start_lag_mean_ms": tally.late_starts_s / len(records) * 1000,
         "loop_lag_mean_ms": tally.lag.mean * 1000,
         "loop_lag_p99_ms": tally.lag.percentile(99) * 1000,
     }
@@ -124,6 +126,7 @@ def client_limited(result: Result) -> bool:
     shows_ms = min(0.05 * result["mean_ttft_ms"], result["mean_itl_ms"] or np.inf)
     return bool(
         result["loop_lag_mean_ms"] > max(floor_ms, shows_ms)
+        or (result["start_lag_mean_ms"] > max(50, 0.25 * result["mean_e2el_ms"]))  # a fifth of the slots stood empty
         or result["loop_lag_p99_ms"] > max(200, 0.25 * result["p99_ttft_ms"])
     )
 
@@ -132,7 +135,8 @@ def failure(result: Result, stopped_on_purpose: bool = False) -> str | None:
     """What to say if too many requests failed, or some were never sent."""
     sent = result["completed"] + result["failed"]
     cut_short = sent < result["num_prompts"] and not stopped_on_purpose
-    if result["failed"] <= FAILURE_SHARE * sent and not cut_short:
+    # One stream that hangs is one failure, but it takes a slot out of the whole measurement.
+    if result["failed"] <= FAILURE_SHARE * sent and result["failed_time_share"] <= 3 * FAILURE_SHARE and not cut_short:
         return None
     reasons = "; ".join(f"{n} {why}: {result['error_examples'][why]}" for why, n in result["errors"].items())
     unsent = f", and {result['num_prompts'] - sent} more were not sent" if cut_short else ""

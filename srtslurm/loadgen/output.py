@@ -6,21 +6,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from srtslurm.errors import UserError
 from srtslurm.loadgen.metrics import Floats, Result, input_tokens, latencies_ms
 from srtslurm.loadgen.pool import Outcome
 from srtslurm.loadgen.spec import Load
 from srtslurm.runtime.layout import publish, write_json
 
 
-def result_path(load: Load, concurrency: int) -> Path:
-    return Path(load.output) / f"results_concurrency_{concurrency}{load.file_suffix}.json"
-
-
 def save(load: Load, result: Result, outcome: Outcome, weights: Floats | None) -> None:
     """The result goes last, so that where it exists its records do too."""
-    name = f"requests_concurrency_{result['max_concurrency']}{load.file_suffix}.parquet"
-    publish(Path(load.output) / name, _parquet(outcome, weights))
-    write_json(result_path(load, result["max_concurrency"]), result)
+    name = f"concurrency_{result['max_concurrency']}{load.file_suffix}"
+    try:
+        publish(Path(load.output) / f"requests_{name}.parquet", _parquet(outcome, weights))
+        write_json(Path(load.output) / f"results_{name}.json", result)
+    except OSError as error:
+        raise UserError(f"cannot save in {load.output}: {error.strerror}; measured: {describe(result)}") from None
 
 
 def _parquet(outcome: Outcome, weights: Floats | None) -> bytes:

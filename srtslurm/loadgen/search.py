@@ -39,9 +39,10 @@ def answer(probes: Probes, limits: Limits) -> int | None:
 def conclusion(probes: Probes, limits: Limits) -> str:
     wanted = ", ".join(f"{name} {'>=' if name == 'interactivity' else '<='} {limits[name]:g}" for name in limits)
     best = answer(probes, limits)
+    doubt = "" if all(probe["status"] == "ok" for probe in probes.values()) else " (some probes were not ok)"
     if best is None:
-        return f"no concurrency meets {wanted}; the lowest measured was {min(probes)}"
-    return f"highest concurrency that meets {wanted}: {best}"
+        return f"no concurrency meets {wanted}; the lowest measured was {min(probes)}{doubt}"
+    return f"highest concurrency that meets {wanted}: {best}{doubt}"
 
 
 def next_probe(probes: Probes, limits: Limits, bound: int, capacity: int | None = None) -> int | None:
@@ -116,7 +117,7 @@ def _knee(probes: Probes) -> float | None:
     return fine[-1] * (1 - queued) if queued > 0.1 else None
 
 
-def _crossing(under: list[Point], over: list[Point], knee: float | None, queues: bool) -> float:
+def _crossing(under: Sequence[Point], over: Sequence[Point], knee: float | None, queues: bool) -> float:
     """Where a curve reaches 1, from its points on either side of that, nearest first."""
     if not over:
         return min(_extend(under) or math.inf, under[0][0] * LEAP)

@@ -47,8 +47,9 @@ class Session:
         self._load, self._observer = load, observer or Observer()
         self._target = Target(load)
         self._seed = int.from_bytes(os.urandom(4), "big") if load.seed is None else load.seed
-        # Points that share a server must not share prompts, even under one seed.
-        self._key = (self._seed, Path(load.point).name if load.point else "")
+        # Loads that share a server must not share prompts, even under one seed.
+        point = Path(load.point).name if load.point else ""
+        self._key = (self._seed, point, load.isl, load.osl, float(load.prefix_ratio))
         self._prompts = prompts.prepare(load, prompts.generator(*self._key))
         try:
             Path(load.output).mkdir(parents=True, exist_ok=True)
@@ -111,11 +112,13 @@ class Session:
             self._hopeless = True
             return "length_mismatch", reason
         if hook_errors:
+            self._hopeless = True
             return "hook_failed", "; ".join(hook_errors)
         if result["client_limited"] and not load.simulated:
             return "client_limited", (
-                f"the client ran {result['loop_lag_mean_ms']:.1f} ms late on average ({result['loop_lag_p99_ms']:.0f} "
-                f"at p99) and was {result['client_busy']:.0%} busy; give it more cores, or a machine of its own"
+                f"the client read {result['loop_lag_mean_ms']:.1f} ms late ({result['loop_lag_p99_ms']:.0f} at p99), "
+                f"sent {result['start_lag_mean_ms']:.0f} ms late and was {result['client_busy']:.0%} busy; "
+                "give it more cores, or a machine of its own"
             )
         return "ok", None
 

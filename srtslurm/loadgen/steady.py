@@ -2,8 +2,8 @@
 
 A measurement has three parts: the first wave, which hits an idle server all at once; the middle; and the last wave,
 which drains. Stopping early shortens only the middle, so plain averages would overstate both ends. Instead the middle
-requests stand in for those not sent. The interval comes from doing the same with each of eight consecutive parts of
-the middle, which allows for neighbouring requests being alike.
+requests stand in for those not sent. The interval comes from doing the same with parts of the middle: every
+eighth request, which shows chance, and consecutive stretches, which show drift. The wider of the two counts.
 """
 
 import heapq
@@ -64,8 +64,9 @@ class Steady:
             return result
         if self.stopped and sent < len(self._output_lens):
             start, end = window(records)
+            turn_s = measured["start_lag_mean_ms"] / 1000
             growth = self._output_lens.sum() / self._output_lens[:sent].sum()
-            scale = float(growth * (end - start) / (self._full_end(records, middle) - start))
+            scale = float(growth * (end - start) / (self._full_end(records, middle, turn_s) - start))
             result |= {name: measured[name] * scale for name in THROUGHPUTS}
             result |= latency_figures(records, self.weights(sent)) | {"steady": True}
         known = {name: share for name, share in self._intervals(records, middle).items() if math.isfinite(share)}
@@ -74,26 +75,30 @@ class Steady:
             result |= {f"{name}_low": value * (1 - share), f"{name}_high": value * (1 + share)}
         return result | {"steady_interval": max(known.values())}
 
-    def _full_end(self, records: Records, middle: Ints) -> float:
+    def _full_end(self, records: Records, middle: Ints, turn_s: float) -> float:
         """When the measurement would have ended: play the unsent requests through the slots, at the middle's speeds."""
         like = records[middle][records["error"][middle] == b""]
         like = np.resize(like, len(self._output_lens) - len(records))
         per_token_s = (like["end"] - like["first"]) / like["output_tokens"]
-        held_s = like["first"] - like["start"] + per_token_s * self._output_lens[len(records) :]
+        held_s = turn_s + like["first"] - like["start"] + per_token_s * self._output_lens[len(records) :]
         due = records["start"].min() + self._arrivals[len(records) :]
-        free = sorted(records["end"].tolist())[-self._wave :]
+        free = sorted(np.minimum(records["end"], window(records)[1]).tolist())[-self._wave :]
         for earliest, held in zip(due.tolist(), held_s.tolist(), strict=True):
             heapq.heapreplace(free, max(free[0], earliest) + held)
         return float(max(free))
 
     def _intervals(self, records: Records, middle: Ints) -> dict[str, float]:
         """The half-width of each chosen figure's interval, as a share of the figure."""
-        parts = [self._project(records, middle, part) for part in np.array_split(middle, PARTS)]
-        intervals = {}
-        for name in self._names:
-            values = np.array([part[name] for part in parts], float)  # NaN where there was no sample
-            error = T_99 * values.std(ddof=1) / math.sqrt(PARTS)
-            intervals[name] = float(error / values.mean()) if values.mean() else math.inf
+        # A request's place in its wave sets much of its latency, so every part must cover whole waves.
+        size = self._wave * math.ceil(len(middle) / self._wave / PARTS)
+        stretches = [middle[end - size : end] for end in range(len(middle), size - 1, -size)]
+        intervals = dict.fromkeys(self._names, 0.0)
+        for parts in ([middle[first::PARTS] for first in range(PARTS)], stretches):
+            figures = [self._project(records, middle, part) for part in parts]
+            for name in self._names if len(parts) > 1 else ():
+                values = np.array([part[name] for part in figures], float)  # NaN where there was no sample
+                error = T_99 * values.std(ddof=1) / math.sqrt(len(parts))
+                intervals[name] = max(intervals[name], float(error / values.mean()) if values.mean() > 0 else math.inf)
         intervals["output_throughput"] = math.hypot(intervals["output_throughput"], DRAIN_ERROR)
         return intervals
 

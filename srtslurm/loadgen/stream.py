@@ -163,7 +163,8 @@ class Stream(asyncio.Protocol):
         if not self._pending:
             return
         if self._complete or len(self._unread) > MAX_EVENT_BYTES:
-            self._end(whole=self._complete and (self._done or self._finished or not self.chunks))
+            concluded = self._done or self._finished or self.output_tokens is not None
+            self._end(whole=self._complete and (concluded or not self.chunks))
         elif self._done:
             asyncio.get_running_loop().call_later(CLOSE_GRACE_S, self._end_if_still, self.index)
 

@@ -111,6 +111,7 @@ class Tally:
 
     gaps: Histogram = field(default_factory=Histogram)  # between a stream's chunks
     lag: Histogram = field(default_factory=Histogram)  # how late the event loop ran
+    late_starts_s: float = 0  # in all, from when a request was due and had a slot to when it was sent
     cpu_s: float = 0
     busiest_cpu_s: float = 0
     examples: dict[str, str] = field(default_factory=dict)  # a message for each kind of failure
@@ -118,6 +119,7 @@ class Tally:
     def merge(self, other: "Tally") -> None:
         self.gaps.merge(other.gaps)
         self.lag.merge(other.lag)
+        self.late_starts_s += other.late_starts_s
         self.cpu_s += other.cpu_s
         self.busiest_cpu_s = max(self.busiest_cpu_s, other.busiest_cpu_s)
         self.examples = other.examples | self.examples

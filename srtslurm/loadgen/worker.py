@@ -17,8 +17,9 @@ from srtslurm.loadgen.tally import Board, Tally
 from srtslurm.loadgen.target import Target, api_key
 
 TICK_S = 0.02
-# Opening thousands of connections in one turn of the loop would start their clocks long before they can be served.
+# Opening thousands of connections in one turn of the loop would keep it from timing the streams that are open.
 LAUNCHES_PER_TURN = 16
+LAUNCHES_PER_S = 4000  # but while turns are long, at least this many
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,9 @@ class Worker:
         self._gaps: list[float] = []
         self._gaps_seen = 0
         self._lags: list[float] = []
-        self._waiting: list[int] = []  # a heap of claimed requests that have not started
-        self._active: set[Stream] = set()
+        self._waiting: list[tuple[int, float]] = []  # a heap of claimed requests, and when each may start
+        self._launched = 0.0
+        self._active: dict[Stream, float] = {}  # to when it was due
         self._idle: list[Stream] = []
         self._reused: set[Stream] = set()
         self._connecting: dict[Stream, asyncio.Task[None]] = {}
@@ -51,7 +53,7 @@ class Worker:
         gc.freeze()
         gc.set_threshold(200_000)  # a collection pauses every stream, and little here makes cycles
         cpu = process_time()
-        self._waiting = list(first_requests)
+        self._waiting = [(index, self._due(index)) for index in first_requests]
         self._loop.set_exception_handler(self._on_crash)
         self._loop.call_soon(self._launch)
         self._loop.call_soon(self._tick, monotonic())
@@ -69,19 +71,24 @@ class Worker:
             self._crash = error
             self._loop.stop()
 
-    def _launch(self) -> None:
+    def _due(self, index: int) -> float:
+        return self._origin + float(self._phase.arrivals[index])
+
+    def _launch(self, backlog: bool = False) -> None:
         self._launcher = None
-        for _ in range(LAUNCHES_PER_TURN):
+        turn_s = min(monotonic() - self._launched, 0.05) if backlog else 0
+        for _ in range(max(LAUNCHES_PER_TURN, int(turn_s * LAUNCHES_PER_S))):
             if not self._waiting:
                 return
-            early = self._origin + self._phase.arrivals[self._waiting[0]] - monotonic()
+            early = self._waiting[0][1] - monotonic()
             if early > 0.0005:  # the loop's timers count in milliseconds
                 self._launcher = self._loop.call_later(max(early, 0.001), self._launch)
                 return
-            self._send(heapq.heappop(self._waiting))
-        self._launcher = self._loop.call_soon(self._launch)
+            self._send(*heapq.heappop(self._waiting))
+        self._launched = monotonic()
+        self._launcher = self._loop.call_soon(self._launch, True)
 
-    def _send(self, index: int, fresh: bool = False) -> None:
+    def _send(self, index: int, due: float, fresh: bool = False) -> None:
         while self._idle and not self._idle[-1].transport:
             self._idle.pop()
         stream = self._idle.pop() if self._idle and not fresh else Stream(self._gaps, self._on_end)
@@ -93,7 +100,7 @@ class Worker:
         wanted = int(batch.output_lens[index])
         if not self._active:
             self._board.last_token[0] = monotonic()  # a pause between arrivals is no stall
-        self._active.add(stream)
+        self._active[stream] = due
         stream.begin(index, self._phase.target.request(batch.text(index), wanted), wanted)
 
     async def _connect(self, stream: Stream) -> None:
@@ -109,7 +116,7 @@ class Worker:
             del self._connecting[stream]
 
     def _on_end(self, stream: Stream) -> None:
-        self._active.remove(stream)
+        due = self._active.pop(stream)
         was_reused = stream in self._reused
         self._reused.discard(stream)
         if stream.transport and stream.reusable and self._phase.reuse_connections and not stream.error:
@@ -117,12 +124,13 @@ class Worker:
         else:
             self._hang_up(stream)
         if was_reused and stream.error == "cut_stream" and not stream.answered:
-            self._send(stream.index, fresh=True)  # the server closed an idle connection just as it was taken
+            self._send(stream.index, due, fresh=True)  # the server closed an idle connection just as it was taken
             return
         self._record(stream)
+        self._tally.late_starts_s += max(stream.start - due, 0)
         index = self._board.claim(after_failure=bool(stream.error))
         if index is not None:
-            heapq.heappush(self._waiting, index)
+            heapq.heappush(self._waiting, (index, max(self._due(index), monotonic())))
             self._launcher = self._launcher or self._loop.call_soon(self._launch)
         elif not self._active and not self._waiting:
             self._loop.stop()

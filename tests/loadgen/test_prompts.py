@@ -1,8 +1,9 @@
+import itertools
 import json
-import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -36,7 +37,7 @@ def test_prompts_from_a_real_tokenizer_are_runs_of_consecutive_ids(tool):
     batch, texts = make(tokenizer=str(tool("tokenizer")), isl=4096)
     encoded = list(map(encoder(tool("tokenizer")), texts))
     assert max(abs(len(ids) - meant) for ids, meant in zip(encoded, batch.input_lens, strict=True)) <= 1
-    assert sum(b == a + 1 for ids in encoded for a, b in zip(ids, ids[1:], strict=False)) > 0.5 * sum(batch.input_lens)
+    assert sum(b == a + 1 for ids in encoded for a, b in itertools.pairwise(ids)) > 0.5 * sum(batch.input_lens)
 
 
 def test_lengths_fill_the_range_and_plain_prompts_are_words():
@@ -54,8 +55,7 @@ def test_more_prompts_than_tokens_still_start_differently(tokenizer_dir):
 
 def test_a_shared_prefix_is_the_share_asked_for():
     batch, texts = make(isl=200, range_ratio=1, prefix_ratio=0.5)
-    assert len(os.path.commonprefix([text.split() for text in texts])) == 100
-    assert len({tuple(text.split()[:104]) for text in texts}) == len(texts)
+    assert [len({tuple(text.split()[:words]) for text in texts}) for words in (100, 101)] == [1, len(texts)]
     assert {len(text.split()) for text in texts} == set(batch.input_lens) == {200}
 
 
@@ -102,7 +102,7 @@ def export(model, output, *options, modules=None, env=None):
     for name, source in (modules or {}).items():
         (image / name).parent.mkdir(parents=True, exist_ok=True)
         (image / name).write_text(source)
-    root = os.path.dirname(os.path.dirname(os.path.dirname(prompts.__file__)))  # noqa: PTH120
+    root = Path(prompts.__file__).parents[2]
     argv = [sys.executable, "-S", "-m", "srtslurm.loadgen.export", "--model", model, "--output", output, *options]
     return subprocess.run(argv, env={"PYTHONPATH": f"{root}:{image}", **(env or {})}, capture_output=True, text=True)
 
@@ -155,6 +155,14 @@ def test_a_custom_format_comes_from_the_image(tokenizer_dir, tmp_path, option, m
     done = export(model, tmp_path / "out", option, modules=modules, env=env)
     assert done.returncode == 0, done.stderr
     assert all(text.startswith(opening) and text.endswith("<bot>") for text in make(tokenizer=str(tmp_path / "out"))[1])
+
+
+def test_deepseek_v4_needs_the_image_only_at_the_highest_effort(tokenizer_dir, tmp_path):
+    assert export(tokenizer_dir, tmp_path / "out", "--custom-tokenizer=deepseek_v4").returncode == 0
+    assert make(tokenizer=str(tmp_path / "out"))[1][0].endswith("<｜Assistant｜></think>")
+    env = {"SGLANG_ENABLE_THINKING": "true", "SGLANG_REASONING_EFFORT": "max"}
+    failed = export(tokenizer_dir, tmp_path / "out", "--custom-tokenizer=deepseek_v4", env=env)
+    assert failed.returncode == 1 and "cannot find DeepSeek-V4's chat format" in failed.stderr
 
 
 def test_a_model_without_tokenizer_json_is_counted_by_transformers(tmp_path):

@@ -75,9 +75,16 @@ def test_each_kind_of_failure_is_counted_and_saved(server, measure, tmp_path, fa
 
 
 def test_one_failure_in_a_hundred_is_allowed(server, measure):
-    server.fault = lambda number: "http" if number == 50 else None
+    server.fault, server.ttft_s = lambda number: "http" if number == 50 else None, 0.02
     result = measure(num_prompts=100)[4]
     assert (result["status"], result["failed"]) == ("ok", 1)
+
+
+def test_one_hung_stream_spoils_a_measurement_by_holding_a_slot(server, measure):
+    server.fault = lambda number: "stall" if number == 2 else None
+    result = measure(num_prompts=200, stall_s=1.5)[4]
+    assert (result["status"], result["failed"]) == ("failed_requests", 1)
+    assert result["achieved_concurrency"] < 3.2
 
 
 def test_a_response_left_open_after_done_is_whole(server, measure):
@@ -127,8 +134,8 @@ def test_processes_share_one_limit(server, measure):
 
 
 def test_a_rate_spaces_requests_and_a_pause_is_no_stall(measure):
-    result = measure(request_rate=0.9, num_prompts=2, seed=3, stall_s=0.7)[4]
-    assert result["status"] == "ok" and result["duration"] > 0.7 and result["request_rate"] == 0.9
+    result = measure(request_rate=0.9, num_prompts=2, seed=6, stall_s=1)[4]  # this seed draws a gap above 1.2 s
+    assert result["status"] == "ok" and result["duration"] > 1 and result["request_rate"] == 0.9
 
 
 @pytest.mark.parametrize("drops_idle", [False, True])
@@ -184,8 +191,10 @@ def test_limits_are_checked_before_anything_is_sent(measure, server, monkeypatch
 )
 def test_lag_counts_where_it_would_show(lag_ms, busy, ttft_ms, limited):
     result = {"completed": 1, "duration": 5, "client_busy": busy, "mean_itl_ms": 20}
+    result |= {"start_lag_mean_ms": 100, "mean_e2el_ms": 10_000}
     result |= {"loop_lag_mean_ms": lag_ms, "loop_lag_p99_ms": lag_ms, "mean_ttft_ms": ttft_ms, "p99_ttft_ms": ttft_ms}
     assert metrics.client_limited(result) is limited
+    assert metrics.client_limited(result | {"start_lag_mean_ms": 3000})  # the slots were never filled
 
 
 def test_the_histogram_agrees_with_numpy():

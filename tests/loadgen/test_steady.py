@@ -32,7 +32,7 @@ def model(seed, slots, rate=None, noise=0.03, drift=0.0, tolerance=None):
             steady.watch(board)
     records = np.array(board.records[:sent], RECORD)
     start, end = metrics.window(records)
-    plain = metrics.latency_figures(records, np.ones(sent)) | {"completed": sent}
+    plain = metrics.latency_figures(records, np.ones(sent)) | {"completed": sent, "start_lag_mean_ms": 0}
     plain |= dict.fromkeys(("request_throughput", "total_token_throughput"), 1)
     plain["output_throughput"] = records["output_tokens"].sum() / (end - start)
     return plain, plain | steady.report(records, plain)
