@@ -54,7 +54,8 @@ def one_job(run: Path) -> dict[str, float]:
     timeline = state()["timeline"]
     busy = [(a["start"], b["start"]) for a, b in itertools.pairwise(timeline) if a["phase"] in ("warmup", "measure")]
     return {
-        "before the first request": busy[0][0] - began - LOAD_S,
+        "until the workers' launch": next(each["start"] for each in timeline if each["phase"] == "load") - began,
+        "until the first request": busy[0][0] - began - LOAD_S,
         "after the last": ended - busy[-1][1],
         "overhead": ended - began - LOAD_S - sum(end - start for start, end in busy),
     }

@@ -75,17 +75,20 @@ def cancel(run: Run, patience_s: float = 60) -> tuple[list[str], list[str]]:
     due = [name for name in run.jobs if run.ledger(name).requested() > run.ledger(name).latest().number]
     for name in due:
         run.ledger(name).withdraw()
-    jobs = _confirmed(run)
+    jobs = run.survey(thorough=True)
     _require_answers(jobs)
-    active = {name: job.submission for name, job in jobs.items() if job.active}
-    for name in active:
-        run.ledger(name).withdraw()
-    _stop(run, list(active.values()))
-    left, deadline = list(active), time.monotonic() + patience_s
-    while left and time.monotonic() < deadline:
+    stopped: list[str] = []
+    deadline = time.monotonic() + patience_s
+    while (left := [name for name, job in jobs.items() if job.active]) and time.monotonic() < deadline:
+        # One that is half submitted has no id yet, and must not hold up the others.
+        fresh = [name for name in left if name not in stopped and jobs[name].submission.job_id]
+        for name in fresh:
+            run.ledger(name).withdraw()
+        _stop(run, [jobs[name].submission for name in fresh])
+        stopped += fresh
         time.sleep(0.1)
-        left = [name for name, job in run.survey(left, thorough=True).items() if job.active]
-    return list(dict.fromkeys([*active, *due])), left
+        jobs = run.survey(left, thorough=True)
+    return list(dict.fromkeys([*stopped, *due])), left
 
 
 def _confirmed(run: Run) -> dict[str, JobStatus]:

@@ -35,7 +35,7 @@ def render(run: RunDir, points: Sequence[PlannedPoint], cluster: Cluster, title:
     try:
         return _templates(cluster.templates).get_template("job.sbatch.j2").render(
             components=components,
-            pythons=[cluster.python, *([] if chosen else staging.pythons(cluster).values())],
+            preferred_pythons={} if chosen else staging.pythons(cluster),  # the zipapp's bytecode is for these
             tools=staging.root(cluster),
             zipapp=run.zipapp,
             job=job.path,

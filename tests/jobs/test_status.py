@@ -147,3 +147,13 @@ def test_many_jobs_cost_one_question(tmp_path, command):
     control.submit_due(Run(run), lambda *_: None)
     assert len({each.job_id for each in point_statuses(run).values()}) == 40
     assert (tmp_path / "calls").read_text().split() == ["squeue", "sacct"]
+
+
+def test_a_half_submitted_job_does_not_delay_cancelling_the_others(tmp_path, command):
+    run = bundle.write(tmp_path / "run", [point("p"), point("q")], Cluster())
+    submitted(run)
+    Ledger(run.job("q")).claim(Submission(1, time.time()))
+    command("squeue", queue(run, "RUNNING"))
+    command("scancel", f'echo "$@" >> {tmp_path}/cancelled')
+    assert control.cancel(Run(run), patience_s=1) == (["p"], ["p", "q"])
+    assert (tmp_path / "cancelled").read_text() == "7\n"
