@@ -63,10 +63,20 @@ def _site(context: Context) -> Iterator[Problem]:
         if recipe.benchmark.holds:
             yield Problem("benchmark.type", "there is nothing to run against the server", "name a benchmark type")
         return
+    runtime = site.cluster.container_runtime
     for role in roles:
         if context.contained and not context.image(role):
             fix = "name one, or set container_runtime: none in srtslurm.yaml to use what is installed"
             yield Problem("model.container", f"there is no image for {role.engine.type}", fix)
+        if (
+            role.engine.uses_mpi
+            and role.gpus > 1
+            and context.contained
+            and not site.local
+            and runtime in ("docker", "podman")
+        ):
+            cause = f"Slurm cannot start {role.engine.type}'s MPI ranks in {runtime}"
+            yield Problem("engine", cause, "set container_runtime to pyxis or apptainer")
     if site.local and not site.simulate and not roles.decoding.engine.simulated and len(context.layout.nodes_of()) > 1:
         cause = f"--local has one machine, and these workers need {len(context.layout.nodes_of())}"
         yield Problem("roles", cause, "set decode's nodes to colocate, or add --simulate")

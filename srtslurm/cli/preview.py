@@ -28,7 +28,7 @@ def as_json(point: Sound) -> str:
             key: getattr(step, key)
             for key in ("name", "role", "worker", "nodes", "gpus", "argv", "env", "files", "after")
         }
-        | {"image": step.container and step.container.image}
+        | {"image": step.container and step.container.image, "wrapper": step.wrapper}
         for step in steps
     ]
     # Ports are what they will be under Slurm. Addresses are not known yet, and stay as named tokens.

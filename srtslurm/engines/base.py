@@ -158,6 +158,7 @@ class Engine(Model):
 
     distribution: ClassVar[str] = ""  # the Python package whose version is recorded
     simulated: ClassVar[bool] = False  # its figures say nothing about GPUs
+    uses_mpi: ClassVar[bool] = False  # a worker is one launch, with a task for each GPU
     flush_path: ClassVar[str] = ""  # a POST here empties its prefix cache
     metrics_path: ClassVar[str] = "/metrics"
     sums: ClassVar[dict[str, str]] = {}  # see runtime.spec.Scrape

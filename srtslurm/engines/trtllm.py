@@ -41,6 +41,7 @@ class TensorRTLLM(Engine):
     )
 
     distribution = "tensorrt_llm"
+    uses_mpi = True
     sums: ClassVar = {
         "running_requests": r"trtllm_num_requests_running\b",
         "queued_requests": r"trtllm_num_requests_waiting\b",

@@ -57,7 +57,6 @@ class VLLM(Engine):
 
     nullable = ("connector",)
     distribution = "vllm"
-    flush_path = "/reset_prefix_cache"
     sums: ClassVar = {
         "running_requests": r"vllm:num_requests_running\b",
         "queued_requests": r"vllm:num_requests_waiting\b",

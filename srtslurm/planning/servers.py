@@ -112,6 +112,7 @@ def worker_steps(servers: Servers, services: Services, after: tuple[str, ...]) -
                 restart.policy, restart.max_restarts, restart.backoff_seconds, restart.max_backoff_seconds
             ),
             "fatal": _fatal(context, engine),
+            "survivable": tuple(FATAL),  # autotuners, for one, run out of memory on purpose and warn of it
             "log_facts": engine.log_facts,
             "versions": (*filter(None, [engine.distribution]), *(["ai-dynamo"] if context.dynamo else [])),
         }
@@ -142,6 +143,7 @@ def worker_steps(servers: Servers, services: Services, after: tuple[str, ...]) -
                     env=env,
                     unset=unset + process.unset,
                     files=process.files,
+                    wrapper=process.wrapper,
                     srun_options=process.srun_options | srun,
                     ports=tuple(process.ports),
                     after=(*after, queue[-limit]) if 0 < limit <= len(queue) else after,
@@ -215,6 +217,7 @@ def _router_step(servers: Servers, services: Services, index: int, router: Proce
         probes=(Probe("tcp", router.address),),
         timeout_s=context.health.timeout_s,
         fatal=_fatal(context, Engine),
+        survivable=tuple(FATAL),
         scrape=Scrape(f"http://{router.address}/metrics", frontend.sums) if frontend.sums else None,
     )
 

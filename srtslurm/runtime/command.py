@@ -73,6 +73,7 @@ def build(step: Step, values: Values, local: bool, versions: bool) -> Command:
 
     argv = [values.fill(word) for word in step.argv]
     python = argv[0] if PurePath(argv[0]).name.startswith("python") else "python3"
+    argv[:0] = step.wrapper
     if local and step.mpi and (ranks := step.tasks_per_node * len(step.nodes)) > 1:
         argv = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", str(ranks), *argv]
     launch = f"exec {shlex.join(argv)}"

@@ -171,6 +171,8 @@ class Docker(Runtime):
         words += ["--network=host", "--ipc=host", "--ulimit=memlock=-1", "--entrypoint=/bin/sh"]
         words += ["--user=0"] * bool(request.name) + ["--rm"] * (not request.installs) + [self.gpus] * request.nvidia
         words += [f"--device={device}" for device in request.devices]
+        # ROCm's device files belong to that group, and its runtime makes calls that the default profile blocks.
+        words += ["--group-add=video", "--security-opt=seccomp=unconfined"] * bool(request.devices)
         words += [f"--volume={_bind(mount)}" for mount in request.mounts]
         words += [f"--env={name}" for name in request.command.carriers]
         run = shlex.join([*words, *self.args, image, "-c", request.command.script])

@@ -11,7 +11,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ _ERRORS = (
         r"\b(ERROR|FATAL|CRITICAL|panicked|emerg)\b(?!.*Traceback)|\b[Ee]rror:|not found|No such file|unrecognized"
     ),
 )
+_WARNING = re.compile(r"\bWARN|Warning|\[W[\]\d]")
 _HARMLESS = re.compile(r"\bWARN|Warning|[Ii]gnor(e|ing)")
 
 
@@ -128,11 +129,19 @@ class Output:
                     del self._facts[name]
         for pattern in [pattern for pattern in self._awaited if pattern.search(text)]:
             self.printed[self._awaited.pop(pattern)].set()
-        found = [(match.start(), fix) for pattern, fix in self._fatal.items() if (match := pattern.search(text))]
-        if found:
-            start, fix = min(found)
+        if found := min(self._fatal_lines(text), default=None):
             self._fatal = {}
-            self._notify("fatal", (_shorten(text[text.rfind("\n", 0, start) + 1 :].partition("\n")[0]), fix))
+            self._notify("fatal", found[1:])
+
+    def _fatal_lines(self, text: str) -> Iterator[tuple[int, str, str]]:
+        """The first for each pattern: where it is, the line, and the fix."""
+        for pattern, fix in self._fatal.items():
+            for match in pattern.finditer(text):
+                start, end = text.rfind("\n", 0, match.start()) + 1, text.find("\n", match.start())
+                line = text[start : end if end >= 0 else None]
+                if not (pattern.pattern in self._step.survivable and _WARNING.search(line)):
+                    yield start, _shorten(line), fix
+                    break
 
     def forget(self) -> None:
         """What a service complained of before it became ready did not kill it."""

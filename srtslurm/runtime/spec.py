@@ -88,6 +88,7 @@ class Step:
     unset: tuple[str, ...] = ()  # variables to remove, the image's own included
     files: dict[str, str] = field(default_factory=dict)  # name to text, written to tokens.FILES
     preamble: str = ""  # shell that the user asked for, run by bash ahead of argv and in its container
+    wrapper: tuple[str, ...] = ()  # a command that is given argv, and runs it once it has fitted it to the image
     container: Container | None = None
     srun_options: dict[str, str] = field(default_factory=dict)  # an empty value gives a bare flag
     ports: tuple[str, ...] = ()  # it listens on these, on each of its nodes
@@ -98,6 +99,7 @@ class Step:
     critical: bool = True  # if not, the point outlives this step's failure
     restart: Restart = Restart()
     fatal: dict[str, str] = field(default_factory=dict)  # pattern of a log line that ends the point, to the likely fix
+    survivable: tuple[str, ...] = ()  # those of the patterns that do not count in a line marked as a warning
     log_facts: dict[str, str] = field(default_factory=dict)  # name to a pattern whose first group is a number
     scrape: Scrape | None = None
     reset: tuple[Call, ...] = ()  # empties its caches, when it is kept running for the next point

@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 from dataclasses import asdict
 
 import pytest
@@ -177,3 +178,20 @@ def test_trtllm_serve_lists_its_workers(plan):
     config = yaml.safe_load(tokens.PATTERN.sub(r"\2", steps["frontend-0"].files["trtllm_serve.yaml"]))
     assert (config["port"], config["generation_servers"]["num_instances"]) == (8000, 2)
     assert config["generation_servers"]["router"] == {"type": "load_balancing"}
+
+
+@pytest.mark.parametrize(
+    ("installed", "expected"),
+    [("0.8.1", "--is-prefill-worker --connector none"), ("1.1.0", "--disaggregation-mode prefill")],
+)
+def test_workers_are_fitted_to_the_dynamo_in_the_image(plan, tmp_path, installed, expected):
+    (tmp_path / "ai_dynamo-1.dist-info").mkdir()
+    (tmp_path / "ai_dynamo-1.dist-info/METADATA").write_text(f"Name: ai-dynamo\nVersion: {installed}\n")
+    wrapper = plan.steps(engine="vllm", dynamo={"install": False})["prefill-0"].wrapper
+    argv = [*wrapper, "echo", "dynamo.vllm", "--disaggregation-mode", "prefill"]
+    assert subprocess.check_output(argv, cwd=tmp_path, text=True) == f"dynamo.vllm {expected}\n"
+    assert not plan.steps(engine="vllm", dynamo={"source": {"pypi": "1.1.0"}})["prefill-0"].wrapper
+
+
+def test_mpi_in_docker_is_refused_before_the_queue(plan):
+    assert "MPI ranks in docker" in plan.findings(engine="trtllm", cluster={"container_runtime": "docker"})[0]
