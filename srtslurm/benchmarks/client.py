@@ -44,6 +44,21 @@ def client_steps(kind: str, module: str, spec: Client, target: Target, *, on_hos
     ]
 
 
+def wait_for_setup(steps: list[Step]) -> list[Step]:
+    """Takes all of a point's client steps. No install then disturbs a measurement, or ends the point during one."""
+    setup = tuple(step.name for step in steps if step.role == "setup")
+
+    def patient(step: Step) -> Step:
+        others = tuple(name for name in setup if name not in step.after)
+        return (
+            replace(step, go_after=step.go_after + others)
+            if step.go_after
+            else replace(step, after=step.after + others)
+        )
+
+    return [patient(step) if step.role == "benchmark" else step for step in steps]
+
+
 def defer_failures(steps: list[Step], target: Target) -> list[Step]:
     """Takes all of a point's client steps. An evaluation that fails lets later ones run, and then fails the point."""
     names = [step.name for step in steps if step.role == "benchmark" and _REPORTERS.intersection(step.argv)]

@@ -1,7 +1,7 @@
 """Loads that another project's client sends: traces through aiperf, and SGLang's own benchmark."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, model_validator
@@ -34,7 +34,7 @@ class _External(Benchmark):
     def _replay(self, target: Target) -> dict[str, Any]:
         raise NotImplementedError
 
-    def _runs(self, argv: Any) -> list[dict[str, Any]]:
+    def _runs(self, argv: Callable[[int], list[str]]) -> list[dict[str, Any]]:
         return [{"folder": f"concurrency_{each}", "concurrency": each, "argv": argv(each)} for each in self.measured]
 
 
@@ -58,7 +58,6 @@ class _Aiperf(_External):
         usual = {
             "model": target.served_name,
             "url": target.url,
-            "tokenizer": target.model,
             "tokenizer-trust-remote-code": True,
             "custom-dataset-type": "mooncake_trace",
             "streaming": True,
@@ -66,7 +65,11 @@ class _Aiperf(_External):
             "goodput": f"time_to_first_token:{self.ttft_threshold_ms:g} inter_token_latency:{self.itl_threshold_ms:g}",
             "server-metrics": metrics.split(",") if metrics else None,
         }
-        return flags(usual | own | kebab(self.aiperf_args))
+        return flags(usual | own | kebab(self.aiperf_args), skip=("tokenizer",))
+
+    def _tool(self, target: Target) -> dict[str, Any]:
+        tokenizer = str(kebab(self.aiperf_args).get("tokenizer") or target.model)
+        return {"tool": "aiperf", "package": self.aiperf_package, "tokenizer": tokenizer}
 
 
 class TraceReplay(_Aiperf):
@@ -86,7 +89,7 @@ class TraceReplay(_Aiperf):
             return self._flags(target, own | {"no-fixed-schedule": not kebab(self.aiperf_args).get("fixed-schedule")})
 
         trace = seen_by_client(self.trace_file or "", target)
-        return {"tool": "aiperf", "package": self.aiperf_package, "trace": trace, "runs": self._runs(argv)}
+        return {**self._tool(target), "trace": trace, "runs": self._runs(argv)}
 
 
 class MooncakeRouter(_Aiperf):
@@ -116,7 +119,7 @@ class MooncakeRouter(_Aiperf):
         if self.trace_file:
             trace = {"trace": seen_by_client(self.trace_file, target)}
         runs = [{"folder": name, "concurrency": None, "argv": argv}]
-        return {"tool": "aiperf", "package": self.aiperf_package, "runs": runs, **trace}
+        return {**self._tool(target), "runs": runs, **trace}
 
 
 class SglangBench(_External):

@@ -69,9 +69,8 @@ def prepare(spec: Evaluation) -> None:
     with HTTPServer(("127.0.0.1", 0), _Blank) as server, tempfile.TemporaryDirectory(dir=spec.scratch) as output:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         trial = replace(spec, url=f"http://127.0.0.1:{server.server_port}", options=[*spec.options, "--limit=1"])
-        print("A rehearsal follows, against blank answers. Its scores mean nothing.", flush=True)
         try:
-            _headline(spec, _tasks([_lm_eval(replace(trial, concurrency=1), Path(output), 0, fix)]))
+            _headline(spec, _tasks([_lm_eval(replace(trial, concurrency=1), Path(output), 0, fix, quiet=True)]))
         finally:
             server.shutdown()
 
@@ -102,7 +101,7 @@ def _task_folder(spec: Evaluation) -> Path:
     return Path(spec.scratch, spec.tasks[0])
 
 
-def _lm_eval(spec: Evaluation, output: Path, number: int, fix: str) -> Path:
+def _lm_eval(spec: Evaluation, output: Path, number: int, fix: str, quiet: bool = False) -> Path:
     """One pass. Returns its results file."""
     model = {
         "model": spec.model,
@@ -119,7 +118,7 @@ def _lm_eval(spec: Evaluation, output: Path, number: int, fix: str) -> Path:
     argv += ["--model", f"local-{'chat-' * spec.chat}completions", "--model_args", json.dumps(model)]
     argv += ["--gen_kwargs", json.dumps(spec.generation), "--output_path", str(output), "--log_samples"]
     argv += ["--apply_chat_template"] * spec.chat + [f"--include_path={_task_folder(spec)}"] * bool(spec.questions)
-    common.execute([*argv, *spec.options], "run lm-eval", fix)
+    common.execute([*argv, *spec.options], "run lm-eval", fix, quiet)
     if not (files := sorted(output.rglob("results*.json"))):
         raise UserError(f"lm-eval left no results; {fix}")
     return files[-1]

@@ -73,15 +73,19 @@ def chat(spec: Client, question: str, **settings: Any) -> tuple[dict[str, Any], 
         raise Refused(f"not a chat completion: {text[:200]}") from None
 
 
-def execute(argv: list[str], goal: str, fix: str) -> None:
-    """Run a program with its output in our log, and raise UserError with its last complaint if it fails."""
-    complaint = ""
+def execute(argv: list[str], goal: str, fix: str, quiet: bool = False) -> None:
+    """Raise UserError with a program's last complaint if it fails. With `quiet`, only then is its output logged."""
+    complaint, held = "", []
     with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace") as child:
         for line in child.stdout or ():
-            print(line, end="", flush=True)
+            if quiet:
+                held.append(line)
+            else:
+                print(line, end="", flush=True)
             if line.strip() and (_ERROR.search(line) or not _ERROR.search(complaint)):
-                complaint = line.strip()
+                complaint = line.strip("│ \n")
     if child.returncode:
+        print("".join(held), end="", flush=True)
         raise UserError(f"cannot {goal} ({complaint[:400] or f'exit status {child.returncode}'}); {fix}")
 
 

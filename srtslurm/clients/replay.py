@@ -6,8 +6,10 @@ import contextlib
 import http.client
 import importlib.util
 import json
+import os
 import resource
 import sys
+import tempfile
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,19 +22,52 @@ from srtslurm.errors import UserError
 from srtslurm.runtime.layout import PHASE_MARK, publish, read_json
 
 _WARMUP_REQUESTS = 5
+# aiperf's flags that say when a measurement ends.
+_ENDINGS = {
+    *("--request-count", "--num-requests", "--benchmark-duration", "--fixed-schedule"),
+    *("--conversation-num", "--num-conversations", "--num-sessions"),
+}
 
 
 class Aiperf:
     def __init__(self, spec: Replay) -> None:
         program = common.program("aiperf", spec.package, ["aiperf>=0.13,<0.14", "tiktoken"], spec.scratch)
-        self.command, self._spec = [program, "profile"], spec
+        tokenizer = _as_cached(Path(spec.tokenizer), spec.scratch) if Path(spec.tokenizer).is_dir() else spec.tokenizer
+        self.command = [program, "profile", "--tokenizer", tokenizer, "--input-file", spec.trace]
+        most, given = max(one["concurrency"] or 0 for one in spec.runs), spec.runs[0]["argv"]
+        if most and not _ENDINGS.intersection(given):  # left alone, it sends only the first ten or so
+            if (sessions := _count_sessions(Path(spec.trace))) < most:
+                raise UserError(f"the trace's {sessions} sessions cannot fill a concurrency of {most}; lower it")
+            self.command += ["--conversation-num", str(sessions)]
 
     def measure(self, argv: list[str], folder: Path) -> int:
         """Returns how many requests failed."""
-        argv = [*self.command, *argv, "--input-file", self._spec.trace, "--artifact-dir", str(folder)]
+        argv = [*self.command, *argv, "--artifact-dir", str(folder)]
         common.execute(argv, "run aiperf", "check aiperf_args and the trace")
         export = read_json(folder / "profile_export_aiperf.json")
         return sum(error.get("count", 1) for error in export.get("error_summary") or ())
+
+
+def _count_sessions(trace: Path) -> int:
+    sessions = set()
+    with trace.open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                if line.strip():
+                    sessions.add(str(json.loads(line).get("session_id") or f"line {number}"))
+            except (ValueError, AttributeError):
+                raise UserError(f"{trace}:{number}: not a JSON object; a trace has one request a line") from None
+    return len(sessions)
+
+
+def _as_cached(folder: Path, scratch: str) -> str:
+    """aiperf 0.13 cannot load a tokenizer from a folder when offline, as its workers are. It can from a hub cache."""
+    cache, commit = tempfile.mkdtemp(dir=scratch), "0" * 40
+    publish(Path(cache, "models--local--model/refs/main"), commit.encode())
+    (snapshots := Path(cache, "models--local--model/snapshots")).mkdir()
+    (snapshots / commit).symlink_to(folder.absolute())
+    os.environ.update(HF_HUB_CACHE=cache, HF_HUB_OFFLINE="1")
+    return "local/model"
 
 
 class Sglang:
@@ -44,7 +79,7 @@ class Sglang:
 
     def measure(self, argv: list[str], folder: Path) -> int:
         argv = [*self.command, *argv, "--output-file", str(folder / "sglang.jsonl")]
-        common.execute(argv, "run SGLang's benchmark", "without internet, set dataset_name: random-ids")
+        common.execute(argv, "run SGLang's benchmark", "see the workers' logs; without internet, use random-ids")
         return sum(map(bool, read_json(folder / "sglang.jsonl")["errors"]))
 
 
@@ -62,7 +97,8 @@ def setup(spec: Replay) -> None:
             raise UserError(f"cannot fetch {spec.trace_url} ({error}); give a copy as trace_file") from None
     if spec.trace and not Path(spec.trace).exists():
         raise UserError(f"the client cannot see {spec.trace}; mount its folder with container_mounts")
-    common.execute([*_TOOLS[spec.tool](spec).command, "--help"], f"start {spec.tool}", "mend its installation")
+    command = _TOOLS[spec.tool](spec).command
+    common.execute([*command, "--help"], f"start {spec.tool}", "mend its installation", quiet=True)
 
 
 def run(spec: Replay) -> None:

@@ -49,5 +49,6 @@ class Replay(Client):
     before: list[dict[str, Any]]  # see loadgen.spec.Load
     after: list[dict[str, Any]]
     package: str | None = None
+    tokenizer: str = ""
     trace: str = ""
     trace_url: str = ""  # where to fetch the trace from

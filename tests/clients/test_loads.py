@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 import srtslurm
+from srtslurm.benchmarks.client import wait_for_setup
 
 # Fails one request at concurrency 8 until a file says otherwise.
 AIPERF = """
@@ -40,7 +41,7 @@ RECIPE = {
 
 def test_a_trace_is_replayed_with_fresh_prompts_and_only_failed_measurements_are_repeated(job, server, tmp_path):
     job.install("aiperf", AIPERF)
-    (trace := tmp_path / "trace.jsonl").touch()
+    (trace := tmp_path / "trace.jsonl").write_text('{"session_id": "a"}\n' * 3 + "{}\n" * 11 + "\n")
     section = {"type": "trace-replay", "trace_file": str(trace), "concurrencies": "8x4", "aiperf_args": {"ui": "none"}}
     steps = job.steps(section, before=[{"url": f"{job.url}/start_profile", "body": {}}])
     failed, output = job.run(steps)
@@ -55,12 +56,17 @@ def test_a_trace_is_replayed_with_fresh_prompts_and_only_failed_measurements_are
     ]
     assert [one["--concurrency"] for one in given] == ["8", "4", "8"] and "--no-fixed-schedule" in calls[0]
     assert given[0]["--random-seed"] != given[1]["--random-seed"] and given[0]["--ui"] == "none"
+    assert calls[0][calls[0].index("--conversation-num") + 1] == "12"  # all of the trace
     assert [path for path, _ in server.seen].count("/start_profile") == 3
 
 
-def test_a_missing_trace_shows_while_the_model_loads(job):
-    failed, output = job.run(job.steps(SECTIONS[1]))
-    assert failed == "trace-replay-setup" and "container_mounts" in output
+@pytest.mark.parametrize(("text", "said"), [(None, "container_mounts"), ("{}\n", "cannot fill"), ("{}\n{", ":2: not")])
+def test_a_bad_trace_shows_while_the_model_loads(job, tmp_path, text, said):
+    job.install("aiperf", AIPERF)
+    if text:
+        (tmp_path / "trace.jsonl").write_text(text)
+    failed, output = job.run(job.steps(SECTIONS[1] | {"trace_file": str(tmp_path / "trace.jsonl")}))
+    assert failed == "trace-replay-setup" and said in output
 
 
 def test_every_type_completes_under_simulate_and_no_score_is_invented(cli, tmp_path):
@@ -89,3 +95,9 @@ def test_settings_that_cannot_be_honoured_are_reported(cli, tmp_path, section, s
     (tmp_path / "bad.yaml").write_text(yaml.safe_dump(RECIPE | {"benchmark": section}))
     done = cli("check", "--strict", "bad.yaml", status=1)
     assert said in done.stdout + done.stderr
+
+
+def test_no_measurement_starts_while_a_later_client_is_installed(job):
+    load = {"type": "sa-bench", "isl": 8, "osl": 8, "concurrencies": 1}
+    first, *_, last = wait_for_setup(job.steps(load) + job.steps({"type": "gsm8k"}, ready="benchmark"))
+    assert "gsm8k-setup" in first.go_after and "gsm8k-setup" not in first.after and "benchmark" in last.after
