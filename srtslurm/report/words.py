@@ -88,8 +88,8 @@ def failures(rows: list[Record]) -> list[Record]:
 
 
 def advised(rows: list[Record]) -> list[Record]:
-    """Each point's advice at its highest throughput, which is where the balance matters."""
-    ranked = sorted((row for row in rows if row["advice"]), key=lambda row: row["output_throughput"])
+    """Each point's advice where the balance matters most: at its search's answer, or its highest throughput."""
+    ranked = sorted((row for row in rows if row["advice"]), key=lambda row: (row["answer"], row["output_throughput"]))
     best = {row["path"]: row for row in ranked}
     return [row for row in rows if best.get(row["path"]) is row]
 

@@ -15,6 +15,7 @@ from srtslurm.results.load import Source, as_frame, records, warn
 from srtslurm.results.select import check_metric, lower_is_better
 
 THRESHOLD = 0.05
+SEARCH_STEP = 0.05  # a search stops this near its limit, so two answers can lie this far apart by chance
 METRICS = ("tput_per_gpu", "median_tpot_ms", "median_ttft_ms", "accuracy_score")
 # Two rows are the same measurement if they agree on all of these that both know.
 _SHAPE = ("topology", "total_gpus", "decode_gpus", "benchmark", "isl", "osl", "request_rate", "prefix_ratio")
@@ -97,14 +98,14 @@ def _point(row: Record) -> tuple[str, str]:
 def _match(old: list[Record], new: list[Record], settings: Settings) -> dict[int, int]:
     """Pair rows of one shape and concurrency. Where several share those, the fewest differing settings decide."""
     shape = [key for key in _SHAPE if all(row[key] is not None for row in old + new)]
-    swept = varying([settings[point] for point in {_point(row) for row in old}])
+    swept = [key for side in (old, new) for key in varying([settings[point] for point in set(map(_point, side))])]
     items = {point: set(each.items()) for point, each in settings.items()}
     partner: dict[int, int] = {}
     taken: set[int] = set()
 
-    def bucket(row: Record, keys: list[str]) -> tuple[object, ...]:
+    def bucket(row: Record, labels: list[str], keys: list[str]) -> tuple[object, ...]:
         concurrency = None if row["search"] else row["concurrency"]
-        return concurrency, *(row[key] for key in shape), *(settings[_point(row)].get(key) for key in keys)
+        return concurrency, *(row[key] for key in labels), *(settings[_point(row)].get(key) for key in keys)
 
     def distance(ours: Record, theirs: Record) -> tuple[int, bool, bool]:
         return (
@@ -113,16 +114,17 @@ def _match(old: list[Record], new: list[Record], settings: Settings) -> dict[int
             theirs["status"] != "ok",
         )
 
-    for keys in (swept, []):  # the first pass pairs most rows, without holding each against every other
+    # The stricter passes pair most rows, without holding each against every other.
+    for labels, keys in (([*shape, "name"], swept), (shape, swept), (shape, [])):
         free = defaultdict(list)
         for index, row in enumerate(new):
             if index not in taken:
-                free[bucket(row, keys)].append(index)
+                free[bucket(row, labels, keys)].append(index)
         options = [
             (distance(row, new[theirs]), ours, theirs)
             for ours, row in enumerate(old)
             if ours not in partner
-            for theirs in free[bucket(row, keys)]
+            for theirs in free[bucket(row, labels, keys)]
             if _alike(row, new[theirs])
         ]
         for _, ours, theirs in sorted(options):
@@ -185,7 +187,9 @@ def _figures(
         if metric and ours.get(metric) and theirs.get(metric) is not None:
             line = {"metric": metric, "baseline": ours[metric], "candidate": theirs[metric], "threshold": threshold}
             line |= {"change": theirs[metric] / ours[metric] - 1, "error": standard_error(before, after, metric)}
-            lines.append(line | {"margin": max(timing_error(ours, metric), timing_error(theirs, metric))})
+            margin = max(timing_error(ours, metric), timing_error(theirs, metric))
+            moved = ours["search"] and ours["concurrency"] != theirs["concurrency"]
+            lines.append(line | {"margin": margin + (SEARCH_STEP if moved else 0)})
     return lines
 
 

@@ -51,7 +51,10 @@ class Problems(list[str]):
 
 
 # All that a file of the wrong shape can raise in code that takes its shape for granted.
-BAD_FILE = (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, csv.Error)
+BAD_FILE = (
+    *(OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError),
+    *(csv.Error, msgspec.DecodeError),
+)
 
 
 def read_bytes(path: str) -> bytes:

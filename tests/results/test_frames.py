@@ -11,6 +11,7 @@ import pytest
 import srtslurm
 from srtslurm import ResultsWarning, load_results
 from srtslurm.errors import UserError
+from srtslurm.report.terminal import results_text
 from tests.results.builders import START, Run, client_result, sample, write
 
 FAILURE = {"step": "decode_0", "node": "n3", "error": "CUDA out of memory", "fix": "lower mem-fraction-static"}
@@ -178,7 +179,8 @@ def test_no_damage_to_one_file_costs_another_points_rows(run, invoke, tmp_path):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ResultsWarning)
                 frame = load_results(run)
-                srtslurm.load_costs(frame)
+                results_text(frame, 80)
+                srtslurm.compare(frame, frame)
             assert list(frame.loc[frame["name"] == "sweep_lowlat_0", "status"]) == ["ok", "ok"], (path, damaged)
         path.write_bytes(whole)
 
