@@ -70,3 +70,5 @@ UNDO = || { rm -rf $@; exit 1; }
 
 .tools/python3.9:
 	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge python=3.9 $(UNDO)
+
+include tests/real_engines/engines.mk
