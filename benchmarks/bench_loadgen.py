@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ROOT / ".tools"
 BIN = Path(sys.executable).parent
 TOKENIZER = os.environ.get("BENCH_TOKENIZER", str(TOOLS / "tokenizer"))
-QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "PYTHONDONTWRITEBYTECODE": ""}
 REPEATS = 3
 
 PREPARE = """
@@ -160,7 +160,9 @@ def events():
 
     mine, rust = medians([ours, rust_client()], thousands_per_cpu_s)
     compare("events", mine, "Rust", rust, "k per CPU s", 1.5, higher_is_better=True)
-    (python,) = medians([aiperf()], thousands_per_cpu_s, repeats=1)
+    if client := aiperf():
+        measure(client, 1, 1, 8, 2, 1, 1)  # its first run compiles its modules
+    (python,) = medians([client], thousands_per_cpu_s, repeats=1)
     compare("events", mine, "aiperf", python, "k per CPU s", 6, higher_is_better=True)
 
 

@@ -41,13 +41,13 @@ class Steady:
     def watch(self, board: Board) -> None:
         # Short requests end first, so only an unbroken run of ended ones is a fair sample.
         known = int(np.argmin(board.records["end"] > 0))
-        if board.closed or board.failed or known < self._next_look:
+        if self.stopped or board.failed or known < self._next_look:
             return
         self._next_look = known + max(1, known // 16)
         intervals = self._intervals(board.records[:known], np.arange(self._wave, known))
         if all(share <= self._tolerance for share in intervals.values()):
             self.stopped = True
-            board.close()
+            board.shorten(self._wave)  # a part of a wave would drain unlike the full run's last
 
     def weights(self, sent: int) -> Floats:
         """How many of the planned requests each sent one stands for."""
@@ -78,9 +78,10 @@ class Steady:
     def _full_end(self, records: Records, middle: Ints, turn_s: float) -> float:
         """When the measurement would have ended: play the unsent requests through the slots, at the middle's speeds."""
         like = records[middle][records["error"][middle] == b""]
-        like = np.resize(like, len(self._output_lens) - len(records))
-        per_token_s = (like["end"] - like["first"]) / like["output_tokens"]
-        held_s = turn_s + like["first"] - like["start"] + per_token_s * self._output_lens[len(records) :]
+        like_s, lengths, unsent = like["end"] - like["start"], like["output_tokens"], self._output_lens[len(records) :]
+        held_s = np.resize(like_s + turn_s, len(unsent))
+        if lengths.var():  # a longer answer holds its slot for longer, by as much as the middle shows
+            held_s += np.polyfit(lengths, like_s, 1)[0] * (unsent - np.resize(lengths, len(unsent)))
         due = records["start"].min() + self._arrivals[len(records) :]
         free = sorted(np.minimum(records["end"], window(records)[1]).tolist())[-self._wave :]
         for earliest, held in zip(due.tolist(), held_s.tolist(), strict=True):

@@ -31,8 +31,8 @@ class Board:
     def __init__(self, requests: int, claimed: int) -> None:
         self.records: Records = _shared(requests, RECORD)
         self.last_token = _shared(1, "f8")  # when any stream last made progress
-        self._counts = _shared(4, "i8")  # claimed, failed, closed, ended
-        self._counts[0] = claimed
+        self._counts = _shared(5, "i8")  # claimed, failed, closed, ended, limit
+        self._counts[[0, 4]] = claimed, requests
         self._lock = multiprocessing.get_context("fork").Lock()
 
     def claim(self, after_failure: bool) -> int | None:
@@ -41,10 +41,15 @@ class Board:
             self._counts[1] += after_failure
             self._counts[3] += 1
             index = int(self._counts[0])
-            if index >= len(self.records) or self.closed:
+            if index >= self._counts[4] or self.closed:
                 return None
             self._counts[0] = index + 1
         return index
+
+    def shorten(self, wave: int) -> None:
+        """Drop as many whole waves of requests from the end as have not been begun."""
+        with self._lock:
+            self._counts[4] -= (self._counts[4] - self._counts[0]) // wave * wave
 
     @property
     def ended(self) -> int:

@@ -18,18 +18,21 @@ def model(seed, slots, rate=None, noise=0.03, drift=0.0, tolerance=None):
     arrivals = np.cumsum(rng.exponential(1 / rate, planned)) if rate else np.zeros(planned)
     arrivals -= arrivals[0]
     steady = Steady(tolerance or 1e-9, NAMES, slots, lengths, arrivals)
-    board, flying, now, prefill_free, sent = Board(planned, 0), [], 1.0, 0.0, 0
-    while flying or (sent < planned and not board.closed):
-        if len(flying) < slots and sent < planned and not board.closed:
+    board, flying, now, prefill_free, sent = Board(planned, slots), [], 1.0, 0.0, 0
+    free = slots
+    while flying or free:
+        if free:
             start = max(now, 1 + arrivals[sent])
             prefill_free = max(prefill_free, start) + 3 / slots * rng.uniform(0.8, 1)
             first = prefill_free + 0.2
             end = first + lengths[sent] * 0.02 * rng.lognormal(0, noise) * (1 + drift * sent / slots)
             heapq.heappush(flying, (end, sent, (start, first, end, end, 1, lengths[sent], b"")))
-            sent += 1
+            sent, free = sent + 1, free - 1
         else:
             now, index, board.records[index] = heapq.heappop(flying)
-            steady.watch(board)
+            free += board.claim(after_failure=False) is not None
+            if tolerance:
+                steady.watch(board)
     records = np.array(board.records[:sent], RECORD)
     start, end = metrics.window(records)
     plain = metrics.latency_figures(records, np.ones(sent)) | {"completed": sent, "start_lag_mean_ms": 0}
