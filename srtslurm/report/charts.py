@@ -191,4 +191,4 @@ def _role_load(samples: pd.DataFrame, gauges: list[str]) -> pd.DataFrame:
     width = max(samples["elapsed_s"].max() / STEPS_DRAWN, 0.25)
     when = (samples["elapsed_s"] / width).round() * width
     each = samples.groupby([when.to_numpy(), samples["step"].to_numpy()])[gauges].mean().unstack().ffill().bfill()
-    return pd.DataFrame({name: each[[name]].sum(axis=1) for name in gauges})
+    return pd.DataFrame({name: pd.DataFrame(each[name]).sum(axis=1) for name in gauges})

@@ -51,7 +51,7 @@ def compare(
     for metric in metrics or ():
         check_metric(frames[0], metric)
     old, new = (_comparable(frame) for frame in frames)
-    if len({row["simulated"] for row in old + new}) > 1:
+    if len({row["simulated"] for row in old + new if row["status"] == "ok"}) > 1:
         raise UserError("some of these results are simulated and some are real; compare like with like")
     if not (old := [row for row in old if row["status"] == "ok"]):
         raise UserError("the baseline has no valid measurement to compare with; `srtslurm results` shows why")

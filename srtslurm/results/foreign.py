@@ -130,5 +130,5 @@ def join_accuracy(labels: Record, report: Record) -> None:
     """A point may have two reports, its checks' and an evaluation's. The evaluation gives the headline."""
     error = labels.get("accuracy_error") or report.get("accuracy_error")
     evaluated = is_evaluated(labels)
-    labels |= {key: value for key, value in report.items() if not evaluated or key not in labels}
+    labels |= {key: value for key, value in report.items() if not evaluated or labels.get(key) is None}
     labels["accuracy_error"] = error

@@ -118,8 +118,10 @@ def _aiperf(export: Record) -> Record:
         stats = export.get(name) or {}
         row |= {f"{ours}_{latency}_ms": stats.get(theirs) for ours, theirs in _AIPERF_STATS.items()}
     config = export.get("input_config") or {}
-    row["max_concurrency"] = config.get("loadgen", {}).get("concurrency")
-    row["model_id"] = next(iter(config.get("endpoint", {}).get("model_names", ())), None)
+    # aiperf 0.8 keeps these under loadgen and endpoint, and 0.13 under phases and models.
+    row["max_concurrency"] = (config.get("phases") or [config.get("loadgen", {})])[-1].get("concurrency")
+    models = [model["name"] for model in config.get("models", {}).get("items", ())]
+    row["model_id"] = next(iter(models or config.get("endpoint", {}).get("model_names", ())), None)
     row.setdefault("failed", sum(error.get("count", 1) for error in export.get("error_summary") or ()))
     if "total_token_throughput" not in row and "output_throughput" in row and row.get("duration"):
         row["total_token_throughput"] = row["output_throughput"] + _input_rate(row)

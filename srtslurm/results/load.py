@@ -88,7 +88,7 @@ class _Finder:
             raise UserError(f"{given}: no such file or folder; give a run directory or a folder of results")
         path, before = given.resolve(), (self.found, len(self.problems))
         if point := next((folder for folder in (path, *path.parents[:4]) if _is_point(folder)), None):
-            self._add_point(point, only=str(path) if path.is_file() and path.parent != point else None)
+            self._add_point(point, only=str(path) if point / "logs" in path.parents else None)
         elif path.is_dir() or (path.name == "run.json" and _is_run(path.parent)):
             folder = path if path.is_dir() else path.parent
             self._add_folder(str(folder), str(folder), self._job_above(folder))
@@ -114,7 +114,7 @@ class _Finder:
             if run:
                 runs.point_names(run, self.problems)  # for its check of the format
             [point] = runs.read_points(run, [folder.name if run else str(folder)], self.problems)
-            point.rows = [row for row in point.rows if only in (None, row.get("result_file"))]
+            point.rows = [row for row in point.rows if not only or f"{row.get('result_file')}/".startswith(f"{only}/")]
             self._keep(run or str(folder), [point] if point.rows else [])
 
     def _add_folder(self, root: str, folder: str, job: Record) -> None:

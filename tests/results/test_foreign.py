@@ -52,6 +52,13 @@ def test_real_aiperf_exports_read_the_same_as_json_and_as_csv(corpus):
         assert dict(row[list(expected)]) == pytest.approx(expected, abs=0.01)
 
 
+def test_a_newer_aiperf_export_with_errors(tmp_path):
+    config = {"models": {"items": [{"name": "served"}]}, "phases": [{"concurrency": 2}, {"concurrency": 7}]}
+    export = {"input_config": config, "output_token_throughput": {"avg": 5}, "error_summary": [{"count": 2}]}
+    row = load_results(write(tmp_path / "profile_export_aiperf.json", export)).reset_index().iloc[0]
+    assert list(row[["concurrency", "model", "status", "failed"]]) == [7, "served", "failed", 2]
+
+
 def srtctl_job(folder, name):
     resources = {"gpu_type": "gb200", "gpus_per_node": 4, "prefill_nodes": 1, "decode_nodes": 2, "agg_nodes": None}
     resources |= {"prefill_workers": 1, "decode_workers": 2, "gpus_per_prefill": 2, "gpus_per_decode": 4}

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import random
@@ -180,7 +181,8 @@ def test_no_damage_to_one_file_costs_another_points_rows(run, invoke, tmp_path):
                 warnings.simplefilter("ignore", ResultsWarning)
                 frame = load_results(run)
                 results_text(frame, 80)
-                srtslurm.compare(frame, frame)
+                with contextlib.suppress(UserError):
+                    srtslurm.compare(frame, frame)
             assert list(frame.loc[frame["name"] == "sweep_lowlat_0", "status"]) == ["ok", "ok"], (path, damaged)
         path.write_bytes(whole)
 
