@@ -36,8 +36,8 @@ def settings_of(row: Record) -> dict[str, str]:
 
 def provenance_of(row: Record, placement: bool = False) -> dict[str, str]:
     """What the job found on its nodes: GPUs, driver, images and versions."""
-    found = _stored(row, "state.json").get("provenance") or {}
-    return _flatten({key: value for key, value in found.items() if value and (placement or key not in _PLACEMENT)}, "")
+    found = _flatten(_stored(row, "state.json").get("provenance"), "")
+    return {key: text for key, text in found.items() if text not in ("", "[]") and (placement or key not in _PLACEMENT)}
 
 
 def run_facts(row: Record) -> dict[str, str]:
