@@ -25,7 +25,7 @@ class SGLang(Engine):
     flush_path = "/flush_cache"
     sums: ClassVar = {
         "running_requests": r"sglang[:_]num_running_reqs\b",
-        "queued_requests": r"sglang[:_]num_(queue_reqs|(prefill|decode)_prealloc_queue_reqs)\b",
+        "queued_requests": r"sglang[:_]num_(queue_reqs|(prefill|decode)_(prealloc|bootstrap)_queue_reqs)\b",
         "requests_total": r"sglang[:_]num_requests_total\b",
         "prompt_tokens_total": r"sglang[:_]prompt_tokens_total\b",
         "generation_tokens_total": r"sglang[:_]generation_tokens_total\b",
@@ -39,7 +39,7 @@ class SGLang(Engine):
     fatal: ClassVar = {
         r"Scheduler hit an exception|Received sigquit from a child": "read the traceback above it in the step's log",
         r"Not enough memory\. Please try to increase": "raise mem-fraction-static, or give the worker more GPUs",
-        r"Capture cuda graph failed": "lower cuda-graph-max-bs or mem-fraction-static",
+        r"Capture (prefill )?(cuda|CUDA) graph failed": "lower cuda-graph-max-bs or mem-fraction-static",
     }
     prefill_sees_output = True
     must_agree = ("page-size", "kv-cache-dtype", "disaggregation-transfer-backend")
@@ -100,7 +100,7 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
         command += pool.mode_flags
         if serving.dynamo:
             command += ["--request-plane", serving.dynamo.request_plane]
-        settings = flags(pool.args, _WIRING)
+        settings = flags({"enable-metrics": True} | pool.args, _WIRING)
         scheme = "grpc" if pool.args.get("grpc-mode") else "http"
         processes = []
         for worker in pool.workers:

@@ -241,7 +241,10 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         name = as_text(pool.args.get("connector") or self.connector)
         if name.lower() not in _CONNECTORS:
             return name if name.startswith("{") else ""
-        config = _CONNECTORS[name.lower()]
+        config, one_way = _CONNECTORS[name.lower()], "kv_producer" if pool.role == "prefill" else "kv_consumer"
+        # vLLM 0.32 deprecates kv_both for NIXL, and 0.36 refuses it with pipelines. Published Dynamo runs used it.
+        if name == "nixl" and pool.role != "agg" and (pool.shape.pp > 1 or not serving.dynamo):
+            config = {**config, "kv_role": one_way}
         if name == "moriio" and serving.registry:
             ranks = pool.shape.tp * pool.shape.pp * pool.shape.dp
             handshake, notify = serving.ports.take(ranks), serving.ports.take(ranks)
@@ -251,7 +254,7 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
             extra = {"proxy_ip": host, "proxy_ping_port": port, "http_port": process.http, "read_mode": True}
             config = {
                 **config,
-                "kv_role": "kv_producer" if pool.role == "prefill" else "kv_consumer",
+                "kv_role": one_way,
                 "kv_connector_extra_config": {**extra, "handshake_port": handshake[0], "notify_port": notify[0]},
             }
         return json.dumps(config)

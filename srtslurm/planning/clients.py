@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from srtslurm.benchmarks.base import READY, Target
+from srtslurm.benchmarks.client import defer_failures, wait_for_setup
 from srtslurm.engines.base import PUBLIC_PORT
 from srtslurm.planning.context import Context, slurm_options
 from srtslurm.planning.servers import Servers
@@ -65,4 +66,4 @@ def client_steps(context: Context, target: Target) -> list[Step]:
             before=[] if index else target.before,
         )
         steps += benchmark.steps(own)
-    return steps
+    return defer_failures(wait_for_setup(steps), target)

@@ -79,7 +79,7 @@ def translate(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
     if isinstance(period := get(data, ("telemetry", "default_frequency")), int | float):  # seconds, despite its name
         data = apply(data, ("telemetry", "collect_interval_ms"), round(period * 1000))
         data = apply(data, ("telemetry", "default_frequency"), None)
-    return {**(_unused_benchmark_keys(data, problems) if is_old else data), "schema": 2}
+    return {**_unused_benchmark_keys(data, problems, is_old), "schema": 2}
 
 
 def _move(data: dict[str, Any]) -> dict[str, Any]:
@@ -203,13 +203,14 @@ def _meant_the_router(data: dict[str, Any]) -> bool:
     return bool(several or get(data, ("frontend", "args")) or data.get("topology") not in (None, "1a"))
 
 
-def _unused_benchmark_keys(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
-    """Schema 1 had one set of keys for all benchmarks."""
+def _unused_benchmark_keys(data: dict[str, Any], problems: list[Problem], is_old: bool) -> dict[str, Any]:
+    """Schema 1 had one set of keys for all benchmarks, and schema 2 still gives aiperf's to every type."""
     benchmark = data.get("benchmark")
     if not isinstance(benchmark, dict) or (kind := benchmark.get("type") or "manual") not in tuple(BENCHMARKS):
         return data
     for name in benchmark.keys() - BENCHMARKS[kind].model_fields.keys():
-        if any(name in model.model_fields for model in BENCHMARKS.values()):
+        known = any(name in model.model_fields for model in BENCHMARKS.values())
+        if known and (is_old or name.startswith("aiperf_")):
             problems.append(Problem(f"benchmark.{name}", f"{kind} does not use {name}", "remove it", "note"))
             data = apply(data, ("benchmark", name), None)
     return data

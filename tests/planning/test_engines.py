@@ -78,7 +78,18 @@ def test_a_frontend_refuses_another_engine(plan):
 def test_flags(plan):
     args = {"on": True, "off": False, "none": None, "many": [1, 2], "json": {"a": [True]}, "port": 1, "a_b.c_d": "x y"}
     argv = plan.steps(roles={"decode": {"args": args, "extra_args": ["-v"]}})["decode-0"].argv
-    assert argv[-9:] == ("--a-b.c_d", "x y", "--json", '{"a": [true]}', "--many", "1", "2", "--on", "-v")
+    assert argv[-10:] == (
+        "--a-b.c_d",
+        "x y",
+        "--enable-metrics",
+        "--json",
+        '{"a": [true]}',
+        "--many",
+        "1",
+        "2",
+        "--on",
+        "-v",
+    )
     assert argv.count("--port") == 1
 
 
