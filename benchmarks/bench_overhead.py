@@ -1,7 +1,8 @@
-"""Our own overhead on an 18-node job: its time in Slurm, less loading the model, warming up and measuring.
+"""Our own overhead on an 18-node job: its time in Slurm, less the workers' start-up, warming up and measuring.
 
-The flagship's 1p17d point runs simulated on the test cluster, which needs root. Starting the simulator's own
-processes is counted as overhead too, and all 18 nodes share this machine's cores, so the figure is an upper bound.
+The flagship's 1p17d point runs simulated on the test cluster, which needs root. The workers' start-up runs from the
+first one's srun until the last is ready, so it hides srun's own delay. The last line bounds that from above: it
+leaves out only the simulated load time, and so also counts starting 18 simulators on this machine's cores.
 """
 
 import itertools
@@ -53,11 +54,15 @@ def one_job(run: Path) -> dict[str, float]:
         sys.exit(f"the job failed: {state()['failure']}")
     timeline = state()["timeline"]
     busy = [(a["start"], b["start"]) for a, b in itertools.pairwise(timeline) if a["phase"] in ("warmup", "measure")]
+    workers = [step for step in state()["steps"].values() if step["role"] in ("prefill", "decode")]
+    launched, ready = min(step["started"] for step in workers), max(step["ready"] for step in workers)
+    overhead = ended - began - (ready - launched) - sum(end - start for start, end in busy)
     return {
-        "until the workers' launch": next(each["start"] for each in timeline if each["phase"] == "load") - began,
-        "until the first request": busy[0][0] - began - LOAD_S,
-        "after the last": ended - busy[-1][1],
-        "overhead": ended - began - LOAD_S - sum(end - start for start, end in busy),
+        "until the workers' launch": launched - began,
+        "ready to first request": busy[0][0] - ready,
+        "after the last request": ended - busy[-1][1],
+        "overhead": overhead,
+        "with the workers' start-up": overhead + ready - launched - LOAD_S,
     }
 
 
@@ -84,7 +89,7 @@ def main() -> None:
     print(f"18-node job, simulated, {ROUNDS} rounds; load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
     for name in rounds[0]:
         times = [each[name] for each in rounds]
-        print(f"  {name:26}{statistics.median(times):5.2f} s  ({min(times):.2f} to {max(times):.2f})")
+        print(f"  {name:28}{statistics.median(times):5.2f} s  ({min(times):.2f} to {max(times):.2f})")
     print(f"  target: under {TARGET_S} s of overhead")
     print(f"CPU time of `submit` for the flagship's 8 points: {submit_s:.2f} s; of `status`: {status_s:.2f} s")
 
