@@ -67,7 +67,7 @@ class Stream(asyncio.Protocol):
         self._tail = _NO_TAIL
         self.transport: asyncio.Transport | None = None
 
-    def begin(self, index: int, request: bytes, wanted: int) -> None:
+    def begin(self, index: int, request: Callable[[int], bytes], wanted: int) -> None:
         """Start the clock, and send the request now or as soon as there is a connection."""
         self.index, self.wanted = index, wanted
         self.error = self.detail = ""
@@ -97,8 +97,7 @@ class Stream(asyncio.Protocol):
         self._write(self.transport)
 
     def _write(self, transport: asyncio.Transport) -> None:
-        transport.write(self._request)
-        self._request = b""
+        transport.write(self._request(self.index))  # made only now, as thousands may be waiting to connect
 
     def data_received(self, data: bytes) -> None:
         now = monotonic()

@@ -31,6 +31,9 @@ class Phase:
     reuse_connections: bool
     stall_s: float
 
+    def request(self, index: int) -> bytes:
+        return self.target.request(self.batch.text(index), self.batch.output_lens[index])
+
 
 class Worker:
     def __init__(self, phase: Phase, board: Board, origin: float, parent: int) -> None:
@@ -96,12 +99,10 @@ class Worker:
             self._reused.add(stream)
         else:
             self._connecting[stream] = self._loop.create_task(self._connect(stream))
-        batch = self._phase.batch
-        wanted = int(batch.output_lens[index])
         if not self._active:
             self._board.last_token[0] = monotonic()  # a pause between arrivals is no stall
         self._active[stream] = due
-        stream.begin(index, self._phase.target.request(batch.text(index), wanted), wanted)
+        stream.begin(index, self._phase.request, int(self._phase.batch.output_lens[index]))
 
     async def _connect(self, stream: Stream) -> None:
         target = self._phase.target

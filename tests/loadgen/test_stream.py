@@ -68,7 +68,7 @@ CASES = {
 def read(pieces):
     gaps, ended = [], []
     stream = Stream(gaps, ended.append)
-    stream.begin(0, b"", wanted=5)
+    stream.begin(0, bytes, wanted=5)
     for piece in filter(None, pieces):
         stream.data_received(piece)
     stream.connection_lost(None)
@@ -98,7 +98,7 @@ def test_the_verdict_is_the_same_wherever_the_stream_is_split(name):
 
 def test_an_endless_line_is_refused():
     stream = Stream([], lambda _: None)
-    stream.begin(0, b"", wanted=5)
+    stream.begin(0, bytes, wanted=5)
     stream.data_received(b"HTTP/1.0 200 OK\r\n\r\ndata: ")
     for _ in range(17):
         stream.data_received(b"x" * 2**20)
