@@ -1,5 +1,6 @@
 """What every engine provides, and the records that it is given and gives back."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -100,6 +101,11 @@ class Serving:
     public_host: str = ""  # set when there is no router, and the one worker listens here on the public port
     registry: Registry | None = None
 
+    def release(self, repository: str) -> tuple[int, ...]:
+        """The version in the image's tag, or nothing if it is not that repository's."""
+        match = re.search(rf"{repository}[\w-]*[:+]v(\d+)\.(\d+)\.(\d+)", self.image)
+        return tuple(map(int, match.groups())) if match else ()
+
     def listen(self, node: int) -> tuple[str, str]:
         if self.public_host:
             return self.public_host, tokens.port(PUBLIC_PORT)
@@ -121,6 +127,7 @@ class Process:
     wrapper: tuple[str, ...] = ()  # see runtime.spec.Step
     unset: tuple[str, ...] = ()
     leads: bool = True  # it takes requests, as opposed to following another process
+    own_metrics: bool = False  # though it follows, the leader's figures leave out its ranks
     http: str = ""  # the port of its own server
     scheme: str = "http"
     system: str = ""  # under Dynamo, the port of its metrics and controls
@@ -160,7 +167,7 @@ class Engine(Model):
     simulated: ClassVar[bool] = False  # its figures say nothing about GPUs
     uses_mpi: ClassVar[bool] = False  # a worker is one launch, with a task for each GPU
     flush_path: ClassVar[str] = ""  # a POST here empties its prefix cache
-    metrics_path: ClassVar[str] = "/metrics"
+    metrics_path: ClassVar[str] = "/metrics"  # on its own server
     sums: ClassVar[dict[str, str]] = {}  # see runtime.spec.Scrape
     means: ClassVar[dict[str, str]] = {}
     log_facts: ClassVar[dict[str, str]] = {}
@@ -241,6 +248,11 @@ def number(args: Flags, *names: str) -> int | None:
         first, second = list(given)[:2]
         raise RecipeError(Problem(second, f"{first} and {second} are one setting, with two values", "keep one"))
     return next((value for value in values if value > 0), None)
+
+
+def dynamo_too_old(serving: Serving, fitting: str) -> Problem:
+    cause = f"the Dynamo to be installed (by default 0.8.0) is too old to start in {serving.image}"
+    return Problem("/dynamo.source", cause, f"name a release made for it, such as {fitting}")
 
 
 def wiring_problems(pool: Pool, model_flags: Sequence[str], serving: Serving) -> Iterator[Problem]:

@@ -58,6 +58,13 @@ if any(found.version.startswith("0.") for found in importlib.metadata.distributi
 os.execvp(argv[0], argv)
 """
 
+# Before 1.6 this variable takes only an interface's name, and Dynamo binds that interface's last address. Where that
+# is a link-local one, as is usual, every request fails. Without the variable it takes the default route's address.
+_STREAM_HOST = """\
+grep -qs "^fe80.* $DYN_TCP_RESPONSE_STREAM_HOST\\$" /proc/net/if_inet6 && unset DYN_TCP_RESPONSE_STREAM_HOST
+exec "$@"
+"""
+
 
 class Source(Model):
     pypi: str | None = Field(None, description="A released version.")
@@ -116,6 +123,14 @@ class Dynamo(Model):
         """For the workers whose flags changed in 1.0. Often only the image knows which Dynamo it holds."""
         return () if self.install and (self.version or (0, 0)) >= (1, 0) else ("python3", "-c", _BEFORE_1_0)
 
+    @property
+    def network_wrapper(self) -> tuple[str, ...]:
+        """For every process that is given `env`."""
+        return () if (self.version or (0, 0)) >= (1, 6) else ("sh", "-c", _STREAM_HOST, "dynamo")
+
+    def installs_before(self, version: tuple[int, int]) -> bool:
+        return self.install and (self.version or version) < version
+
     def env(self, node: int) -> dict[str, str]:
         planes = {"DYN_EVENT_PLANE": self.event_plane} if self.event_plane else {}
         return {
@@ -123,6 +138,7 @@ class Dynamo(Model):
             "DYN_SKIP_SGLANG_LOG_FORMATTING": "1",
             "DYN_SYSTEM_HOST": tokens.ip(node),
             "DYN_TCP_RPC_HOST": tokens.ip(node),
+            "DYN_HTTP_RPC_HOST": tokens.ip(node),
             "DYN_EVENT_PLANE_HOST": tokens.ip(node),
             "DYN_TCP_RESPONSE_STREAM_HOST": tokens.nic(node),
             **planes,

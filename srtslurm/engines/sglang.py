@@ -6,7 +6,18 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from srtslurm.engines.base import Engine, Pool, Process, Profile, Serving, Shape, flags, number, wiring_problems
+from srtslurm.engines.base import (
+    Engine,
+    Pool,
+    Process,
+    Profile,
+    Serving,
+    Shape,
+    dynamo_too_old,
+    flags,
+    number,
+    wiring_problems,
+)
 from srtslurm.errors import Problem
 from srtslurm.fields import Flags
 from srtslurm.runtime import tokens
@@ -83,6 +94,8 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
 
     def problems(self, pool: Pool, serving: Serving) -> Iterator[Problem]:
         yield from wiring_problems(pool, ("model-path", "model"), serving)
+        if serving.dynamo and serving.dynamo.installs_before((1, 1)) and serving.release("sglang") >= (0, 5, 11):
+            yield dynamo_too_old(serving, "{pypi: 1.2.1} for SGLang 0.5.11")
         shape = pool.shape
         for kind, size in (("expert", shape.ep), ("data", shape.dp if shape.dp_attention else 1)):
             if size > shape.tp:
@@ -109,8 +122,10 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
             rendezvous = serving.ports.take(16) if len(worker.nodes) > 1 else []
             for rank, node in enumerate(worker.nodes):
                 host, http = serving.listen(node) if rank == 0 else (tokens.ip(node), serving.ports.http())
-                nccl = serving.ports.one()
-                argv, ports = [*command, "--host", host, "--port", http, "--nccl-port", nccl], [http, nccl]
+                argv, ports = [*command, "--host", host, "--port", http], [http]
+                if pool.shape.dp == 1 or pool.shape.dp_attention:  # whole replicas would all bind the one given
+                    ports.append(serving.ports.one())
+                    argv += ["--nccl-port", ports[-1]]
                 if bootstrap:
                     argv += ["--disaggregation-bootstrap-port", bootstrap]
                 if rendezvous:
@@ -128,8 +143,11 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
                         (node,),
                         worker,
                         worker.gpus,
+                        # It listens on --host, but would send decode workers to the default route's address.
+                        defaults={"SGLANG_HOST_IP": tokens.ip(node)},
                         ports=ports,
                         leads=rank == 0,
+                        own_metrics=pool.shape.dp > 1,
                         http=http,
                         scheme=scheme,
                         bootstrap=bootstrap,

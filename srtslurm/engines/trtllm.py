@@ -42,16 +42,17 @@ class TensorRTLLM(Engine):
 
     distribution = "tensorrt_llm"
     uses_mpi = True
+    metrics_path = "/prometheus/metrics"  # /metrics is JSON, and reading it takes the figures away
     sums: ClassVar = {
         "running_requests": r"trtllm_num_requests_running\b",
         "queued_requests": r"trtllm_num_requests_waiting\b",
         "requests_total": r"trtllm_request_success_total\b",
     }
     means: ClassVar = {"kv_usage": r"trtllm_kv_cache_utilization\b", "prefix_hit_rate": r"trtllm_kv_cache_hit_rate\b"}
-    log_facts: ClassVar = {"kv_cache_tokens": r"for max tokens in paged KV cache \((\d+)\)"}
+    # No log facts: the first KV cache that it reports is a small one, made only to measure memory.
     fatal: ClassVar = {
         r"Executor worker returned error|MPI_ABORT was invoked": "read the first traceback in the step's log",
-        r"Extra inputs are not permitted": "this TensorRT-LLM does not know a key in the role's args",
+        r"Extra inputs are not permitted \[type=": "this TensorRT-LLM does not know a key in the role's args",
     }
     must_agree = ("kv_cache_config.dtype", "kv_cache_config.tokens_per_block", "cache_transceiver_config.backend")
 
@@ -119,6 +120,8 @@ class TensorRTLLM(Engine):
                     worker,
                     worker.gpus,
                     env={"TRTLLM_EPLB_SHM_NAME": f"moe_shared_{tokens.JOB_ID}_{pool.role}{worker.index}"},
+                    # Unless this is set, each rank throws away the binding that it was started with.
+                    defaults={"TLLM_NUMA_AWARE_WORKER_AFFINITY": "0"} if self.numa_cpu_bind else {},
                     ports=[http],
                     files=files,
                     http=http,

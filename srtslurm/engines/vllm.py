@@ -1,14 +1,25 @@
 """vLLM: one process for each node of a worker, or for each data-parallel rank."""
 
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from srtslurm.engines.base import Engine, Pool, Process, Profile, Serving, Shape, Worker, flags, number, wiring_problems
+from srtslurm.engines.base import (
+    Engine,
+    Pool,
+    Process,
+    Profile,
+    Serving,
+    Shape,
+    Worker,
+    dynamo_too_old,
+    flags,
+    number,
+    wiring_problems,
+)
 from srtslurm.errors import Problem, RecipeError, did_you_mean
 from srtslurm.fields import Flags, as_text
 from srtslurm.runtime import tokens
@@ -126,6 +137,8 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
 
     def problems(self, pool: Pool, serving: Serving) -> Iterator[Problem]:
         yield from wiring_problems(pool, ("model",), serving)
+        if serving.dynamo and serving.dynamo.installs_before((0, 9)) and serving.release("vllm-openai") >= (0, 14):
+            yield dynamo_too_old(serving, "{pypi: 1.3.1} for vLLM 0.23")
         worker, replica = pool.workers[0], pool.shape.tp * pool.shape.pp
         local, total = len(worker.gpus), len(worker.gpus) * len(worker.nodes)
         if self._splits(pool, serving) and pool.shape.gpus and pool.shape.gpus <= total:
@@ -168,7 +181,7 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
 
     def _splits(self, pool: Pool, serving: Serving) -> bool:
         """Whether its data-parallel ranks take requests separately. Without a router, one server leads them all."""
-        return "data-parallel-size" in pool.args and not serving.public_host
+        return pool.shape.dp > 1 and not serving.public_host
 
     def _parts(self, pool: Pool, worker: Worker, serving: Serving, rendezvous: list[str]) -> list[_Part]:
         head, replica = tokens.ip(worker.nodes[0]), pool.shape.tp * pool.shape.pp
@@ -227,9 +240,8 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         """Masking works in every release. `--device-ids` leaves neighbours' GPUs reachable, but came only in 0.24."""
         if self.set_visible_devices is not None:
             return self.set_visible_devices
-        release = re.search(r"vllm-openai[\w-]*[:+]v(\d+)\.(\d+)", serving.image)
-        if release:
-            return (int(release[1]), int(release[2])) < (0, 24)
+        if release := serving.release("vllm-openai"):
+            return release < (0, 24)
         needs_neighbours = "mega" in as_text(pool.args.get("moe-backend"))
         return not (needs_neighbours or (serving.dynamo and (serving.dynamo.version or (0, 0)) >= (1, 4)))
 

@@ -38,5 +38,6 @@ class TensorRTLLMServe(Frontend):
         }
         # Block style leaves the port's token unquoted, so that it reads as a number once filled in.
         files = {"trtllm_serve.yaml": yaml.dump(config, Dumper=yaml.CSafeDumper, default_flow_style=False)}
-        argv = ["trtllm-serve", "disaggregated", "--config", f"{tokens.FILES}/trtllm_serve.yaml", *flags(self.args)]
+        args = {"request_timeout": 86400, **self.args}  # left alone, it ends every request after 180 seconds
+        argv = ["trtllm-serve", "disaggregated", "--config", f"{tokens.FILES}/trtllm_serve.yaml", *flags(args)]
         return Process(argv, (node,), ports=[port], files=files, http=port, mpi=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from srtslurm.benchmarks.base import host_safe
 from srtslurm.engines.base import PUBLIC_PORT, Engine, Pool, Process, Serving
+from srtslurm.engines.dynamo import Dynamo
 from srtslurm.engines.simulated import Simulated
 from srtslurm.frontends import nginx
 from srtslurm.frontends.base import Frontend
@@ -23,7 +24,8 @@ SERVING = "serving"  # the step that ends once every worker is registered and a 
 FATAL = {
     r"(CUDA|HIP) out of memory|OutOfMemoryError": "lower the memory fraction, the batch cap or the largest CUDA graph",
     r"NCCL error|DistBackendError|ncclSystemError": "check NCCL_SOCKET_IFNAME, NCCL_IB_HCA and the nodes' fabric",
-    r"NIXL_ERR_BACKEND|Failed to register memory|KV (cache )?transfer failed": "check RDMA devices and UCX settings",
+    # SGLang's storage tier provokes the bare code and gets over "... of type"; one failed transfer is one request's.
+    r"Error: NIXL_ERR_BACKEND|Failed to register memory(?! of type)": "check RDMA devices and UCX settings",
     r"error: (unrecognized arguments|ambiguous option)|No such option": "this image lacks that flag; remove it",
     r"[Aa]ddress already in use|EADDRINUSE": "another process holds the port; end it, or ask for exclusive nodes",
 }
@@ -76,13 +78,28 @@ def _launch_role(servers: Servers, role: Sized, pool: Pool) -> None:
         suffix = f".{rank}" if len(processes) > role.workers else ""
         servers.processes[f"{role.name}-{process.worker.index}{suffix}"] = process
         process.argv += () if context.site.simulate else role.spec.extra_args
-        if serving.dynamo:
-            process.system = process.env["DYN_SYSTEM_PORT"] = context.ports.one()
-            process.ports.append(process.system)
-            process.defaults |= {"DYN_LOG": _QUIET_DYNAMO, **serving.dynamo.env(process.nodes[0])}
+    if serving.dynamo:
+        _join_dynamo(context, serving.dynamo, role, processes)
     servers.engines[role.name] = engine
     if profiler:
         servers.profile_calls += profiler.attach(processes, serving.dynamo)
+
+
+def _join_dynamo(context: Context, dynamo: Dynamo, role: Sized, processes: list[Process]) -> None:
+    # These have fixed defaults, which workers on one node would fight over.
+    fixed = ["DYN_HTTP_RPC_PORT"] if dynamo.request_plane == "http" else []
+    if kvbm := any(name.startswith("DYN_KVBM_") for name in (*role.spec.env, *context.recipe.environment)):
+        fixed += ["DYN_KVBM_LEADER_ZMQ_PUB_PORT", "DYN_KVBM_LEADER_ZMQ_ACK_PORT"]
+    leader: dict[str, str] = {}
+    for process in processes:
+        process.system = process.env["DYN_SYSTEM_PORT"] = context.ports.one()
+        process.ports.append(process.system)
+        if process.leads:  # those that follow it come next, and share these
+            leader = {name: context.ports.one() for name in fixed}
+            process.ports += leader.values()
+            leader |= {"DYN_KVBM_LEADER_ZMQ_HOST": tokens.ip(process.nodes[0])} if kvbm else {}
+        process.defaults |= {"DYN_LOG": _QUIET_DYNAMO, **dynamo.env(process.nodes[0]), **leader}
+        process.wrapper = (*dynamo.network_wrapper, *process.wrapper)
 
 
 def _fatal(context: Context, engine: type[Engine] | Engine) -> dict[str, str]:
@@ -157,16 +174,18 @@ def worker_steps(servers: Servers, services: Services, after: tuple[str, ...]) -
 
 def _observation(engine: Engine, process: Process) -> dict[str, Any]:
     """How a worker shows that it is ready and how busy it is, and how its caches are emptied."""
-    if not process.leads:
-        return {}
     url = f"http://{tokens.ip(process.nodes[0])}:{process.system or process.http}"
+    path = "/metrics" if process.system else engine.metrics_path
+    scrape = Scrape(url + path, engine.sums, engine.means) if engine.sums else None
+    if not process.leads:
+        return {"scrape": scrape} if process.own_metrics else {}
     if process.scheme != "http" and not process.system:
         return {"probes": (Probe("tcp", process.address),)}
     # Under Dynamo, registering is what shows a worker ready. Its own /health is asked only to take turns at loading.
     probes = (Probe("http", f"{url}/health"),) if process.serves_http or engine.starts_per_node else ()
     return {
         "probes": probes,
-        "scrape": Scrape(url + engine.metrics_path, engine.sums, engine.means) if engine.sums else None,
+        "scrape": scrape,
         "reset": (Call(url + engine.flush_path, {}),) if process.serves_http and engine.flush_path else (),
     }
 
@@ -210,6 +229,7 @@ def _router_step(servers: Servers, services: Services, index: int, router: Proce
         mpi="pmix" if any(process.mpi for process in servers.processes.values()) else "",
         env=wiring | (host_safe(given) if context.site.simulate else given),
         files=router.files,
+        wrapper=dynamo.network_wrapper if dynamo else (),
         preamble=context.preamble,
         container=context.container(image, prepared=bool(dynamo)),
         ports=tuple(router.ports),

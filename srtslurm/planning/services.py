@@ -133,20 +133,10 @@ def _builtin(context: Context, service: Service, node: int) -> tuple[list[str], 
         argv += [f"--listen-client-urls={url}", f"--advertise-client-urls={url}"]
         return [*argv, f"--listen-peer-urls={peers}", f"--initial-advertise-peer-urls={peers}"], [_ETCD, peer], {}
     if service.type == "nats":
-        files = {"nats.conf": f"max_payload: {options.get('max_payload_mb', 1) << 20}\n"}
-        argv = [
-            program,
-            "-a",
-            host,
-            "-p",
-            _NATS,
-            "-js",
-            "-sd",
-            f"{tokens.SCRATCH}/nats",
-            "-c",
-            f"{tokens.FILES}/nats.conf",
-        ]
-        return argv, [_NATS], files
+        payload_mb = options.get("max_payload_mb", 1)  # it refuses one above max_pending, which is 64 MB by default
+        files = {"nats.conf": f"max_payload: {payload_mb << 20}\nmax_pending: {max(payload_mb, 64) << 20}\n"}
+        argv = [program, "-a", host, "-p", _NATS, "-js", "-sd", f"{tokens.SCRATCH}/nats"]
+        return [*argv, "-c", f"{tokens.FILES}/nats.conf"], [_NATS], files
     if service.type == "mooncake-master":
         argv = ["mooncake_master", f"--port={_MOONCAKE[0]}", f"--http_metadata_server_port={_MOONCAKE[1]}"]
         argv += [

@@ -5,8 +5,10 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import resource
 import shlex
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from srtslurm.runtime import tokens
 from srtslurm.runtime.command import Command
@@ -15,6 +17,7 @@ from srtslurm.runtime.values import INSIDE, Mount
 
 # The submitting shell's, and wrong inside an image.
 HOST_ONLY = ("TMPDIR", "PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
+RDMA = "/dev/infiniband"
 _ODD = re.compile(r"[^\w/.+@=-]")
 
 
@@ -160,7 +163,7 @@ class Apptainer(Runtime):
 
 class Docker(Runtime):
     program, joins_slurm = "docker", False
-    gpus = "--gpus=all"
+    gpus, group = "--gpus=all", "video"
 
     def launch(self, request: Request) -> Launch:
         if is_path(request.image):
@@ -170,9 +173,12 @@ class Docker(Runtime):
         words = [tool, "run", f"--name={request.unique}", f"--label=srtslurm={job}", "--init", "--interactive"]
         words += ["--network=host", "--ipc=host", "--ulimit=memlock=-1", "--entrypoint=/bin/sh"]
         words += ["--user=0"] * bool(request.name) + ["--rm"] * (not request.installs) + [self.gpus] * request.nvidia
-        words += [f"--device={device}" for device in request.devices]
+        # Docker 29 allows 1,024 open files. Without the fabric's devices, NCCL falls back to sockets and says nothing.
+        words.append(f"--ulimit=nofile={resource.getrlimit(resource.RLIMIT_NOFILE)[0]}")
+        devices = dict.fromkeys([*request.devices, *[RDMA] * Path(RDMA).is_dir()])
+        words += [f"--device={device}" for device in devices]
         # ROCm's device files belong to that group, and its runtime makes calls that the default profile blocks.
-        words += ["--group-add=video", "--security-opt=seccomp=unconfined"] * bool(request.devices)
+        words += [f"--group-add={self.group}", "--security-opt=seccomp=unconfined"] * bool(request.devices)
         words += [f"--volume={_bind(mount)}" for mount in request.mounts]
         words += [f"--env={name}" for name in request.command.carriers]
         run = shlex.join([*words, *self.args, image, "-c", request.command.script])
@@ -203,7 +209,7 @@ class Docker(Runtime):
 
 class Podman(Docker):
     program = "podman"
-    gpus = "--device=nvidia.com/gpu=all"
+    gpus, group = "--device=nvidia.com/gpu=all", "keep-groups"  # without root, only the user's own groups count
 
 
 RUNTIMES = {"none": Runtime, "pyxis": Pyxis, "apptainer": Apptainer, "docker": Docker, "podman": Podman}

@@ -1,6 +1,7 @@
 """One contract for every engine behind every frontend that it works with, then what is particular to each."""
 
 import json
+import os
 import re
 import subprocess
 from dataclasses import asdict
@@ -162,9 +163,8 @@ def test_vllm_connectors(plan):
 
 @pytest.mark.parametrize(("image", "masked"), [("v0.23.0", True), ("v0.24.0", False)])
 def test_vllm_gets_device_ids_only_from_the_release_that_has_them(plan, image, masked):
-    step = plan.steps(engine="vllm", model={"container": f"vllm/vllm-openai:{image}"}, roles={"decode": {"gpus": 2}})[
-        "decode-1"
-    ]
+    model = {"container": f"vllm/vllm-openai:{image}"}
+    step = plan.steps(engine="vllm", model=model, dynamo={"install": False}, roles={"decode": {"gpus": 2}})["decode-1"]
     assert (step.env.get("CUDA_VISIBLE_DEVICES") if masked else flag(step, "--device-ids")) == "2,3"
     assert ("--device-ids" in step.argv) != ("CUDA_VISIBLE_DEVICES" in step.env)
 
@@ -201,8 +201,113 @@ def test_workers_are_fitted_to_the_dynamo_in_the_image(plan, tmp_path, installed
     wrapper = plan.steps(engine="vllm", dynamo={"install": False})["prefill-0"].wrapper
     argv = [*wrapper, "echo", "dynamo.vllm", "--disaggregation-mode", "prefill"]
     assert subprocess.check_output(argv, cwd=tmp_path, text=True) == f"dynamo.vllm {expected}\n"
-    assert not plan.steps(engine="vllm", dynamo={"source": {"pypi": "1.1.0"}})["prefill-0"].wrapper
+    assert not plan.steps(engine="vllm", dynamo={"source": {"pypi": "1.6.1"}})["prefill-0"].wrapper
 
 
 def test_mpi_in_docker_is_refused_before_the_queue(plan):
     assert "MPI ranks in docker" in plan.findings(engine="trtllm", cluster={"container_runtime": "docker"})[0]
+
+
+@pytest.mark.parametrize("step", ["frontend-0", "decode-0"])
+@pytest.mark.parametrize(("interface", "expected"), [("eth0", ""), ("eth", "eth"), ("lo", "lo")])
+def test_old_dynamo_is_not_given_an_interface_with_a_link_local_address(plan, tmp_path, step, interface, expected):
+    table = tmp_path / "if_inet6"
+    table.write_text(f"{'0' * 31}1 01 80 10 80       lo\nfe80{'0' * 27}1 02 40 20 80     eth0\n")
+    wrapper = plan.steps(dynamo={"source": {"pypi": "1.1.0"}})[step].wrapper
+    argv = [word.replace("/proc/net/if_inet6", str(table)) for word in wrapper]
+    name = "DYN_TCP_RESPONSE_STREAM_HOST"
+    run = subprocess.run([*argv, "printenv", name], env={name: interface, "PATH": os.defpath}, capture_output=True)
+    assert (run.stdout.decode().strip(), run.stderr) == (expected, b"")
+
+
+@pytest.mark.parametrize(
+    ("engine", "old", "new"),
+    [
+        ("sglang", "lmsysorg/sglang:v0.5.6.post2", "lmsysorg/sglang:v0.5.11-cu130"),
+        ("vllm", "vllm/vllm-openai:v0.12.0", "vllm/vllm-openai:v0.23.0"),
+    ],
+)
+def test_a_dynamo_that_cannot_start_in_the_image_is_refused(plan, engine, old, new):
+    assert "too old to start in" in plan.findings(engine=engine, model={"container": new})[0]
+    assert not plan.findings(engine=engine, model={"container": old})
+    for dynamo in ({"source": {"pypi": "1.3.1"}}, {"install": False}, {"source": {"rev": "abc123"}}):
+        assert not plan.findings(engine=engine, model={"container": new}, dynamo=dynamo)
+
+
+@pytest.mark.parametrize(
+    ("changes", "name"),
+    [
+        ({"environment": {"DYN_KVBM_CPU_CACHE_GB": 8}}, "DYN_KVBM_LEADER_ZMQ_PUB_PORT"),
+        ({"dynamo": {"request_plane": "http"}}, "DYN_HTTP_RPC_PORT"),
+    ],
+)
+def test_dynamo_workers_do_not_share_its_fixed_ports(plan, changes, name):
+    steps = plan.steps(engine="vllm", roles={"decode": {"gpus": 2}}, **changes)
+    assert steps["decode-0"].env[name] != steps["decode-1"].env[name]
+    assert steps["decode-0"].env[name] in steps["decode-0"].ports
+    assert name not in plan.steps(engine="vllm")["decode-0"].env
+
+
+def test_kvbm_followers_are_pointed_at_their_leader(plan):
+    steps = plan.steps(engine="vllm", roles={"decode": {"gpus": 8, "env": {"DYN_KVBM_CPU_CACHE_GB": 8}}})
+    leader, follower = ({k: v for k, v in steps[f"decode-1.{rank}"].env.items() if "ZMQ" in k} for rank in "01")
+    assert leader == follower
+    assert leader["DYN_KVBM_LEADER_ZMQ_HOST"] == tokens.ip(3)
+
+
+def test_sglang_advertises_the_address_that_it_listens_on(plan):
+    step = plan.steps()["prefill-0"]
+    assert step.env["SGLANG_HOST_IP"] == flag(step, "--host")
+
+
+@pytest.mark.parametrize("attention", [True, False])
+def test_sglang_replicas_choose_their_own_nccl_ports(plan, attention):
+    args = {"tp-size": 4 if attention else 1, "dp-size": 4, "enable-dp-attention": attention}
+    assert ("--nccl-port" in plan.steps(roles={"decode": {"args": args}})["decode-0"].argv) == attention
+
+
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_every_node_with_attention_ranks_is_scraped(plan, ranks):
+    args = {"tp-size": 8, "dp-size": ranks, "enable-dp-attention": True}
+    step = plan.steps(roles={"decode": {"gpus": 8, "args": args}})["decode-0.1"]
+    url = f"http://{tokens.ip(step.nodes[0])}:{step.env['DYN_SYSTEM_PORT']}/metrics"
+    assert (step.scrape and step.scrape.url) == (url if ranks > 1 else None)
+
+
+@pytest.mark.parametrize("mode", ["per_node", "per_gpu"])
+def test_one_vllm_rank_is_not_balanced_from_outside(plan, mode):
+    roles = {"decode": {"args": {"tensor-parallel-size": 4, "data-parallel-size": 1}}}
+    argv = plan.steps(engine={"type": "vllm", "dp_launch_mode": mode}, roles=roles)["decode-0"].argv
+    assert [word for word in argv if word.startswith("--data-parallel")] == ["--data-parallel-size"]
+
+
+@pytest.mark.parametrize(("frontend", "path"), [("dynamo", ">>/metrics"), ("trtllm_serve", ">>/prometheus/metrics")])
+def test_trtllm_is_scraped_where_it_speaks_prometheus(plan, frontend, path):
+    assert plan.steps(engine="trtllm", frontend={"type": frontend})["decode-0"].scrape.url.endswith(path)
+
+
+def test_trtllm_keeps_the_cpu_binding_that_it_is_given(plan):
+    name = "TLLM_NUMA_AWARE_WORKER_AFFINITY"
+    assert plan.steps(engine={"type": "trtllm", "numa_cpu_bind": True})["decode-0"].env[name] == "0"
+    assert name not in plan.steps(engine="trtllm")["decode-0"].env
+
+
+@pytest.mark.parametrize(("args", "expected"), [({}, "86400"), ({"request_timeout": 60}, "60")])
+def test_trtllm_serve_lets_long_requests_finish(plan, args, expected):
+    step = plan.steps(engine="trtllm", frontend={"type": "trtllm_serve", "args": args})["frontend-0"]
+    assert flag(step, "--request_timeout") == expected
+
+
+@pytest.mark.parametrize(
+    ("engine", "line", "fatal"),
+    [
+        ("sglang", "Decode transfer failed for request rank=0 with exception KV transfer failed", False),
+        ("sglang", "Failed to register memory of type FILE: NIXL_ERR_BACKEND", False),
+        ("sglang", "nixl_cu13._bindings.nixlBackendError: NIXL_ERR_BACKEND", True),
+        ("sglang", "Failed to register memory 0x7f0000000000: Bad address [14]", True),
+        ("trtllm", "400 [{'type': 'extra_forbidden', 'msg': 'Extra inputs are not permitted'}]", False),
+        ("trtllm", "  Extra inputs are not permitted [type=extra_forbidden, input_value=1]", True),
+    ],
+)
+def test_one_requests_failure_does_not_end_the_point(plan, engine, line, fatal):
+    assert any(re.search(pattern, line) for pattern in plan.steps(engine=engine)["decode-0"].fatal) == fatal

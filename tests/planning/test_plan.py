@@ -252,3 +252,10 @@ def test_packed_points_keep_workers_only_where_no_prompt_can_repeat(plan):
     assert workers("a", isl=64) == workers("b", isl=256)
     assert workers("a", seed=1) != workers("b", seed=1)
     assert plan.steps()["etcd"] != plan.steps(roles={"decode": {"args": {"a": 1}}})["etcd"]
+
+
+@pytest.mark.parametrize(("payload_mb", "pending_mb"), [(8, 64), (128, 128)])
+def test_nats_may_hold_its_largest_message(plan, payload_mb, pending_mb):
+    services = [{"name": "nats", "type": "nats", "options": {"max_payload_mb": payload_mb}}]
+    config = yaml.safe_load(plan.steps(services=services)["nats"].files["nats.conf"])
+    assert config == {"max_payload": payload_mb << 20, "max_pending": pending_mb << 20}

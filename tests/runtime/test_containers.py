@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import shutil
 import signal
 import subprocess
@@ -12,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from srtslurm.runtime import tokens
+from srtslurm.runtime import containers, tokens
+from srtslurm.runtime.command import Command
 from srtslurm.runtime.spec import Container, Probe
 
 DIGEST = "sha256:" + "ab" * 32
@@ -153,3 +155,16 @@ def test_an_image_that_has_gone(local, recorded):
     )
     assert "manifest unknown" in state["failure"]["error"] and "gone:1 still exists" in state["failure"]["fix"]
     assert not list(local.run.images.iterdir())
+
+
+@pytest.mark.parametrize(("runtime", "group"), [("docker", "video"), ("podman", "keep-groups")])
+def test_docker_gets_the_jobs_open_files_and_the_fabric(monkeypatch, tmp_path, runtime, group):
+    def words():
+        request = containers.Request(Command("", {}), "a:1", [], ("/dev/kfd",), "", False, False, False, "1/a", "/s")
+        return containers.RUNTIMES[runtime](()).launch(request).script.split()
+
+    monkeypatch.setattr(containers, "RDMA", str(tmp_path / "infiniband"))
+    assert [word for word in words() if word.startswith("--device")] == ["--device=/dev/kfd"]
+    (tmp_path / "infiniband").mkdir()
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    assert {f"--device={tmp_path}/infiniband", f"--ulimit=nofile={files}", f"--group-add={group}"} <= set(words())
