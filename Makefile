@@ -8,7 +8,10 @@ DYNAMO_VERSION := 1.6.1
 TOKENIZER := HuggingFaceTB/SmolLM2-135M-Instruct
 TOKENIZER_FILES := config.json generation_config.json tokenizer.json tokenizer_config.json
 
-.PHONY: demo test test-slurm test-slow test-engines lint check bench
+# Jobs start many short Python processes, which would each compile their libraries again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: docs demo test test-slurm test-slow test-engines lint check bench
 
 demo: .venv/.installed
 	@run=$$($(BIN)/srtslurm submit configs/gb300-fp4-glm5-8k1k.yaml --local --simulate) && $(BIN)/srtslurm results "$$run"
@@ -29,6 +32,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
+
+docs: .venv/.installed
+	$(BIN)/python docs/make_reference.py
 
 check: lint test
 	$(BIN)/pytest -m slow tests/jobs/test_install.py

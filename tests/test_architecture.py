@@ -55,9 +55,11 @@ def test_planning_has_no_way_to_read_the_world():
 
 
 def test_only_an_engine_compares_its_name():
-    # Schema 1's `sglang` was also the name of a frontend, which its translator has to recognise.
+    # These two read srt-slurm's names for a frontend and for tokenizer classes, which have engines' names in them.
     for path, tree in SOURCES.items():
-        for node in ast.walk(tree) if path.parts[0] != "engines" and path.name != "schema1.py" else ():
+        for node in (
+            ast.walk(tree) if path.parts[0] != "engines" and path.name not in ("schema1.py", "export.py") else ()
+        ):
             if isinstance(node, ast.Compare | ast.MatchValue):
                 names = {part.value for part in ast.walk(node) if isinstance(part, ast.Constant)}
                 assert not names & ENGINES.keys(), f"{path}:{node.lineno}"

@@ -45,6 +45,7 @@ class SaBench(Benchmark):
     seed: NonNegativeInt | None = Field(None, description="Repeats an earlier run's prompts; by default a new one.")
     slow_down_sleep_time: PositiveFloat | None = Field(None, description="Stall decode steps by this long at first.")
     slow_down_wait_time: PositiveFloat | None = Field(None, description="Seconds until that stops.")
+    stall_timeout_seconds: PositiveFloat = Field(Load.stall_s, description="Give up after this long with no token.")
     slo: dict[str, PositiveFloat] = Field({}, description="Limits to search within, in place of `concurrencies`.")
     max_concurrency: int | None = Field(None, gt=0, description="The search's bound; by default twice the batch caps.")
     steady: Steady | None = Field(None, description="End each measurement once its figures have settled.")
@@ -148,6 +149,7 @@ class SaBench(Benchmark):
             wait_for_go=True,
             before=target.before + self._slow_down(target),
             after=target.after,
+            stall_s=self.stall_timeout_seconds,
             slo=self.slo,
             capacity=target.capacity,
             steady_tolerance=self.steady.tolerance if self.steady else None,

@@ -43,6 +43,11 @@ def _parallelism(role: Sized) -> Iterator[Problem]:
     if needed > role.gpus:
         cause = f"{role.name}'s parallelism needs {needed} GPUs, but a worker has {role.gpus}"
         yield Problem(key, cause, "lower it, or give the worker more GPUs", "unfit")
+    elif not role.states_parallelism:
+        cause = (
+            f"{role.name}'s args set no parallelism, yet all {role.gpus} GPUs of a worker will be counted as working"
+        )
+        yield Problem(key, cause, "set its tensor parallelism; the engine's default is one GPU", "note")
 
 
 def _context_length(recipe: Recipe, role: Sized) -> Iterator[Problem]:

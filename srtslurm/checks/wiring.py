@@ -17,7 +17,7 @@ _OUR_DIRECTIVES = {
     "nodes": "the roles decide it; remove it",
     "time": "set slurm.time_limit",
     "job-name": "set name",
-    **dict.fromkeys(("output", "error", "array", "wrap", "signal", "open-mode"), "remove it"),
+    **dict.fromkeys(("output", "error", "array", "wrap", "wait", "signal", "open-mode"), "remove it"),
 }
 _OUR_STEPS = re.compile(
     r"(prefill|decode|agg|frontend|power)(-[\d.]+)?|nginx|ready|serving|benchmark|custom|tokenizer|host-\w+"

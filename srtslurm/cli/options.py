@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -11,3 +12,4 @@ Local = Annotated[bool, Option("--local", help="Run on this machine, one job aft
 Simulate = Annotated[bool, Option("--simulate", help="Put the simulator in place of engines and containers.")]
 Pack = Annotated[bool, Option("--pack", help="Let points of one size share a job and a model load.")]
 NoPreflight = Annotated[bool, Option("--no-preflight", help="Skip the checks of paths, images and limits.")]
+Output = Annotated[Path | None, Option("--output", "-o", metavar="RUN", help="A new folder for the run.")]

@@ -18,7 +18,8 @@ def status(
 ) -> None:
     """Show each point's state, and for a failure its step, node, first error and likely fix. Exit 1 if there is one.
 
-    Example: srtslurm status outputs/sweep-20270101-120000
+    \b
+      srtslurm status outputs/sweep-20270101-120000
     """
     run = Run.open(path)
     jobs = run.survey()
@@ -43,7 +44,8 @@ def logs(
 ) -> None:
     """Show the end of each job's log and of the step that failed, or of the steps that you name.
 
-    Example: srtslurm logs outputs/sweep-20270101-120000 '*' decode -f
+    \b
+      srtslurm logs outputs/sweep-20270101-120000 '*' decode -f
     """
     from srtslurm.jobs.logs import show
 
@@ -53,7 +55,8 @@ def logs(
 def wait(path: RunPath) -> None:
     """Show progress until the run's jobs end. Exit 0 only if every point is ok.
 
-    Example: srtslurm wait outputs/sweep-20270101-120000 && srtslurm results outputs/sweep-20270101-120000
+    \b
+      srtslurm wait outputs/sweep-20270101-120000 && srtslurm results outputs/sweep-20270101-120000
     """
     raise typer.Exit(0 if display.drive(Run.open(path), submit=False, wait=True) else 1)
 
@@ -61,7 +64,8 @@ def wait(path: RunPath) -> None:
 def cancel(path: RunPath) -> None:
     """Stop the run's jobs, keeping what they have measured.
 
-    Example: srtslurm cancel outputs/sweep-20270101-120000
+    \b
+      srtslurm cancel outputs/sweep-20270101-120000
     """
     cancelled, left = control.cancel(Run.open(path))
     display.say(f"Cancelled {', '.join(cancelled)}" if cancelled else "Nothing was running")
@@ -75,7 +79,8 @@ def resume(
 ) -> None:
     """Run the measurements that are missing, from the frozen recipes. Jobs that are still alive are left alone.
 
-    Example: srtslurm resume outputs/sweep-20270101-120000 --wait
+    \b
+      srtslurm resume outputs/sweep-20270101-120000 --wait
     """
     run = Run.open(path)
     if not run.local:

@@ -1,11 +1,10 @@
 """The command that leaves a deployment up."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from srtslurm.cli.options import Local, NoPreflight, Sets, Simulate, Unsets
+from srtslurm.cli.options import Local, NoPreflight, Output, Sets, Simulate, Unsets
 from srtslurm.errors import UserError
 
 
@@ -15,7 +14,7 @@ def serve(
     unsets: Unsets = None,
     local: Local = False,
     simulate: Simulate = False,
-    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="RUN", help="A new folder.")] = None,
+    output: Output = None,
     no_preflight: NoPreflight = False,
 ) -> None:
     """Start a recipe's deployment, leave it up, and print its URL.
@@ -24,21 +23,18 @@ def serve(
       url=$(srtslurm serve recipe.yaml)
       srtslurm submit recipe.yaml --server "$url" --wait
     """
-    from srtslurm.checks import load_points
-    from srtslurm.jobs import bundle, control, display, doctor, serving, slurm
-    from srtslurm.jobs.status import Run
+    from srtslurm.jobs import control, display, serving
+    from srtslurm.jobs.submission import Request
     from srtslurm.recipe import load_cluster
 
     cluster = load_cluster()
     sets, unsets = [*(sets or ()), "benchmark=manual"], [*(unsets or ()), "evaluations"]
-    points = load_points([file], cluster, sets=sets, unsets=unsets, simulate=simulate, local=local)
+    request = Request([file], sets, unsets, local, simulate, preflight=not no_preflight, output=output)
+    points = request.points(cluster)
     if len({repr(point.facts.deployment) for point in points}) > 1:
         example = f"{points[0].facts.file}:{points[0].facts.group}[{points[0].facts.zip_index}]"
         raise UserError(f"{file} has {len(points)} points, and serve starts one; choose it, as in '{example}'")
-    if not local:
-        slurm.require()
-    doctor.preflight(points[:1], cluster, local=local, pack=False, skip=no_preflight or not cluster.preflight)
-    run = Run(bundle.write(output or bundle.default_path(points, cluster), points[:1], cluster, local=local))
+    run = request.freeze(points[:1], cluster)
     try:
         print(serving.start(run, cluster), flush=True)
     except KeyboardInterrupt:

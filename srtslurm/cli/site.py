@@ -6,17 +6,12 @@ from typing import Annotated
 
 import typer
 
-from srtslurm.checks import load_points
 from srtslurm.cli.options import Sets, Unsets
 from srtslurm.errors import UserError, did_you_mean
-from srtslurm.jobs import bundle, display, slurm, staging
-from srtslurm.jobs.doctor import examine, examine_site, flag_checks
-from srtslurm.jobs.status import Run
-from srtslurm.recipe import load_cluster
 
 
 def doctor(
-    files: Annotated[list[str] | None, typer.Argument(metavar="[FILE[:SELECTOR]]...")] = None,
+    files: Annotated[list[str] | None, typer.Argument(metavar="[FILE[:SELECTOR]]...", help="Recipe files.")] = None,
     sets: Sets = None,
     unsets: Unsets = None,
     local: Annotated[bool, typer.Option("--local", help="Check for a run on this machine.")] = False,
@@ -26,8 +21,15 @@ def doctor(
 ) -> None:
     """Check Slurm, the container runtime and the programs that jobs need; with a file, its limits, paths and images.
 
-    Example: srtslurm doctor configs/gb300-fp4-glm5-8k1k.yaml --check-flags
+    \b
+      srtslurm doctor configs/gb300-fp4-glm5-8k1k.yaml --check-flags
     """
+    from srtslurm.checks import load_points
+    from srtslurm.jobs import bundle, display, slurm
+    from srtslurm.jobs.doctor import examine, examine_site, flag_checks
+    from srtslurm.jobs.status import Run
+    from srtslurm.recipe import load_cluster
+
     if not files and (check_flags or local or sets or unsets):
         raise typer.BadParameter("these options are about a recipe; name its file")
     cluster = load_cluster()
@@ -55,8 +57,12 @@ def setup(
 ) -> None:
     """Stage what compute nodes need: the load generator's Python and libraries, etcd, NATS and nginx.
 
-    Example: srtslurm setup --arch aarch64
+    \b
+      srtslurm setup --arch aarch64
     """
+    from srtslurm.jobs import display, slurm, staging
+    from srtslurm.recipe import load_cluster
+
     cluster = load_cluster()
     arch = arch or cluster.architecture or slurm.architecture(cluster.default_partition) or platform.machine()
     arch = {"arm64": "aarch64", "amd64": "x86_64"}.get(arch, arch)

@@ -52,14 +52,12 @@ def default_path(points: Sequence[PlannedPoint], cluster: Cluster) -> Path:
 
 
 def container_runtime(points: Sequence[PlannedPoint], cluster: Cluster, local: bool) -> str:
-    if points[0].facts.simulated:
+    if not any(point.images for point in points):
         return "none"
     if not local:
         return cluster.container_runtime or "pyxis"
     if cluster.container_runtime not in (None, "pyxis"):
         return str(cluster.container_runtime)
-    if not any(step.container for point in points for step in point.plan.steps):
-        return "none"
     for name in filter(shutil.which, LOCAL_RUNTIMES):
         return name
     raise UserError(
@@ -99,7 +97,7 @@ def write(
         "version": __version__,
         "created": datetime.now().astimezone().isoformat(timespec="seconds"),
         "launcher": common.launcher,
-        "simulated": points[0].facts.simulated,
+        "simulated": any(point.facts.simulated for point in points),
         "tags": list(tags),
         "points": [point.facts.name for point in points],
         "jobs": list(jobs),

@@ -51,7 +51,7 @@ def examine(points: Sequence[PlannedPoint], cluster: Cluster, *, local: bool, pa
     runtime = bundle.container_runtime(points, cluster, local)
     if not local:
         findings += _allocations(points, cluster, pack)
-    if any(step.container for point in points for step in point.plan.steps):
+    if any(point.images for point in points):
         findings += _runtime(runtime, local)
     images = set()
     for architecture, group in _by_architecture(points, cluster, local).items():
@@ -59,12 +59,11 @@ def examine(points: Sequence[PlannedPoint], cluster: Cluster, *, local: bool, pa
         for name in sorted({name for point in group for name in point.binaries}):
             findings.append(_binary(name, cluster, architecture))
         images |= {(image, architecture) for point in group for image in point.images}
-    if not points[0].facts.simulated:
-        paths = {path: purpose for point in points for path, purpose in point.paths.items()}
-        if runtime != "none":
-            paths |= {image: "image" for image, _ in images if image.startswith("/")}
-            findings += _images({each for each in images if each[0] not in paths}, runtime)
-        findings += [_path(Path(path), purpose, local) for path, purpose in paths.items()]
+    paths = {path: purpose for point in points for path, purpose in point.paths.items()}
+    if runtime != "none":
+        paths |= {image: "image" for image, _ in images if image.startswith("/")}
+        findings += _images({each for each in images if each[0] not in paths}, runtime)
+    findings += [_path(Path(path), purpose, local) for path, purpose in paths.items()]
     return findings
 
 

@@ -4,7 +4,7 @@ import posixpath
 import re
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from srtslurm.engines.base import MODEL_PATH, Pool, Ports, Registry, Serving
@@ -137,7 +137,13 @@ class Context:
     def pool(self, role: Sized) -> Pool:
         given = role.spec.kv_events
         events = {"publisher": "zmq", "topic": "kv-events", **(given if isinstance(given, dict) else {})}
-        return Pool(role.name, role.args, role.shape, self.layout.workers[role.name], events if given else None)
+        return Pool(
+            role.name,
+            role.args,
+            role.shape if role.states_parallelism else replace(role.shape, gpus=None),
+            self.layout.workers[role.name],
+            events if given else None,
+        )
 
     @cached_property
     def model_image(self) -> str:

@@ -1,7 +1,9 @@
 """Works out each role's engine, settings and size from whichever of them the recipe states."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from srtslurm.engines import DEFAULT_ENGINE, ENGINES
 from srtslurm.engines.base import Engine, Shape
@@ -10,6 +12,8 @@ from srtslurm.fields import Flags
 from srtslurm.recipe.hardware import EngineDefaults, Hardware, row_name
 from srtslurm.recipe.model import ROLES, Recipe, Role, parse_topology
 from srtslurm.recipe.site import Site
+
+_PARALLELISM = re.compile(r"parallel.size|^[tdp]p(-size)?$")
 
 
 @dataclass(frozen=True)
@@ -23,9 +27,14 @@ class Sized:
     workers: int
     gpus: int  # for each worker
 
+    @cached_property
+    def states_parallelism(self) -> bool:
+        return any(map(_PARALLELISM.search, self.args))
+
     @property
     def working_gpus(self) -> int:
-        return min(self.shape.gpus or self.gpus, self.gpus)
+        """Where `args` are silent it may be set some other way, and too few GPUs would inflate per-GPU figures."""
+        return min(self.shape.gpus or self.gpus, self.gpus) if self.states_parallelism else self.gpus
 
     @property
     def capacity(self) -> int | None:

@@ -30,7 +30,7 @@ def set_aside(point: PointDir) -> None:
                 # A measurement's records are named for its concurrency, as it is.
                 if not ((match := _CONCURRENCY.search(file.name)) and int(match[1]) in beside):
                     _move(file, archive / "logs" / entry.name / file.name)
-        elif not (kept and entry == point.metrics):
+        elif not (kept and entry == point.metrics) and not entry.match("sweep_*.log"):  # pipelines follow those
             _move(entry, archive / "logs" / entry.name)
     point.state.replace(archive / point.state.name)
 

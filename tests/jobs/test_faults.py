@@ -35,7 +35,7 @@ class Scenario:
     def cli(self, *args, env=None, **options):
         return Cli(self.folder)(*args, env=self.cluster.env | (env or {}), **options)
 
-    def submit(self, faults=None, *, directives=None, status=0, env=None, **sections):
+    def submit(self, faults=None, *, directives=None, status=0, env=None, sets=(), **sections):
         file = recipe(
             self.folder / "sweep.yaml",
             concurrencies=CONCURRENCIES,
@@ -43,7 +43,7 @@ class Scenario:
             sbatch_directives={"nodelist": ",".join(self.nodes)} | (directives or {}),
             **sections,
         )
-        return self.cli("submit", file, "--simulate", "--output", self.run, status=status, env=env)
+        return self.cli("submit", file, "--simulate", "--output", self.run, *sets, status=status, env=env)
 
     def stuck(self, **options):
         """Start a job that finishes one measurement and then waits for whatever we do to it. Returns its id."""
@@ -97,6 +97,12 @@ def exits_with_zero(it):
 def hung_worker(it):
     it.submit({"decode": "hang"}, health_check={"max_attempts": 25, "interval_seconds": 1})
     it.ends("failed", kept=0, says="decode")
+    it.recovers()
+
+
+def hung_while_measuring(it):
+    it.submit(STUCK, sets=["--set", "benchmark.stall_timeout_seconds=15"])
+    it.ends("failed", kept=1, says="stall")
     it.recovers()
 
 
@@ -182,6 +188,7 @@ def sbatch_refuses_midway(it):
 
 SCENARIOS = [
     *(time_limit, killed_while_loading, killed_while_measuring, exits_with_zero, hung_worker, router_answers_503),
+    hung_while_measuring,
     *(taken_port, node_set_down, requeued, scancel, our_cancel, killed_supervisor, sbatch_refuses_midway),
 ]
 

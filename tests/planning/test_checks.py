@@ -125,7 +125,7 @@ def test_spellings_give_the_same_plan(plan, spell):
 
 def test_a_grid_skips_and_counts_what_a_zip_group_refuses(plan):
     roles = {"decode": {"args": {"tp-size": "{tp}"}}}
-    points, (note,) = plan.review(sweep={"tp": [2, 4, 8]}, roles=roles)
+    points, (*_, note) = plan.review(sweep={"tp": [2, 4, 8]}, roles=roles)
     assert [point.facts.settings for point in points] == [{"tp": 2}, {"tp": 4}]
     assert "skipped 1 of 3" in note.message
     assert plan.findings(sweep={"tp": [8, 16]}, roles=roles)
@@ -153,7 +153,9 @@ def test_what_we_do_not_run_is_refused_by_name(plan, changes, feature):
 
 
 def test_reporting_keys_get_one_note(plan):
-    points, (note,) = plan.review(reporting={"s3": {"secret_access_key": "hush-hush"}}, observability={"enabled": True})
+    points, (note,) = plan.review(
+        SCHEMA_1 + "reporting: {s3: {secret_access_key: hush-hush}}\nobservability: {enabled: true}"
+    )
     assert note.level == "note"
     assert "hush" not in repr(points)
 
