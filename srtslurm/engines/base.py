@@ -252,7 +252,7 @@ def number(args: Flags, *names: str) -> int | None:
 
 def dynamo_too_old(serving: Serving, fitting: str) -> Problem:
     cause = f"the Dynamo to be installed (by default 0.8.0) is too old to start in {serving.image}"
-    return Problem("/dynamo.source", cause, f"name a release made for it, such as {fitting}")
+    return Problem("/dynamo.source", cause, f"name a release made for it, such as {fitting}, or set install: false")
 
 
 def wiring_problems(pool: Pool, model_flags: Sequence[str], serving: Serving) -> Iterator[Problem]:
