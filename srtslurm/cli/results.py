@@ -74,7 +74,9 @@ def results(
 
     Exits 1 if a point failed or a file could not be read.
 
-    Example: srtslurm results outputs/my-run --format csv > sweep.csv
+    \b
+      srtslurm results outputs/my-run
+      srtslurm results outputs/my-run --format csv > sweep.csv
     """
     from srtslurm.report import terminal, words
     from srtslurm.results import export, load_results
@@ -90,7 +92,10 @@ def results(
         elif format is Format.inferencex:
             kept = export.inferencex_records(frame)
             if left_out := len(rows) - len(kept):
-                print(f"left out {words.plural(left_out, 'row')}: not valid, or no GPU count", file=sys.stderr)
+                print(
+                    f"left out {words.plural(left_out, 'row')}: invalid, no GPU count, or another workload",
+                    file=sys.stderr,
+                )
             data = export.to_json(kept)
         elif format is Format.json:
             data = export.to_json(rows)
@@ -107,7 +112,9 @@ def report(
 ) -> None:
     """Write one HTML page that opens offline. Several runs overlay.
 
-    Example: srtslurm report outputs/monday outputs/tuesday --output review.html
+    \b
+      srtslurm report outputs/my-run
+      srtslurm report outputs/monday outputs/tuesday --output review.html
     """
     from srtslurm.report.page import render
     from srtslurm.results import load_results
@@ -138,7 +145,9 @@ def compare(
 ) -> None:
     """Hold one run against another. Exits 1 on a regression, or on a measurement that went missing.
 
-    Example: srtslurm compare outputs/release outputs/nightly --format markdown
+    \b
+      srtslurm compare outputs/release outputs/nightly --format markdown
+      srtslurm compare A B --threshold 3 --metric tput_per_gpu --metric p99_ttft_ms=20
     """
     import srtslurm.results
     from srtslurm.report.terminal import comparison_text

@@ -11,6 +11,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 import urllib.error
 import urllib.request
 import zlib
@@ -73,11 +74,16 @@ def chat(spec: Client, question: str, **settings: Any) -> tuple[dict[str, Any], 
         raise Refused(f"not a chat completion: {text[:200]}") from None
 
 
-def execute(argv: list[str], goal: str, fix: str, quiet: bool = False) -> None:
-    """Raise UserError with a program's last complaint if it fails. With `quiet`, only then is its output logged."""
-    complaint, held = "", []
+def execute(argv: list[str], goal: str, fix: str, quiet: bool = False, cue: str | None = None) -> float | None:
+    """Raise UserError with a program's last complaint if it fails. With `quiet`, only then is its output logged.
+
+    Returns the time at which it printed `cue`, if it did.
+    """
+    complaint, held, cued = "", [], None
     with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace") as child:
         for line in child.stdout or ():
+            if cue and cue in line:
+                cued = time.time()
             if quiet:
                 held.append(line)
             else:
@@ -87,6 +93,7 @@ def execute(argv: list[str], goal: str, fix: str, quiet: bool = False) -> None:
     if child.returncode:
         print("".join(held), end="", flush=True)
         raise UserError(f"cannot {goal} ({complaint[:400] or f'exit status {child.returncode}'}); {fix}")
+    return cued
 
 
 def program(name: str, chosen: str | None, usual: list[str], scratch: str) -> str:

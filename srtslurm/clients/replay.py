@@ -12,14 +12,15 @@ import sys
 import tempfile
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from srtslurm.clients import common
-from srtslurm.clients.restore import DONE
+from srtslurm.clients.restore import DONE, WINDOW
 from srtslurm.clients.spec import Replay
 from srtslurm.errors import UserError
-from srtslurm.runtime.layout import PHASE_MARK, publish, read_json
+from srtslurm.runtime.layout import PHASE_MARK, publish, read_json, write_json
 
 _WARMUP_REQUESTS = 5
 # aiperf's flags that say when a measurement ends.
@@ -45,7 +46,15 @@ class Aiperf:
         argv = [*self.command, *argv, "--artifact-dir", str(folder)]
         common.execute(argv, "run aiperf", "check aiperf_args and the trace")
         export = read_json(folder / "profile_export_aiperf.json")
+        # It writes local times with no zone, so only this side can tell what they mean.
+        if all(times := [export.get("start_time"), export.get("end_time")]):
+            _note_window(folder, *(datetime.fromisoformat(each).timestamp() for each in times))
         return sum(error.get("count", 1) for error in export.get("error_summary") or ())
+
+
+def _note_window(folder: Path, start: float, end: float) -> None:
+    """The servers idle while a tool starts up and writes its export, which would dilute their load and power."""
+    write_json(folder / WINDOW, {"start_time": start, "end_time": end})
 
 
 def _count_sessions(trace: Path) -> int:
@@ -75,12 +84,17 @@ class Sglang:
         if not (package := importlib.util.find_spec("sglang")):
             raise UserError("SGLang is not installed where the client runs; name a container_image that has it")
         moved = not Path(package.origin or "").with_name("bench_serving.py").exists()  # from 1.0
-        self.command = [sys.executable, "-m", "sglang.benchmark.serving" if moved else "sglang.bench_serving"]
+        self.command = [sys.executable, "-um", "sglang.benchmark.serving" if moved else "sglang.bench_serving"]
 
     def measure(self, argv: list[str], folder: Path) -> int:
         argv = [*self.command, *argv, "--output-file", str(folder / "sglang.jsonl")]
-        common.execute(argv, "run SGLang's benchmark", "see the workers' logs; without internet, use random-ids")
-        return sum(map(bool, read_json(folder / "sglang.jsonl")["errors"]))
+        fix = "see the workers' logs; without internet, use random-ids"
+        cued = common.execute(argv, "run SGLang's benchmark", fix, cue="Starting main benchmark run")
+        export = read_json(folder / "sglang.jsonl")
+        if cued:
+            start = cued + 1  # it sleeps for a second first
+            _note_window(folder, start, start + export["duration"])
+        return sum(map(bool, export["errors"]))
 
 
 _TOOLS: dict[str, type[Aiperf | Sglang]] = {"aiperf": Aiperf, "sglang": Sglang}

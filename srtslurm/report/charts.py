@@ -47,8 +47,8 @@ def assign_colors(rows: list[Record], runs: list[str]) -> None:
 def _hover(row: Record) -> str:
     return _text(
         " · ".join(filter(None, (row["run"], point_title(row), row["topology"]))),
-        f"concurrency {words.count(row['concurrency'])} on {words.count(row['total_gpus'])} GPUs",
-        f"{figure(row['tput_per_gpu'])} tok/s/GPU, {figure(row['interactivity'])} tok/s/user",
+        f"concurrency {words.count(row['concurrency'])}, {figure(row['interactivity'])} tok/s/user",
+        row["total_gpus"] and f"{figure(row['tput_per_gpu'])} tok/s/GPU on {row['total_gpus']:,} GPUs",
         f"median TTFT {figure(row['median_ttft_ms'])} ms, TPOT {figure(row['median_tpot_ms'])} ms",
         row["caveat"],
     )

@@ -2,8 +2,10 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
+from itertools import islice
 from pathlib import Path
 
 import jinja2
@@ -29,6 +31,7 @@ _FIGURES = {
     "p99_ttft_ms": "p99 TTFT ms",
     "median_tpot_ms": "TPOT ms",
     "p99_tpot_ms": "p99 TPOT ms",
+    "request_goodput": "Goodput req/s",
     "accept_length": "Accept length",
     "prefix_hit_rate": "Prefix hit rate",
     "joules_per_token": "Joules per token",
@@ -48,7 +51,7 @@ class Table:
         return cls({title: cells for title, cells in columns.items() if any(v is not None for v, _ in cells)}, rows)
 
 
-def _texts(values: list[str | None]) -> list[tuple[object, str]]:
+def _texts(values: Sequence[str | None]) -> list[tuple[object, str]]:
     return [(value, "-" if value is None else value) for value in values]
 
 
@@ -67,6 +70,7 @@ def render(frame: pd.DataFrame) -> str:
         trim_blocks=True,
     )
     environment.filters.update(figure=figure, count=count, plural=words.plural, point=point_title, elide=words.elide)
+    environment.filters["load"] = words.load_title
     # The standard encoder writes NaN, which a browser refuses.
     environment.policies["json.dumps_function"] = lambda value, **_: to_json(value, indent=-1).decode()
     return environment.get_template("report.html.j2").render(
@@ -100,7 +104,8 @@ def render(frame: pd.DataFrame) -> str:
 def _workloads(frame: pd.DataFrame, runs: list[str]) -> list[Record]:
     sections = []
     measured = valid(frame).dropna(subset="output_throughput")
-    for _, part in measured.groupby(workloads(measured)):
+    # Rows without a GPU count have no place on an axis that is per GPU.
+    for _, part in measured.groupby([workloads(measured), measured["total_gpus"].isna().to_numpy()]):
         y = "tput_per_gpu" if part["tput_per_gpu"].notna().any() else "output_throughput"
         rows, frontier = records(part), records(pareto(part, y=y, by="run"))
         charts.assign_colors(rows + frontier, runs)
@@ -122,10 +127,11 @@ def _loads(frame: pd.DataFrame, overlay: bool) -> list[Record]:
     """The points with the most throughput come first."""
     loads = []
     ranked = flat(frame).dropna(subset="point_status").sort_values("output_throughput", ascending=False)
-    for _, part in list(ranked.groupby("path", sort=False))[:LOADS_DRAWN]:
+    for _, part in islice(ranked.groupby(["path", "benchmark", "prefix_ratio"], sort=False, dropna=False), LOADS_DRAWN):
         if drawn := charts.load_charts(load_metrics(part).reset_index()):
             [row] = records(part.head(1))
-            title = " · ".join(filter(None, (row["run"] if overlay else "", point_title(row), row["topology"])))
+            parts = row["run"] if overlay else "", point_title(row), row["topology"], *words.load_marks(row)
+            title = " · ".join(filter(None, parts))
             loads.append({"title": title, "charts": drawn, "simulated": row["simulated"]})
     return loads
 
@@ -135,8 +141,8 @@ def _measurements(rows: list[Record]) -> Table:
     for key, title in (("total_gpus", "GPUs"), ("concurrency", "Concurrency")):
         columns[title] = [(row[key], count(row[key])) for row in rows]
     columns |= {title: [(row.get(key), figure(row.get(key))) for row in rows] for key, title in _FIGURES.items()}
-    notes = [[row["status"], *(["simulated"] if row["simulated"] else []), *words.marks(row)] for row in rows]
-    return Table.of(rows, columns | {"Status": _texts([", ".join(note) for note in notes])})
+    notes = [", ".join([row["status"], *words.marks(row, True)]) for row in rows]
+    return Table.of(rows, columns | {"Status": _texts(notes)})
 
 
 def _differences(points: list[Record]) -> Table | None:

@@ -19,6 +19,7 @@ _TITLES = {
     "interactivity": "tok/s/user",
     "median_ttft_ms": "TTFT ms",
     "median_tpot_ms": "TPOT ms",
+    "request_goodput": "good req/s",
     "accuracy_score": "accuracy",
 }
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")  # a name or a log line must not be able to drive the terminal
@@ -79,13 +80,12 @@ def _run_lines(name: str, frame: pd.DataFrame, settings: list[str], width: int) 
     if advised := words.advised(rows):
         yield "\nBalance"
     for row in advised:
-        yield _wrap(f"{point_title(row)} {row['topology']} at {row['concurrency']}: {row['advice']}", width, "  ")
+        yield _wrap(f"{point_title(row)} {row['topology']} at {words.load_title(row)}: {row['advice']}", width, "  ")
     yield from _cost_lines(load_costs(frame), width)
 
 
 def _table(rows: list[Record], settings: list[str], width: int) -> Iterator[str]:
     mixed = len({row["simulated"] for row in rows}) > 1
-    notes = [[row["status"], *(["simulated"] if mixed and row["simulated"] else []), *words.marks(row)] for row in rows]
     swept = {name: ["-" if row[name] is None else str(row[name]) for row in rows] for name in settings}
     columns = {
         "point": [point_title(row) for row in rows],
@@ -94,7 +94,7 @@ def _table(rows: list[Record], settings: list[str], width: int) -> Iterator[str]
         "GPUs": [count(row["total_gpus"]) for row in rows],
         "conc": [count(row["concurrency"]) for row in rows],
         **{title: [figure(row.get(metric)) for row in rows] for metric, title in _TITLES.items()},
-        "status": [", ".join(note) for note in notes],
+        "status": [", ".join([row["status"], *words.marks(row, mixed)]) for row in rows],
     }
     spare = [*sorted(swept, key=len, reverse=True), "TPOT ms", "GPUs"]
     spare.insert(len(swept), "out tok/s" if any(row["tput_per_gpu"] for row in rows) else "")
@@ -130,10 +130,6 @@ def _markdown(columns: dict[str, list[str]], left: Sequence[str]) -> Iterator[st
         yield "| " + " | ".join(map(_escape, line)) + " |"
 
 
-def _title(row: Record) -> str:
-    return f"{row['name']} {row['topology'] or ''}".strip()
-
-
 def comparison_text(comparison: Comparison, width: int, markdown: bool = False) -> str:
     changes, failed = records(comparison.changes), comparison.regressions
     verdict = "PASSED" if comparison.passed else "FAILED"
@@ -144,9 +140,7 @@ def comparison_text(comparison: Comparison, width: int, markdown: bool = False) 
     lines = [f"### {verdict}: {summary}" if markdown else f"{verdict}: {summary}"]
     if comparison.simulated:
         lines.append(_wrap(f"SIMULATED. {words.SIMULATED}", width))
-    notes = [
-        [row["verdict"].replace("regression", "REGRESSION"), *words.marks(row | {"search": False})] for row in changes
-    ]
+    notes = [[row["verdict"].replace("regression", "REGRESSION"), *words.marks(row, False)] for row in changes]
     columns = {
         "point": [row["name"] for row in changes],
         "conc": [count(row["concurrency"]) for row in changes],
@@ -168,8 +162,12 @@ def comparison_text(comparison: Comparison, width: int, markdown: bool = False) 
 
 def _lists(comparison: Comparison) -> dict[str, list[str]]:
     def measurement(row: Record) -> str:
-        at = f" at {row['concurrency']}" if row["concurrency"] else ""
-        return f"{_title(row)}{at}: " + ", ".join(filter(None, (row["status"], row["error"])))
+        at = f" at {words.load_title(row)}" if row["concurrency"] else ""
+        return (
+            f"{row['name']} {row['topology'] or ''}".strip()
+            + f"{at}: "
+            + ", ".join(filter(None, (row["status"], row["error"])))
+        )
 
     def difference(row: Record) -> str:
         where = ", ".join(row["points"]) if len(row["points"]) < 3 else plural(len(row["points"]), "point")

@@ -41,8 +41,26 @@ def workload_title(row: Record) -> str:
     lengths = f"{row['isl']:,} in / {row['osl']:,} out" if row["isl"] and row["osl"] else row["benchmark"]
     if not lengths and row["mean_isl"] and row["mean_osl"]:
         lengths = f"about {row['mean_isl']:,.0f} in / {row['mean_osl']:,.0f} out"
-    prefix = row["prefix_ratio"] and f"{row['prefix_ratio']:.0%} shared prefix"
-    return " · ".join(filter(None, (model_title(row["model"]), lengths, prefix))) or "Results"
+    kind = None if row["benchmark"] in ("sa-bench", lengths) else row["benchmark"]
+    dataset = row["dataset"] and row["dataset"].rpartition("/")[2]
+    prefix = row["prefix_ratio"] and f"{_percent(row['prefix_ratio'])} shared prefix"
+    return " · ".join(filter(None, (model_title(row["model"]), kind, lengths, dataset, prefix))) or "Results"
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:g}%"
+
+
+def load_marks(row: Record) -> list[str]:
+    """What tells a measurement from the point's others at its concurrency."""
+    kind = [row["benchmark"]] if row["evaluation"] else []
+    return kind + ([f"prefix {_percent(row['prefix_ratio'])}"] if row["prefix_ratio"] else [])
+
+
+def load_title(row: Record) -> str:
+    """Such as `20 (router, prefix 50%)`."""
+    words = ", ".join(load_marks(row))
+    return " ".join(filter(None, (str(row["concurrency"] or ""), words and f"({words})")))
 
 
 def model_title(model: str | None) -> str:
@@ -82,23 +100,21 @@ def failures(rows: list[Record]) -> list[Record]:
         lost[0]
         | {"title": point_title(lost[0]), "status": status, "error": error or "no cause was recorded"}
         | {"fix": lost[0]["fix"] if error == lost[0]["point_error"] else None}
-        | {"lost": ", ".join(str(row["concurrency"]) for row in lost if row["concurrency"])}
+        | {"lost": ", ".join(load_title(row) for row in lost if row["concurrency"])}
         for (_, _, status, error), lost in causes.items()
     ]
 
 
 def advised(rows: list[Record]) -> list[Record]:
-    """Each point's advice where the balance matters most: at its search's answer, or its highest throughput."""
+    """Each load's advice where the balance matters most: at its search's answer, or its highest throughput."""
     ranked = sorted((row for row in rows if row["advice"]), key=lambda row: (row["answer"], row["output_throughput"]))
-    best = {row["path"]: row for row in ranked}
-    return [row for row in rows if best.get(row["path"]) is row]
+    best = {(row["path"], row["benchmark"]): row for row in ranked}
+    return [row for row in rows if best.get((row["path"], row["benchmark"])) is row]
 
 
-def marks(row: Record) -> list[str]:
-    """What to print beside a row, apart from its being simulated."""
-    words = [word for word in (row["caveat"] or "").split(", ") if word not in ("", "simulated")]
-    if row["search"] and row["status"] == "ok":
+def marks(row: Record, say_simulated: bool) -> list[str]:
+    """What to print after a row's status or verdict."""
+    words = [word for word in (row["caveat"] or "").split(", ") if word and (say_simulated or word != "simulated")]
+    if row.get("search") and row["status"] == "ok":
         words.append("answer" if row["answer"] else "within limits" if row.get("slo_met") else "over limits")
-    if row.get("prefix_ratio"):
-        words.append(f"prefix {row['prefix_ratio']:.0%}")
-    return words + (["stopped when steady"] if row.get("steady") else [])
+    return words + load_marks(row) + (["stopped when steady"] if row.get("steady") else [])

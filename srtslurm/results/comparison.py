@@ -10,7 +10,7 @@ from srtslurm.errors import UserError
 from srtslurm.results.details import provenance_of, settings_of, varying
 from srtslurm.results.files import Problems, Record
 from srtslurm.results.frame import STARVED
-from srtslurm.results.intervals import interval, read_requests, standard_error, timing_error
+from srtslurm.results.intervals import interval, is_throughput, may_stray, read_requests, standard_error, unseen_error
 from srtslurm.results.load import Source, as_frame, records, warn
 from srtslurm.results.select import check_metric, lower_is_better
 
@@ -19,11 +19,11 @@ SEARCH_STEP = 0.05  # a search stops this near its limit, so two answers can lie
 METRICS = ("tput_per_gpu", "median_tpot_ms", "median_ttft_ms", "accuracy_score")
 # Two rows are the same measurement if they agree on all of these that both know.
 _SHAPE = ("topology", "total_gpus", "decode_gpus", "benchmark", "isl", "osl", "request_rate", "prefix_ratio")
-_KEYS = ["group", "zip_index", "concurrency", "name", "topology", "prefix_ratio", "caveat"]
+_KEYS = ["group", "zip_index", "concurrency", "name", "topology", "benchmark", "evaluation", "prefix_ratio", "caveat"]
 _CHANGE = ["metric", "baseline", "candidate", "change", "low", "high", "verdict"]
 
 Pair = tuple[Record, Record]
-Settings = dict[tuple[str, str], dict[str, str]]  # by point
+Settings = dict[tuple[str, ...], dict[str, str]]  # by point and benchmark
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ def compare(
     pairs = [(old[ours], new[theirs]) for ours, theirs in sorted(partner.items()) if new[theirs]["status"] == "ok"]
     missing = [row | _absence(new[partner[index]] if index in partner else None) for index, row in enumerate(old)]
     taken = set(partner.values())
+    missing += [] if metrics else _unscored(pairs)
     return Comparison(
         changes=_changes(pairs, settings, dict(metrics or dict.fromkeys(METRICS, threshold)), chosen=bool(metrics)),
         differences=_differences(pairs, settings),
@@ -87,12 +88,29 @@ def _absence(partner: Record | None) -> Record:
     return {"status": partner["status"], "error": partner["error"]}
 
 
+def _unscored(pairs: list[Pair]) -> list[Record]:
+    """One entry for each point whose accuracy can no longer be judged."""
+    lost = {
+        ours["path"]: ours
+        for ours, theirs in pairs
+        if ours.get("accuracy_score") is not None and not _scored_alike(ours, theirs)
+    }
+    return [
+        row | {"concurrency": None, "status": "unscored", "error": f"the candidate has no {row['accuracy_task']} score"}
+        for row in lost.values()
+    ]
+
+
+def _scored_alike(ours: Record, theirs: Record) -> bool:
+    return all(ours.get(key) == theirs.get(key) for key in ("accuracy_task", "accuracy_metric"))
+
+
 def _listed(rows: Iterable[Record]) -> pd.DataFrame:
     return pd.DataFrame(list(rows), columns=[*_KEYS, "status", "error"]).convert_dtypes()
 
 
-def _point(row: Record) -> tuple[str, str]:
-    return row["path"], row["name"]
+def _point(row: Record) -> tuple[str, ...]:
+    return row["path"], row["name"], row["benchmark"]
 
 
 def _match(old: list[Record], new: list[Record], settings: Settings) -> dict[int, int]:
@@ -150,7 +168,7 @@ def _differences(pairs: list[Pair], settings: Settings) -> pd.DataFrame:
         for key in varying([before, after]):
             if complete or (key in before and key in after):
                 points[key, before.get(key), after.get(key)].append(theirs["name"])
-    lines = [(*difference, names) for difference, names in points.items()]
+    lines = [(*difference, list(dict.fromkeys(names))) for difference, names in points.items()]
     return pd.DataFrame(lines, columns=["setting", "baseline", "candidate", "points"])
 
 
@@ -160,7 +178,7 @@ def _changes(pairs: list[Pair], settings: Settings, thresholds: dict[str, float]
     for ours, theirs in pairs:
         found = _figures(ours, theirs, thresholds, chosen, problems)
         # In a closed loop, a faster decode sends users back to prefill sooner: longer TTFT is the price of a gain.
-        gained = any("_ms" not in line["metric"] and line["change"] > line["threshold"] for line in found)
+        gained = any(is_throughput(line["metric"]) and line["change"] > line["threshold"] for line in found)
         # The simulator keeps time only while it has a core. Under the same settings, that is all that can differ.
         caveat = max(theirs["caveat"] or "", ours["caveat"] or "", key=len) or None
         starved = (
@@ -171,8 +189,9 @@ def _changes(pairs: list[Pair], settings: Settings, thresholds: dict[str, float]
     warn(problems)
     if pairs and chosen and (unknown := set(thresholds) - {line["metric"] for line in lines}):
         raise UserError(f"no measurement has {' or '.join(sorted(unknown))} in both runs; judge another metric")
+    figures = sum(may_stray(line["error"], line["threshold"]) for line in lines)
     for line in lines:
-        line["low"], line["high"] = interval(line["change"], line["error"], line["margin"], len(lines))
+        line["low"], line["high"] = interval(line["change"], line["error"], line["margin"], figures)
         line["verdict"] = _verdict(line)
     return pd.DataFrame(lines, columns=[*_KEYS, *_CHANGE]).astype({"zip_index": "Int64", "concurrency": "Int64"})
 
@@ -184,10 +203,12 @@ def _figures(
     lines = []
     for wanted, threshold in thresholds.items():
         metric = wanted if chosen else _stand_in(wanted, ours, theirs)
+        if metric == "accuracy_score" and not _scored_alike(ours, theirs):
+            continue
         if metric and ours.get(metric) and theirs.get(metric) is not None:
             line = {"metric": metric, "baseline": ours[metric], "candidate": theirs[metric], "threshold": threshold}
             line |= {"change": theirs[metric] / ours[metric] - 1, "error": standard_error(before, after, metric)}
-            margin = max(timing_error(ours, metric), timing_error(theirs, metric))
+            margin = max(unseen_error(ours, before, metric), unseen_error(theirs, after, metric))
             moved = ours["search"] and ours["concurrency"] != theirs["concurrency"]
             lines.append(line | {"margin": margin + (SEARCH_STEP if moved else 0)})
     return lines

@@ -21,6 +21,7 @@ def load_costs(source: Source) -> pd.DataFrame:
     This is a frame of its own because a point's cost, repeated on each of its measurements, would add up wrongly.
     """
     points = flat(as_frame(source)).dropna(subset="point_status").drop_duplicates("path")
+    points = points[~points["external"]]  # their jobs held no GPUs; the server was another job's, or nobody's
     problems, lines = Problems(), []
     keys = ["group", "zip_index", "run", "name", "topology", "point_status", "simulated"]
     for point in records(points[[*keys, "concurrency", "path", "nodes", "gpus_per_node"]]):

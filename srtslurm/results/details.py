@@ -29,6 +29,8 @@ def settings_of(row: Record) -> dict[str, str]:
     facts = _stored(row, "point.json")
     stored = _flatten(facts.get("deployment"), "") | _flatten(facts.get("load"), "benchmark")
     told = {key: str(row[key]) for key in _LABELS if row[key] is not None}
+    if row["external"]:
+        told["server"] = "unverified" if row["unverified"] else "standing"  # its address differs for each job
     if row["sent_isl"] not in (None, row["isl"]):
         told["lengths sent"] = f"{row['sent_isl']}/{row['sent_osl']}"
     return {key: text for key, text in told.items() if text not in stored.values()} | stored

@@ -9,6 +9,7 @@ from srtslurm.results.files import Record
 from srtslurm.results.load import Source, as_frame, flat, records
 from srtslurm.results.select import valid
 
+_TRACES = ("trace-replay", "mooncake-router")
 _FORMULA = r"^(?=\s*[=+\-@]|[\t\r])"
 
 
@@ -33,8 +34,14 @@ def to_parquet(frame: pd.DataFrame) -> bytes:
 
 
 def inferencex_records(source: Source) -> list[Record]:
-    """InferenceX's agg_ records. The format has no status, so only valid rows with known GPU counts get one."""
-    return [_aggregate(row) for row in records(valid(as_frame(source)).dropna(subset="tput_per_gpu"))]
+    """InferenceX's agg_ records, of the valid rows with known GPU counts.
+
+    The format has no place for a status, a trace or a shared prefix, so such rows would pass for its own workload's.
+    """
+    rows = records(valid(as_frame(source)).dropna(subset="tput_per_gpu"))
+    return [
+        _aggregate(row) for row in rows if not (row["prefix_ratio"] or row["dataset"] or row["benchmark"] in _TRACES)
+    ]
 
 
 def _aggregate(row: Record) -> Record:

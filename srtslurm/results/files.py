@@ -3,7 +3,6 @@
 Paths are plain strings here: over thousands of small files, pathlib costs more than the parsing does.
 """
 
-# ruff: noqa: PTH123
 import csv
 import json
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ ROLES = ("prefill", "decode", "agg")
 
 @dataclass
 class Point:
-    """One deployment under one load. Its labels become columns of each of its rows."""
+    """One deployment under one benchmark. Its labels become columns of each of its rows."""
 
     labels: Record
     rows: list[Record] = field(default_factory=list)
@@ -58,7 +57,7 @@ BAD_FILE = (
 
 
 def read_bytes(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
         return file.readall()
 
 

@@ -1,13 +1,12 @@
 """Folders that srtslurm did not lay out: srtctl's outputs, `srtslurm bench --output`, or loose files."""
 
-# ruff: noqa: PTH110, PTH112, PTH119, PTH120, PTH208
-import os
 import re
+from pathlib import Path
 
+from srtslurm.results.accuracy import ACCURACY
 from srtslurm.results.files import BAD_FILE, ROLES, Point, Problems, Record, read_record, worker_labels
-from srtslurm.results.formats import AIPERF, ROLLUP, aggregate_labels, name_labels, read_accuracy, read_results
+from srtslurm.results.formats import AIPERF, ROLLUP, aggregate_labels, name_labels, read_results
 
-ACCURACY = "accuracy_report.json"
 SUFFIXES = (".json", ".jsonl", ".csv")
 
 # Among a job's logs, only these are results. Anywhere else, each file with one of the suffixes is expected to be one.
@@ -25,14 +24,9 @@ def result_files(folder: str, names: list[str], logs: bool) -> list[str]:
         repeats.add(f"{AIPERF}.csv")
     if f"{ROLLUP}.csv" in present:
         repeats.add(f"{ROLLUP}.json")
-    if any(name.startswith(ROLLUP) for name in present) and _has_client_files(folder):
+    if any(name.startswith(ROLLUP) for name in present) and any(Path(folder).glob("sa-bench_*/*.json")):
         repeats |= {f"{ROLLUP}.csv", f"{ROLLUP}.json"}
     return sorted(present - repeats)
-
-
-def _has_client_files(folder: str) -> bool:
-    inner = [f"{folder}/{name}" for name in os.listdir(folder) if name.startswith("sa-bench_")]
-    return any(name.endswith(".json") for path in inner if os.path.isdir(path) for name in os.listdir(path))
 
 
 def job_labels(folder: str, names: list[str], problems: Problems) -> Record:
@@ -88,7 +82,9 @@ def _submitted(folder: str, job: Record) -> Record:
 def read_files(folder: str, names: list[str], job: Record, problems: Problems) -> list[Point]:
     """Files whose names differ only in the concurrency are one point."""
     points: dict[tuple[str, str], Point] = {}
-    title = os.path.basename(os.path.dirname(folder) if _CONCURRENCY.fullmatch(os.path.basename(folder)) else folder)
+    above, _, title = folder.rpartition("/")
+    if _CONCURRENCY.fullmatch(title):
+        title = above.rpartition("/")[2]
     for name in names:
         path = f"{folder}/{name}"
         try:
@@ -110,25 +106,7 @@ def read_files(folder: str, names: list[str], job: Record, problems: Problems) -
 
 def _published_labels(folder: str, name: str, problems: Problems) -> Record:
     """An InferenceX client file's agg_ record, where it lies beside it, names the image and the hardware."""
-    if os.path.exists(path := f"{folder}/agg_{name}"):
+    if Path(path := f"{folder}/agg_{name}").exists():
         with problems.reading(path):
             return aggregate_labels(read_record(path))
     return {}
-
-
-def accuracy_labels(folder: str, problems: Problems) -> Record:
-    with problems.reading(path := f"{folder}/{ACCURACY}"):
-        return read_accuracy(path)
-    return {"accuracy_error": problems[-1]}
-
-
-def is_evaluated(labels: Record) -> bool:
-    return labels.get("accuracy_provider") not in (None, "verify")
-
-
-def join_accuracy(labels: Record, report: Record) -> None:
-    """A point may have two reports, its checks' and an evaluation's. The evaluation gives the headline."""
-    error = labels.get("accuracy_error") or report.get("accuracy_error")
-    evaluated = is_evaluated(labels)
-    labels |= {key: value for key, value in report.items() if not evaluated or labels.get(key) is None}
-    labels["accuracy_error"] = error

@@ -1,9 +1,7 @@
 """Other tools' result files, each turned into rows with sa-bench's keys."""
 
-# ruff: noqa: PTH119
 import csv
 import io
-import os
 import re
 from collections.abc import Callable
 
@@ -31,6 +29,7 @@ _AIPERF_TOTALS = {
     "failed": "error_request_count",
     "duration": "benchmark_duration",
     "request_throughput": "request_throughput",
+    "request_goodput": "goodput",
     "output_throughput": "output_token_throughput",
     "total_token_throughput": "total_token_throughput",
     "total_input_tokens": "total_isl",
@@ -48,10 +47,9 @@ _ROLLUP_COLUMNS = {
 
 def read_results(path: str) -> list[Record]:
     """The measurements in one file. A row's "labels" holds what the file tells of its deployment."""
-    name = os.path.basename(path)
-    if name.endswith(".csv"):
+    if path.endswith(".csv"):
         rows = _csv(path)
-    elif name.endswith(".jsonl"):
+    elif path.endswith(".jsonl"):
         rows = [_client(parse(line)) for line in read_bytes(path).splitlines() if line.strip()]
     else:
         rows = _json(read_record(path))
@@ -60,6 +58,9 @@ def read_results(path: str) -> list[Record]:
     for row in rows:
         row["result_file"] = path
         row["concurrency"] = int(row.pop("max_concurrency", None) or 0) or concurrency_in(path)
+        if row.get("total_token_throughput") is None and row.get("duration") and "output_throughput" in row:
+            input_rate = float(row.get("total_input_tokens", "nan")) / row["duration"]
+            row["total_token_throughput"] = row["output_throughput"] + input_rate
         if "status" not in row:
             _judge(row)
         elif reason := row.pop("reason", None):
@@ -103,13 +104,9 @@ def _client(record: Record) -> Record:
         if record.get("dataset_name") not in (None, "random", "random-ids"):  # the random lengths are then unused
             record.update(random_input_len=None, random_output_len=None)
         record = {_SGLANG_KEYS.get(key, key.replace("e2e_latency", "e2el")): value for key, value in record.items()}
-    if record.get("total_token_throughput") is None and record.get("duration"):
-        record["total_token_throughput"] = record["output_throughput"] + _input_rate(record)
+    if "request_goodput:" in record:  # as vLLM's older clients spell it
+        record["request_goodput"] = record.pop("request_goodput:")
     return record
-
-
-def _input_rate(row: Record) -> float:
-    return float(row.get("total_input_tokens", "nan")) / float(row["duration"])
 
 
 def _aiperf(export: Record) -> Record:
@@ -122,9 +119,8 @@ def _aiperf(export: Record) -> Record:
     row["max_concurrency"] = (config.get("phases") or [config.get("loadgen", {})])[-1].get("concurrency")
     models = [model["name"] for model in config.get("models", {}).get("items", ())]
     row["model_id"] = next(iter(models or config.get("endpoint", {}).get("model_names", ())), None)
+    row["goodput_limits"] = config.get("slos") or config.get("input", {}).get("goodput")
     row.setdefault("failed", sum(error.get("count", 1) for error in export.get("error_summary") or ()))
-    if "total_token_throughput" not in row and "output_throughput" in row and row.get("duration"):
-        row["total_token_throughput"] = row["output_throughput"] + _input_rate(row)
     if export.get("was_cancelled"):
         row.update(status="cancelled", error="aiperf was stopped early")
     return row | {"labels": {"benchmark": "aiperf"}}
@@ -240,7 +236,7 @@ _INFERENCEX = re.compile(
 def name_labels(folder: str, name: str) -> Record:
     """Clients do not know what they measured, so launchers put it in the names of files and folders."""
     labels: Record = {}
-    if found := _LENGTHS.search(os.path.basename(folder)):
+    if found := _LENGTHS.search(folder.rpartition("/")[2]):
         labels |= {"isl": int(found[1]), "osl": int(found[2])}
     if found := _GPUS.search(name):
         labels |= gpu_labels(*(int(count or 0) for count in found.groups()))
@@ -250,16 +246,4 @@ def name_labels(folder: str, name: str) -> Record:
         labels |= {"isl": int(found["isl"]) * 1024, "osl": int(found["osl"]) * 1024, "topology": "1a", "agg_workers": 1}
         labels |= gpu_labels(int(found["tp"]) * int(found["pp"] or 1) * int(found["pcp"] or 1))
         labels |= _parallelism(fields.get, "agg")
-    return labels
-
-
-def read_accuracy(path: str) -> Record:
-    """An accuracy_report.json, as labels: the headline score, and one for each task."""
-    report = read_record(path)
-    labels = {f"accuracy_{key}": report[key] for key in ("task", "metric", "score")}
-    labels["accuracy_provider"] = report.get("provider")
-    labels["accuracy_error"] = report.get("error") or (None if report["status"] == "COMPLETED" else report["status"])
-    for task, result in (report.get("tasks") or {}).items():
-        scores = {name: value for name, value in result["metrics"].items() if "stderr" not in name}
-        labels[f"accuracy.{task}"] = scores.get(report["metric"], next(iter(scores.values()), None))
     return labels

@@ -10,7 +10,8 @@ from srtslurm.results.files import ROLES, Point, Problems, Record, as_text
 
 INDEX = ["group", "zip_index", "concurrency"]
 STARVED = "machine busy"
-STARVED_LAG_MS = 2  # a client this late on average was waiting for a core, and so were the simulated workers
+# A client this late was waiting for a core, and so were the simulated workers.
+STARVED_LAG_MS = {"loop_lag_mean_ms": 2, "loop_lag_p99_ms": 20}
 _LATENCIES = [
     f"{stat}_{name}_ms" for name in ("ttft", "tpot", "itl", "e2el") for stat in ("mean", "median", "p99", "std")
 ]
@@ -19,15 +20,15 @@ COLUMNS = {
     **{"group": "string", "zip_index": "Int64", "concurrency": "Int64"},
     **dict.fromkeys(("run", "name", "topology", "status", "error", "caveat"), "string"),
     **dict.fromkeys(("simulated", "profiled", "client_limited", "packed", "search", "answer"), "bool"),
+    **dict.fromkeys(("evaluation", "external", "unverified"), "bool"),
     **dict.fromkeys(("tput_per_gpu", "output_tput_per_gpu", "input_tput_per_gpu", "interactivity"), "float64"),
     **dict.fromkeys(("output_throughput", "total_token_throughput", "request_throughput", *_LATENCIES), "float64"),
-    **dict.fromkeys(
-        ("duration_s", "request_rate", "prefix_ratio", "loop_lag_mean_ms", "mean_isl", "mean_osl"), "float64"
-    ),
+    **dict.fromkeys(("request_goodput", "duration_s", "request_rate", "prefix_ratio", *STARVED_LAG_MS), "float64"),
+    **dict.fromkeys(("mean_isl", "mean_osl", "start_time", "end_time"), "float64"),
     **dict.fromkeys(("completed", "failed", "total_input_tokens", "total_output_tokens"), "Int64"),
     **dict.fromkeys(("isl", "osl", "sent_isl", "sent_osl", "nodes", "gpus_per_node", "total_gpus"), "Int64"),
     **{f"{role}_{count}": "Int64" for role in ROLES for count in ("workers", "gpus")},
-    **dict.fromkeys(("model", "image", "precision", "gpu_type", "spec_decoding"), "string"),
+    **dict.fromkeys(("model", "image", "precision", "gpu_type", "spec_decoding", "dataset"), "string"),
     **dict.fromkeys(("backend", "frontend", "benchmark", "bottleneck", "next_topology", "advice"), "string"),
     **dict.fromkeys(("accuracy_error", "mismatches"), "string"),
     **dict.fromkeys(("point_status", "point_error", "fix", "job_id", "path", "result_file"), "string"),
@@ -37,7 +38,6 @@ _OTHER_TYPES = {
     re.compile(rf"({'|'.join(ROLES)})_(tp|pp|ep|dp|max_batch|kv_cache_tokens)|num_prompts|seed"): "Int64",
     re.compile(r".*_dp_attention|slo_met|steady|multinode"): "boolean",
 }
-_RENAMED = {"duration": "duration_s", "request_goodput:": "request_goodput"}
 
 
 def to_frame(points: list[Point], problems: Problems) -> pd.DataFrame:
@@ -47,7 +47,7 @@ def to_frame(points: list[Point], problems: Problems) -> pd.DataFrame:
     rows = [row for point in points for row in point.rows]
     owner = np.repeat(np.arange(len(points)), [len(point.rows) for point in points])
     labels = pd.DataFrame([point.labels for point in points])
-    measured = pd.DataFrame(rows).rename(columns=_RENAMED)
+    measured = pd.DataFrame(rows).rename(columns={"duration": "duration_s"})
     columns = {name: _typed(labels[name], name).array.take(owner) for name in labels}
     frame = pd.DataFrame(
         {name: _typed(measured[name], name) for name in measured.loc[:, ~measured.columns.duplicated()]}
@@ -130,11 +130,13 @@ def _derive(frame: pd.DataFrame) -> pd.DataFrame:
 
 def _caveats(frame: pd.DataFrame) -> "pd.Series[str]":
     """Why a row's figures are not a plain measurement of a real deployment, in words that travel with it."""
+    late = frame[list(STARVED_LAG_MS)].gt(pd.Series(STARVED_LAG_MS)).any(axis=1)
     flags = {
         "simulated": frame["simulated"],
         "profiled": frame["profiled"],
-        STARVED: frame["simulated"] & (frame["client_limited"] | (frame["loop_lag_mean_ms"] > STARVED_LAG_MS)),
+        STARVED: frame["simulated"] & (frame["client_limited"] | late),
         "accuracy check failed": frame["accuracy_error"].notna(),
+        "server unverified": frame["unverified"],
         "identity mismatch": frame["mismatches"].notna(),
         "some requests failed": (frame["failed"].fillna(0) > 0) & (frame["status"] == "ok"),
     }

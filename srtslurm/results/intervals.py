@@ -12,15 +12,21 @@ from srtslurm.results.files import Problems, Record
 from srtslurm.results.load import requests_file
 
 BLOCKS = 10
+# Of the nine steps between ten blocks, the two largest are left out. On normal noise the rest average this many
+# standard deviations, and the estimate is as good as one with this many degrees of freedom.
+STEP_SIGMAS, FREEDOM = 0.82, 5
+_COLUMNS = ["start_s", "ttft_ms", "tpot_ms", "e2el_ms", "input_tokens", "output_tokens"]
 _LATENCY = re.compile(r"(mean|median|p[\d.]+)_(ttft|tpot|e2el)_ms")
+
+
+def is_throughput(metric: str) -> bool:
+    return metric.endswith(("tput_per_gpu", "throughput"))
 
 
 def read_requests(row: Record, problems: Problems) -> pd.DataFrame | None:
     if path := requests_file(row["result_file"]):
         with problems.reading(path):
-            return pd.read_parquet(
-                path, columns=["start_s", "ttft_ms", "tpot_ms", "e2el_ms", "output_tokens"]
-            ).sort_values("start_s")
+            return pd.read_parquet(path, columns=_COLUMNS).sort_values("start_s")
     return None
 
 
@@ -29,36 +35,49 @@ def standard_error(ours: pd.DataFrame | None, theirs: pd.DataFrame | None, metri
 
     Requests that run together are alike, so the spread is that of consecutive blocks of them. Each block is held
     against the same block of the other run, because ramp-up and drain differ from the middle by design, not chance.
+    It is taken from the smaller steps between blocks: a stall, or a slowdown from half-way, must not excuse itself.
     """
-    if ours is None or theirs is None or (blocks := min(BLOCKS, len(ours), len(theirs))) < 4:
+    if ours is None or theirs is None or min(len(ours), len(theirs)) < BLOCKS:
         return math.nan
     with np.errstate(all="ignore"):
-        whole, parts = (np.log(_by_block(theirs, metric, n) / _by_block(ours, metric, n)) for n in (1, blocks))
-        return math.sqrt(((parts - whole) ** 2).mean() / (blocks - 1))
+        steps = np.abs(np.diff(np.log(_by_block(theirs, metric) / _by_block(ours, metric))))
+    return float(np.sort(steps)[:-2].mean() / STEP_SIGMAS / math.sqrt(BLOCKS))
 
 
-def _by_block(requests: pd.DataFrame, metric: str, blocks: int) -> NDArray[np.float64]:
-    block = np.arange(len(requests)) * blocks // len(requests)
+def _by_block(requests: pd.DataFrame, metric: str) -> NDArray[np.float64]:
+    block = np.arange(len(requests)) * BLOCKS // len(requests)
     if latency := _LATENCY.fullmatch(metric.replace("interactivity", "median_tpot_ms")):
         values, stat = requests[f"{latency[2]}_ms"].groupby(block), latency[1].replace("median", "p50")
         return (values.mean() if stat == "mean" else values.quantile(float(stat[1:]) / 100)).to_numpy(dtype=float)
-    if "tput" in metric or "throughput" in metric:  # at a fixed concurrency, it goes with tokens per second waited
-        tokens, waited = (np.bincount(block, requests[name].fillna(0)) for name in ("output_tokens", "e2el_ms"))
-        return np.asarray(tokens / waited)
-    return np.full(blocks, np.nan)
+    if is_throughput(metric):  # at a fixed concurrency, it goes with tokens per second waited
+        sent, made, waited = (
+            np.bincount(block, requests[name].fillna(0)) for name in ("input_tokens", "output_tokens", "e2el_ms")
+        )
+        work = {"input": sent, "output": made, "request": np.bincount(block)}.get(metric.split("_")[0], sent + made)
+        return np.asarray(work / waited)
+    return np.full(BLOCKS, np.nan)
 
 
-def timing_error(row: Record, metric: str) -> float:
-    """How late the client may have read its clock, as a share of the time span that the figure rests on."""
+def unseen_error(row: Record, requests: pd.DataFrame | None, metric: str) -> float:
+    """What blocks cannot show, as a share of the figure: the client's lag, and the last requests' lengths."""
+    lag_ms = row["loop_lag_p99_ms" if re.match(r"p\d", metric) else "loop_lag_mean_ms"] or 0
     span_ms = row[metric] if "ttft" in metric else row["median_e2el_ms"]
-    return (row.get("loop_lag_p99_ms") or 0) / span_ms if span_ms else 0
+    error = lag_ms / span_ms if span_ms else 0
+    if is_throughput(metric) and requests is not None and row["duration_s"] and row["median_tpot_ms"]:
+        error += 3 * requests["output_tokens"].std() * row["median_tpot_ms"] / 1000 / row["duration_s"]
+    return error
+
+
+def may_stray(error: float, threshold: float) -> bool:
+    """Whether chance alone could carry a figure past its threshold. The rest can raise no false alarm."""
+    return student(0.9995, FREEDOM) * error > threshold
 
 
 def interval(change: float, error: float, margin: float, figures: int) -> tuple[float, float]:
-    """The more figures are judged, the wider each interval, so that all of them together hold 95 times in 100."""
+    """The more figures may stray, the wider each interval, so that chance fails a comparison 5 times in 100."""
     if not math.isfinite(error):
         return math.nan, math.nan
-    spread = math.exp(min(student(1 - 0.025 / figures, BLOCKS - 1) * error + margin, 50))
+    spread = math.exp(min(student(1 - 0.025 / max(1, figures), FREEDOM) * error + margin, 50))
     return (1 + change) / spread - 1, (1 + change) * spread - 1
 
 

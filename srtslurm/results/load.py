@@ -1,8 +1,8 @@
 """Find the results under some paths, and load them into frames."""
 
-# ruff: noqa: PTH110, PTH112, PTH208
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,9 +10,10 @@ import pandas as pd
 
 from srtslurm.errors import UserError
 from srtslurm.results import foreign, runs
+from srtslurm.results.accuracy import ACCURACY, accuracy_labels
 from srtslurm.results.files import Point, Problems, Record
 from srtslurm.results.frame import INDEX, to_frame
-from srtslurm.results.samples import Series, read_samples
+from srtslurm.results.samples import Series
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
@@ -82,6 +83,7 @@ class _Finder:
         self.problems = Problems()
         self.seen: set[str] = set()
         self.found = 0
+        self.reports: defaultdict[str, list[str]] = defaultdict(list)  # the folders that hold one, by srtctl job
 
     def add(self, given: Path) -> None:
         if not given.exists():
@@ -113,9 +115,10 @@ class _Finder:
         if self._first_visit(only or str(folder)):
             if run:
                 runs.point_names(run, self.problems)  # for its check of the format
-            [point] = runs.read_points(run, [folder.name if run else str(folder)], self.problems)
-            point.rows = [row for row in point.rows if not only or f"{row.get('result_file')}/".startswith(f"{only}/")]
-            self._keep(run or str(folder), [point] if point.rows else [])
+            points = runs.read_points(run, [folder.name if run else str(folder)], self.problems)
+            for point in points if only else ():
+                point.rows = [row for row in point.rows if f"{row.get('result_file')}/".startswith(f"{only}/")]
+            self._keep(run or str(folder), [point for point in points if point.rows])
 
     def _add_folder(self, root: str, folder: str, job: Record) -> None:
         if _is_point(folder):
@@ -136,8 +139,8 @@ class _Finder:
         own, start = foreign.job_labels(folder, names, self.problems), len(self.runs.get(root, ()))
         job = own or job
         self._add_files(root, folder, foreign.result_files(folder, names, logs=bool(job)), job)
-        if job and foreign.ACCURACY in names:
-            foreign.join_accuracy(job, foreign.accuracy_labels(folder, self.problems))
+        if job and ACCURACY in names:
+            self.reports[job["path"]].append(folder)
         for entry in sorted((entry for entry in entries if entry.is_dir()), key=lambda entry: entry.name):
             # A link is followed to a point or a run, but not off into whatever else it might lead to.
             if not entry.is_symlink():
@@ -145,6 +148,7 @@ class _Finder:
             elif _is_point(entry.path) or _is_run(entry.path):
                 self._add_folder(root, os.path.realpath(entry.path), job)
         if own:
+            job |= accuracy_labels(self.reports[folder], self.problems)
             self._keep(root, foreign.finish_job(job, self.runs.get(root, [])[start:]))
 
     def _add_files(self, run: str, folder: str, names: list[str], job: Record) -> None:
@@ -155,16 +159,16 @@ class _Finder:
         """The srtctl job that a path lies in, as <job>/logs/<results>/<file> does."""
         for folder in path.parents[:3]:
             if (folder / "logs").is_dir() and os.access(folder, os.R_OK):
-                return foreign.job_labels(str(folder), os.listdir(folder), Problems())
+                return foreign.job_labels(str(folder), [entry.name for entry in folder.iterdir()], Problems())
         return {}
 
 
 def _is_point(folder: PathLike) -> bool:
-    return os.path.exists(f"{folder}/point.json")
+    return Path(folder, "point.json").exists()
 
 
 def _is_run(folder: PathLike) -> bool:
-    return os.path.exists(f"{folder}/run.json") and os.path.isdir(f"{folder}/points")
+    return Path(folder, "run.json").exists() and Path(folder, "points").is_dir()
 
 
 def requests_file(result_file: str | None) -> Path | None:
@@ -176,7 +180,7 @@ def requests_file(result_file: str | None) -> Path | None:
     return path if path.exists() else None
 
 
-_KEYS = [*INDEX, "run", "name", "status", "simulated"]
+_KEYS = [*INDEX, "run", "name", "benchmark", "prefix_ratio", "status", "simulated"]
 
 
 def load_requests(source: Source) -> pd.DataFrame:
@@ -197,10 +201,8 @@ def load_metrics(source: Source) -> pd.DataFrame:
     points: dict[str, Series] = {}
     for row in records(as_frame(source)):
         if row["path"] not in points:
-            points[row["path"]] = Series(read_samples(row["path"], problems))
-        steps = points[row["path"]].during(row) if row["result_file"] else []
-        keys, start = {key: row[key] for key in _KEYS}, min((step[0].time for step in steps), default=0)
-        start = row["start_time"] if isinstance(row.get("start_time"), float) else start
+            points[row["path"]] = Series(row["path"], problems)
+        steps, keys, start = points[row["path"]].during(row), {key: row[key] for key in _KEYS}, row["start_time"]
         lines += [
             keys | {"time": one.time, "elapsed_s": one.time - start, "step": one.step, "role": one.role} | one.values
             for step in steps

@@ -1,15 +1,17 @@
 """Run directories, read into points with a row for every planned measurement."""
 
-# ruff: noqa: PTH119, PTH208
 import os
+import re
 from pathlib import Path
 
+from srtslurm.clients.restore import WINDOW
 from srtslurm.errors import UserError
+from srtslurm.results.accuracy import ACCURACY, accuracy_labels
 from srtslurm.results.advice import advise
 from srtslurm.results.files import BAD_FILE, ROLES, Point, Problems, Record, read_record, worker_labels
-from srtslurm.results.foreign import ACCURACY, accuracy_labels, is_evaluated, join_accuracy, result_files
-from srtslurm.results.formats import concurrency_in, read_results
-from srtslurm.results.samples import Series, read_samples, step_labels, summarize
+from srtslurm.results.foreign import result_files
+from srtslurm.results.formats import concurrency_in, name_labels, read_results
+from srtslurm.results.samples import Series, step_labels, summarize
 from srtslurm.runtime.layout import DISRUPTED, FORMAT, RunDir, final_status
 
 UNFINISHED = ("pending", "queued", "running", "unknown")
@@ -18,6 +20,8 @@ _FACTS = (
     *("backend", "frontend", "benchmark", "isl", "osl", "model", "image", "precision", "gpu_type", "spec_decoding"),
 )
 _ROLE_FACTS = ("tp", "pp", "ep", "dp", "dp_attention", "max_batch")
+_UNDESCRIBED = ("topology", "backend", "frontend", "image", "nodes", "total_gpus")  # of a server that was only named
+_LOAD_FOLDER = re.compile(r"sa-bench|router|trace-replay|mooncake-router|sglang-bench")
 
 
 def point_names(run: str, problems: Problems) -> list[str]:
@@ -29,7 +33,7 @@ def point_names(run: str, problems: Problems) -> list[str]:
                 f"and this release reads up to format {FORMAT}; upgrade srtslurm"
             )
         return list(manifest["points"])
-    return sorted(os.listdir(f"{run}/points"))
+    return sorted(path.name for path in Path(run, "points").iterdir())
 
 
 def read_points(run: str | None, folders: list[str], problems: Problems) -> list[Point]:
@@ -38,7 +42,7 @@ def read_points(run: str | None, folders: list[str], problems: Problems) -> list
     states = [read_state(path, problems) for path in paths]
     if run and any(state["status"] != "ok" for state in states):
         _ask_scheduler(run, dict(zip(folders, states, strict=True)), problems)
-    return [_read_point(path, state, problems) for path, state in zip(paths, states, strict=True)]
+    return [load for path, state in zip(paths, states, strict=True) for load in _read_point(path, state, problems)]
 
 
 def read_state(folder: str, problems: Problems) -> Record:
@@ -66,34 +70,69 @@ def _ask_scheduler(run: str, states: dict[str, Record], problems: Problems) -> N
             state |= {"status": found.status, "job_id": found.job_id, "failure": found.failure}
 
 
-def _read_point(folder: str, state: Record, problems: Problems) -> Point:
+def _read_point(folder: str, state: Record, problems: Problems) -> list[Point]:
+    """The point under its benchmark, and then under each load among its evaluations."""
     try:
         facts = read_record(f"{folder}/point.json")
-        labels = _fact_labels(facts) | {"path": folder}
-        point, planned = Point(labels, settings=dict(facts["settings"])), list(map(int, facts["concurrencies"]))
+        labels, settings, planned = _fact_labels(facts) | {"path": folder}, dict(facts["settings"]), _planned(facts)
     except BAD_FILE as error:
-        name, cause = os.path.basename(folder), problems.add(f"{folder}/point.json", error)
+        name, cause = Path(folder).name, problems.add(f"{folder}/point.json", error)
         labels = {"group": name, "zip_index": 0, "name": name, "path": folder, "point_status": "unreadable"}
-        return Point(labels | {"point_error": cause}, [{"status": "unreadable", "error": cause, "concurrency": None}])
-    point.rows = _read_logs(folder, labels, problems)
+        return [Point(labels | {"point_error": cause}, [{"status": "unreadable", "error": cause, "concurrency": None}])]
+    rows, meters = _read_logs(folder, labels, problems), set()
     try:
         labels |= _state_labels(state)
-        _mark_disrupted(point.rows, state.get("disruptions") or [])
+        meters = {name for name in state.get("steps") or () if name.startswith("power-")}
+        _mark_disrupted(rows, state.get("disruptions") or [])
     except BAD_FILE as error:
         labels |= {"point_status": "unreadable", "point_error": problems.add(f"{folder}/state.json", error)}
-    _add_engine_figures(point, problems)
-    _add_planned_rows(point, planned)
-    return point
+    _add_engine_figures(rows, labels, meters, problems)
+    first = Point(labels, settings=settings)
+    loads = {labels["benchmark"]: first}
+    for row in rows:
+        place = row.pop("folder")
+        kind = _load_type(place, labels["benchmark"], state)
+        if kind not in loads:
+            lengths = {"isl": row["sent_isl"], "osl": row["sent_osl"]} | name_labels(place, "")
+            own = lengths | {"benchmark": kind, "evaluation": True, "dataset": row.get("dataset_path")}
+            loads[kind] = Point(labels | own, settings=settings)
+        loads[kind].rows.append(row)
+    _add_planned_rows(first, planned)
+    return list(loads.values())
+
+
+def _load_type(folder: str, first: str, state: Record) -> str:
+    """Each type writes under its own name, except that a user's command may write anywhere, even as sa-bench does."""
+    steps, found = state.get("steps"), _LOAD_FOLDER.match(folder)
+    ran = steps if isinstance(steps, dict) else {}
+    commanded = first == "custom" or "custom" in ran
+    if found and not (found[0] == "sa-bench" != first and commanded and "benchmark" not in ran):
+        return found[0]
+    return "custom" if commanded else first
 
 
 def _fact_labels(facts: Record) -> Record:
-    labels = {key: facts[key] for key in _FACTS}
+    labels, load = {key: facts[key] for key in _FACTS}, facts["load"]
+    labels["benchmark"] = str(labels["benchmark"])
+    labels["dataset"] = load.get("trace_file") or load.get("mooncake_workload") or load.get("dataset_path")
+    if prefix := load.get("env.MODEL_PREFIX") or facts["deployment"].get("environment.MODEL_PREFIX"):
+        labels["model_prefix"] = prefix
+    if server := facts["settings"].get("server"):
+        labels |= {"external": True, "unverified": "unverified" in server}
+    if not facts["total_gpus"]:
+        return labels | dict.fromkeys(_UNDESCRIBED)
     for role in ROLES:
         shape = facts[role]
         labels |= worker_labels(role, shape["workers"], shape["gpus_per_worker"])
         if shape["workers"]:
             labels |= {f"{role}_{key}": shape[key] for key in _ROLE_FACTS}
     return labels
+
+
+def _planned(facts: Record) -> list[tuple[int, float]]:
+    """The concurrency and the shared prefix of each measurement."""
+    ratios = facts["load"].get("prefix_ratios") or [facts["load"].get("prefix_ratio") or 0]
+    return [(int(each), float(ratio)) for each in facts["concurrencies"] for ratio in dict.fromkeys(ratios)]
 
 
 def _state_labels(state: Record) -> Record:
@@ -112,20 +151,29 @@ def _state_labels(state: Record) -> Record:
 
 
 def _read_logs(point: str, labels: Record, problems: Problems) -> list[Record]:
-    rows: list[Record] = []
-    for folder, _, names in os.walk(f"{point}/logs"):
+    """The measurements, each with its folder under logs/. Accuracy goes into the labels."""
+    rows, reports, logs = [], [], f"{point}/logs"
+    for folder, inner, names in os.walk(logs):
+        inner.sort()
         if ACCURACY in names:
-            join_accuracy(labels, accuracy_labels(folder, problems))
+            reports.append(folder)
+        window = {}
+        if WINDOW in names:
+            with problems.reading(path := f"{folder}/{WINDOW}"):
+                window = read_record(path)
         for name in result_files(folder, names, logs=True):
             path = f"{folder}/{name}"
             try:
-                rows += read_results(path)
+                found = read_results(path)
             except BAD_FILE as error:
                 cause = problems.add(path, error)
-                rows.append({"status": "unreadable", "error": cause, "concurrency": concurrency_in(path)})
-    for row in rows:
-        row.pop("labels", None)
-        row["sent_isl"], row["sent_osl"] = row.pop("isl", None), row.pop("osl", None)
+                found = [{"status": "unreadable", "error": cause, "concurrency": concurrency_in(path)}]
+            for row in found:
+                row.pop("labels", None)
+                row.update(window, sent_isl=row.pop("isl", None), sent_osl=row.pop("osl", None))
+                row["folder"] = folder[len(logs) + 1 :]
+            rows += found
+    labels |= accuracy_labels(reports, problems)
     return rows
 
 
@@ -136,25 +184,26 @@ def _mark_disrupted(rows: list[Record], disruptions: list[Record]) -> None:
                 row |= {"status": DISRUPTED, "error": row.get("error") or f"{entry['step']}: {entry['event']}"}
 
 
-def _add_engine_figures(point: Point, problems: Problems) -> None:
-    if point.rows and (samples := read_samples(point.labels["path"], problems)):
-        series = Series(samples)
-        for row in point.rows:
+def _add_engine_figures(rows: list[Record], labels: Record, meters: set[str], problems: Problems) -> None:
+    if rows and (series := Series(labels["path"], problems)).steps:
+        for row in rows:
             with problems.reading(row.get("result_file")):
-                row |= summarize(series.during(row), point.labels)
-                row |= advise(row, point.labels)
+                row |= summarize(series.during(row), labels, meters)
+                row |= advise(row, labels)
 
 
-def _add_planned_rows(point: Point, planned: list[int]) -> None:
-    status, error = point.labels["point_status"], point.labels.get("point_error")
-    if status == "ok" and planned and not is_evaluated(point.labels):
+def _add_planned_rows(point: Point, planned: list[tuple[int, float]]) -> None:
+    labels, rows, ratios = point.labels, point.rows, {ratio for _, ratio in planned}
+    status, error = labels["point_status"], labels.get("point_error")
+    only_scores = labels["benchmark"] == "custom" and not rows and labels.get("accuracy_score") is not None
+    if status == "ok" and planned and not only_scores:
         status, error = "missing", "the point ended well, but this measurement's file is not there"
-    measured = {row["concurrency"] for row in point.rows}
-    unlabelled = [row for row in point.rows if row["concurrency"] is None]
-    if len(planned) == len(unlabelled) == 1 and len(point.rows) == 1:  # a client that does not record its concurrency
-        unlabelled[0]["concurrency"] = planned[0]
-        return
-    point.rows += [{"concurrency": each, "status": status, "error": error} for each in planned if each not in measured]
+    if len(planned) == len(rows) == 1 and rows[0]["concurrency"] is None:  # a client that does not record it
+        rows[0]["concurrency"] = planned[0][0]
+    measured = [(row["concurrency"], row.get("prefix_ratio") if len(ratios) > 1 else None) for row in rows]
+    for concurrency, ratio in planned:
+        if (concurrency, ratio) not in measured and (concurrency, None) not in measured:
+            rows.append({"concurrency": concurrency, "prefix_ratio": ratio, "status": status, "error": error})
     # A search plans no concurrencies. Until it has an answer, one row stands for the probes that it has yet to make.
-    if not planned and (not point.rows or (status != "ok" and all(row["status"] == "ok" for row in point.rows))):
-        point.rows.append({"concurrency": None, "status": status, "error": error})
+    if not planned and (not rows or (status != "ok" and all(row["status"] == "ok" for row in rows))):
+        rows.append({"concurrency": None, "status": status, "error": error})

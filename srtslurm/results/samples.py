@@ -1,11 +1,10 @@
 """What the engines saw: their scraped metrics over a measurement, and the facts in their start-up logs."""
 
-# ruff: noqa: PTH110, PTH112, PTH208
-import math
 import os
 import re
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 
@@ -16,6 +15,7 @@ from srtslurm.results.files import ROLES, Problems, Record, read_bytes
 
 LOG_FACTS = ("kv_cache_tokens", "max_concurrency")
 EDGE_S = 2  # a step is also sampled as a measurement begins and just after it ends
+COVERAGE = 0.8  # a step with a smaller share of the samples fell silent part of the way
 
 
 class Sample(msgspec.Struct, gc=False):
@@ -31,55 +31,55 @@ _DECODER = msgspec.json.Decoder(Sample)
 
 def attempt_folders(point: str) -> list[str]:
     """A point's earlier attempts in order, then the point's own folder, which holds the newest."""
-    earlier = os.listdir(f"{point}/attempts") if os.path.isdir(f"{point}/attempts") else []
-    return [f"{point}/attempts/{number}" for number in sorted(filter(str.isdigit, earlier), key=int)] + [point]
-
-
-def read_samples(point: str, problems: Problems) -> list[Sample]:
-    """For each concurrency, those of the last attempt at it: a resumed point keeps its earlier measurements."""
-    samples: list[Sample] = []
-    for folder in attempt_folders(point):
-        if os.path.exists(path := f"{folder}/logs/metrics.jsonl"):
-            with problems.reading(path):
-                data = read_bytes(path)
-                newer = _DECODER.decode_lines(data[: data.rfind(b"\n") + 1])  # the last line may be half written
-                repeated = {one.concurrency for one in newer} if samples else set()
-                samples = [one for one in samples if one.concurrency not in repeated] + newer
-    return samples
+    earlier = [path for path in Path(point, "attempts").glob("*") if path.name.isdigit()]
+    return [*map(str, sorted(earlier, key=lambda path: int(path.name))), point]
 
 
 class Series:
-    """A point's samples by step, for cutting into measurements."""
+    """A point's samples by step, over all its attempts: a resumed point keeps its earlier measurements."""
 
-    def __init__(self, samples: list[Sample]) -> None:
-        self.steps: defaultdict[str, list[Sample]] = defaultdict(list)
-        for sample in sorted(samples, key=_time):
-            self.steps[sample.step].append(sample)
+    def __init__(self, point: str, problems: Problems) -> None:
+        found: defaultdict[str, dict[float, Sample]] = defaultdict(dict)  # by time, as attempts hand samples on
+        for folder in attempt_folders(point):
+            with problems.reading(path := f"{folder}/logs/metrics.jsonl"), suppress(FileNotFoundError):
+                data = read_bytes(path)
+                for one in _DECODER.decode_lines(data[: data.rfind(b"\n") + 1]):  # the last line may be half written
+                    found[one.step][one.time] = one
+        self.steps = [sorted(step.values(), key=_time) for step in found.values()]
 
     def during(self, row: Record) -> list[list[Sample]]:
-        """Each step's samples of a measurement. Its times, where the client gave them, part two at one concurrency."""
+        """Each step's samples of a measurement. Without its times, they cannot be told from the client's start-up."""
         start, end = row.get("start_time"), row.get("end_time")
         if not (isinstance(start, int | float) and isinstance(end, int | float)):
-            start, end = -math.inf, math.inf
-        found = (
-            step[bisect_left(step, start - EDGE_S, key=_time) : bisect_right(step, end + EDGE_S, key=_time)]
-            for step in self.steps.values()
-        )
-        return [kept for step in found if (kept := [one for one in step if one.concurrency == row["concurrency"]])]
+            return []
+        early, late, own = start - EDGE_S, end + EDGE_S, (row["concurrency"], None)
+        spans = (step[_nearest(step, start) : _nearest(step, end) + 1] for step in self.steps)
+        kept = ([one for one in span if early <= one.time <= late and one.concurrency in own] for span in spans)
+        return list(filter(None, kept))
+
+
+def _nearest(step: list[Sample], time: float) -> int:
+    after = bisect_left(step, time, hi=len(step) - 1, key=_time)
+    return after - 1 if after and time - step[after - 1].time < step[after].time - time else after
 
 
 def _time(sample: Sample) -> float:
     return sample.time
 
 
-def summarize(steps: list[list[Sample]], labels: Record) -> Record:
-    """The columns that one measurement's samples give. A metric that no step reported gives none."""
+def summarize(steps: list[list[Sample]], labels: Record, meters: set[str]) -> Record:
+    """The columns that one measurement's samples give. A total that lacks a part is left out, as it would flatter.
+
+    `meters` are the steps that were to report power.
+    """
     columns: Record = {}
+    most = max(map(len, steps), default=0)
+    steps = [step for step in steps if len(step) + 1 >= COVERAGE * most]
     by_role = {role: [step for step in steps if step[0].role == role] for role in ROLES}
     for role, workers in by_role.items():
-        inner = [step[1:-1] for step in workers if len(step) > 2]  # at the edges, a worker is always empty
+        inner = _inner(workers)
         for name, combine in (("running_requests", sum), ("queued_requests", sum), ("kv_usage", fmean)):
-            if means := _means(inner, name):
+            if (means := _means(inner, name)) and (combine is fmean or len(means) >= labels[f"{role}_workers"]):
                 columns[f"{role}_{name}"] = combine(means)
         if busy := _rates(workers, "busy_seconds_total") or (role == "prefill" and _shares_at_work(inner)):
             columns[f"{role}_busy"] = min(1.0, fmean(busy))
@@ -92,10 +92,16 @@ def summarize(steps: list[list[Sample]], labels: Record) -> Record:
         columns["accept_length"] = 1 + sum(_rates(decodes, "spec_accepted_total")) / drafts
     elif lengths := [length for step in decodes for length in _values(step, "accept_length") if length]:
         columns["accept_length"] = fmean(lengths)  # the gauge reads 0 until a draft has been checked
-    watts = _means(steps, "power_w")
-    if len(watts) * labels["gpus_per_node"] >= labels["total_gpus"] > 0:  # a silent node would flatter the total
+    watts = _means(_inner([step for step in steps if step[0].step in meters]), "power_w")
+    # A meter that could not even be launched is not listed, which only the count of GPUs can show.
+    if meters and len(watts) == len(meters) and len(watts) * labels["gpus_per_node"] >= labels["total_gpus"]:
         columns["power_w"] = sum(watts)
     return columns
+
+
+def _inner(steps: list[list[Sample]]) -> list[list[Sample]]:
+    """At the edges of a measurement, a worker is always empty."""
+    return [step[1:-1] for step in steps if len(step) > 2]
 
 
 def _values(step: list[Sample], name: str) -> list[float]:

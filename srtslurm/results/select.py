@@ -1,5 +1,7 @@
 """Choose among measurements: the frontier, and the best within limits."""
 
+import re
+
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
@@ -12,7 +14,7 @@ Numbers = NDArray[np.float64]
 
 def workloads(frame: pd.DataFrame, *also: str) -> NDArray[np.integer]:
     """A number for each row's workload. Rows compete only within one, so simulated ones never do with real ones."""
-    keys = frame[["simulated", "model", "benchmark", "isl", "osl", *also]].reset_index(drop=True)
+    keys = frame[["simulated", "model", "benchmark", "dataset", "isl", "osl", *also]].reset_index(drop=True)
     # A bare client file does not say what lengths were asked for. Its means, to the nearest power of two, do.
     bare = frame["isl"].isna() & frame["benchmark"].isna()
     keys["prefix_ratio"] = frame["prefix_ratio"].fillna(0).to_numpy()
@@ -22,7 +24,7 @@ def workloads(frame: pd.DataFrame, *also: str) -> NDArray[np.integer]:
 
 
 def lower_is_better(metric: str) -> bool:
-    return metric.endswith(("_ms", "_s", "_w")) or metric.startswith("joules")
+    return bool(re.search(r"(_ms|(?<!_per)_s|_w|queued_requests)$|^(joules|failed)", metric))
 
 
 def valid(frame: pd.DataFrame) -> pd.DataFrame:

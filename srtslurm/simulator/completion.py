@@ -20,12 +20,17 @@ class Message(msgspec.Struct):
     content: str | list[Part] | None = None
 
 
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = False
+
+
 class Request(msgspec.Struct):
     prompt: str | list[int | str | list[int]] | None = None
     messages: list[Message] | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     stream: bool | None = False
+    stream_options: StreamOptions | None = None
 
     def prompt_tokens(self, chat: bool) -> int:
         if chat:
@@ -67,6 +72,7 @@ class Reply:
         self.connection = connection
         self.chat = chat
         self.stream = request.stream
+        self.wants_usage = request.stream_options and request.stream_options.include_usage
         self.prompt_tokens = request.prompt_tokens(chat)
         self.max_tokens = request.output_tokens()
         self.sent = 0
@@ -79,8 +85,10 @@ class Reply:
         last = tokens == self.max_tokens
         if self.stream:
             events = _event({**self.envelope, "choices": [self._choice(tokens - self.sent, last)]})
+            if last and self.wants_usage:  # a client that did not ask may take every chunk to have a choice
+                events += _event({**self.envelope, "choices": [], "usage": self._usage()})
             if last:
-                events += _event({**self.envelope, "choices": [], "usage": self._usage()}) + b"data: [DONE]\n\n"
+                events += b"data: [DONE]\n\n"
             head, tail = b"" if self.sent else STREAM_HEAD, b"0\r\n\r\n" if last else b""
             self.connection.write(b"%b%x\r\n%b\r\n%b" % (head, len(events), events, tail), last)
             self.sent = tokens

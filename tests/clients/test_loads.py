@@ -7,6 +7,7 @@ import yaml
 
 import srtslurm
 from srtslurm.benchmarks.client import wait_for_setup
+from srtslurm.clients.restore import WINDOW
 
 # Fails one request at concurrency 8 until a file says otherwise.
 AIPERF = """
@@ -18,7 +19,8 @@ if "--help" not in sys.argv:
         print(json.dumps(sys.argv), file=calls)
     errors = [{"count": 1}] * (option("--concurrency") == "8" and not trace.with_name("mended").exists())
     export = pathlib.Path(option("--artifact-dir"), "profile_export_aiperf.json")
-    export.write_text(json.dumps({"error_summary": errors}))
+    times = {"start_time": "2027-01-02T17:00:00.500000", "end_time": "2027-01-02T17:01:00"}
+    export.write_text(json.dumps({"error_summary": errors, **times}))
 """
 SECTIONS = [
     {"type": "router", "prefix_ratios": "0.2 0.8", "concurrency": 4},
@@ -60,6 +62,30 @@ def test_a_trace_is_replayed_with_fresh_prompts_and_only_failed_measurements_are
     assert [path for path, _ in server.seen].count("/start_profile") == 3
 
 
+def replayed(job, tmp_path):
+    job.install("aiperf", AIPERF)
+    (trace := tmp_path / "trace.jsonl").write_text("{}\n" * 9)
+    steps = job.steps({"type": "trace-replay", "trace_file": str(trace), "concurrencies": [2, 4]})
+    assert job.run(steps)[0] is None
+    return steps
+
+
+def test_aiperfs_times_are_read_in_the_clients_own_zone(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("TZ", "JST-9")
+    replayed(job, tmp_path)
+    window = json.loads((job.point.logs / "trace-replay/concurrency_2" / WINDOW).read_text())
+    assert window == {"start_time": 1_798_876_800.5, "end_time": 1_798_876_860}
+
+
+def test_a_measurement_that_a_restart_touched_is_repeated(job, tmp_path):
+    steps = replayed(job, tmp_path)
+    job.point.state.write_text(json.dumps({"disruptions": [{"step": "decode-1", "event": "lost", "concurrency": 4}]}))
+    job.resume()
+    assert job.run(steps)[0] is None
+    calls = [json.loads(line) for line in (tmp_path / "calls").read_text().splitlines()]
+    assert [call[call.index("--concurrency") + 1] for call in calls] == ["2", "4", "4"]
+
+
 @pytest.mark.parametrize(("text", "said"), [(None, "container_mounts"), ("{}\n", "cannot fill"), ("{}\n{", ":2: not")])
 def test_a_bad_trace_shows_while_the_model_loads(job, tmp_path, text, said):
     job.install("aiperf", AIPERF)
@@ -74,6 +100,7 @@ def test_every_type_completes_under_simulate_and_no_score_is_invented(cli, tmp_p
     cli("submit", "all.yaml", "--local", "--simulate", "--wait", "--output", "run")
     frame = srtslurm.load_results(tmp_path / "run").reset_index()
     assert sorted(frame["concurrency"]) == [2, 3, 4, 4, 5, 8] and (frame["status"] == "ok").all()
+    assert set(frame["benchmark"]) == {section["type"] for section in SECTIONS[:4]}
     assert frame["simulated"].all() and frame["accuracy_score"].isna().all()
     assert sorted(frame.query("concurrency == 4")["prefix_ratio"]) == [0.2, 0.8]
     reports = [json.loads(path.read_text()) for path in (tmp_path / "run").rglob("accuracy_report.json")]

@@ -91,13 +91,13 @@ class Run:
         path = point.logs / "sa-bench_isl_8192_osl_1024" / f"results_concurrency_{concurrency}_gpus_12.json"
         return write(path, client_result(concurrency, speed, **ours | changes))
 
-    def measure_requests(self, point, concurrency, tpot_ms):
+    def measure_requests(self, point, concurrency, tpot_ms, **changes):
         """A measurement whose figures follow from these requests."""
         table = pd.DataFrame({"start_s": np.arange(len(tpot_ms)) / 10, "ttft_ms": 200.0, "tpot_ms": tpot_ms})
         table = table.assign(e2el_ms=200 + 999 * tpot_ms, input_tokens=8000, output_tokens=1000, error=None)
         output = concurrency * 1e6 / table["e2el_ms"].mean()
         figures = {"output_throughput": output, "total_token_throughput": 9 * output}
-        path = self.measure(point, concurrency, median_tpot_ms=np.median(tpot_ms), **figures)
+        path = self.measure(point, concurrency, median_tpot_ms=np.median(tpot_ms), **figures, **changes)
         table.to_parquet(path.with_name(path.stem.replace("results", "requests") + ".parquet"))
 
 

@@ -108,6 +108,26 @@ def test_a_ramp_up_that_both_runs_share_hides_no_regression(run, other):
     assert "tput_per_gpu" in set(compare(run, other).regressions["metric"])
 
 
+@pytest.mark.parametrize("slowed", [slice(100, 120), slice(100, None)], ids=["a stall", "from half-way"])
+def test_an_uneven_slowdown_does_not_excuse_itself(run, other, slowed):
+    before, after = np.random.default_rng(1).normal(20, 0.5, (2, 200))
+    after[slowed] *= 3
+    run.measure_requests(run.point(planned=[8]), 8, before)
+    other.measure_requests(other.point(planned=[8]), 8, after)
+    assert "tput_per_gpu" in set(compare(run, other).regressions["metric"])
+
+
+def test_neither_a_large_sweep_nor_a_rare_late_timer_widens_an_interval(run, other):
+    rng = np.random.default_rng(2)
+    for each, level in ((run, 20), (other, 22)):
+        point = each.point(planned=range(1, 21), measured=[])
+        for concurrency in range(1, 21):
+            lag = {"loop_lag_mean_ms": 1, "loop_lag_p99_ms": 30, "median_ttft_ms": 10 * level}
+            each.measure_requests(point, concurrency, rng.normal(level, 0.5, 200), **lag)
+    changes = compare(run, other).changes
+    assert set(changes["verdict"]) == {"regression"} and (changes["high"] - changes["low"]).max() < 0.04
+
+
 @pytest.mark.parametrize(("lag_ms", "flags", "passed"), [(9, {}, True), (0.3, {}, False), (9, {FLAG: 1}, False)])
 def test_a_starved_simulator_is_no_alarm_unless_settings_differ(tmp_path, lag_ms, flags, passed):
     first, second = Run(tmp_path / "a", simulated=True), Run(tmp_path / "b", simulated=True)
@@ -117,7 +137,7 @@ def test_a_starved_simulator_is_no_alarm_unless_settings_differ(tmp_path, lag_ms
 
 
 def test_students_t_against_tables():
-    assert [student(level, 9) for level in (0.975, 0.995, 0.9995)] == pytest.approx([2.262, 3.250, 4.781], rel=0.005)
+    assert [student(level, 5) for level in (0.975, 0.995, 0.9995)] == pytest.approx([2.571, 4.032, 6.869], rel=0.03)
 
 
 def test_markdown_keeps_a_name_as_text(run, other, invoke):

@@ -11,15 +11,16 @@ import pytest
 
 import srtslurm
 from srtslurm import ResultsWarning, load_results
+from srtslurm.clients.restore import WINDOW
 from srtslurm.errors import UserError
 from srtslurm.report.terminal import results_text
-from tests.results.builders import START, Run, client_result, sample, write
+from tests.results.builders import START, Run, client_result, sample, started, write
 
 FAILURE = {"step": "decode_0", "node": "n3", "error": "CUDA out of memory", "fix": "lower mem-fraction-static"}
 
 
 def test_the_package_imports_nothing_heavy():
-    code = "import srtslurm, sys; assert not {'pandas', 'srtslurm.results'} & set(sys.modules)"
+    code = "import srtslurm.cli.results, sys; assert not {'pandas', 'srtslurm.results'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
     assert all(getattr(srtslurm, name) for name in srtslurm.__all__)
 
@@ -120,6 +121,39 @@ def test_accuracy_joins_a_points_rows(run):
     assert list(row[["accuracy_task", "accuracy_score", "accuracy.gsm8k", "accuracy.echo"]]) == ["gsm8k", 0.93, 0.93, 1]
 
 
+def score(point, folder, value, second=0, provider="lm-eval"):
+    report = {"status": "COMPLETED" if value else "ERROR", "provider": provider, "task": folder, "metric": "acc"}
+    write(point.logs / folder / "accuracy_report.json", report | {"score": value, "created_at": f"08:00:0{second}"})
+
+
+@pytest.mark.parametrize("order", [("gsm8k", "mmlu"), ("mmlu", "gsm8k")])
+def test_the_earliest_evaluation_gives_the_headline(run, order):
+    point = run.point()
+    score(point, "verify", 1.0, provider="verify")
+    score(point, order[0], 0.7, second=1)
+    score(point, order[1], 0.8, second=2)
+    assert list(load_results(run).iloc[0][["accuracy_task", "accuracy_score"]]) == [order[0], 0.7]
+
+
+def test_checks_do_not_stand_in_for_an_evaluation_that_failed(run):
+    point = run.point()
+    score(point, "verify", 1.0, provider="verify")
+    score(point, "gsm8k", None)
+    assert load_results(run)["accuracy_score"].isna().all()
+
+
+def test_a_score_does_not_stand_in_for_a_measurement(run):
+    score(run.point(measured=[4]), "gsm8k", 0.9)
+    assert list(load_results(run)["status"]) == ["ok", "missing"]
+
+
+def test_scores_of_different_tasks_are_not_compared(run, other):
+    score(run.point(), "gsm8k", 0.7)
+    score(other.point(), "mmlu", 0.9)
+    found = srtslurm.compare(run, other)
+    assert "accuracy_score" not in set(found.changes["metric"]) and list(found.missing["status"]) == ["unscored"]
+
+
 @pytest.mark.parametrize(("status", "caveats"), [("failed", ["accuracy check failed"] * 2), ("running", [])])
 def test_a_deployment_that_answers_wrongly_is_marked_and_off_the_frontier(run, status, caveats):
     report = {"status": "COMPLETED", "provider": "verify", "task": "echo", "metric": "acc", "score": 0, "error": "no"}
@@ -202,25 +236,51 @@ def test_engine_figures_cover_the_measured_window_alone(run):
             lambda s: {"running_requests": 3, "spec_drafts_total": 10 * s, "spec_accepted_total": 15 * s},
         )
     sample(point, 8, "prefill_0", lambda s: {"prefix_hits_total": 500 + s, "prefix_queries_total": 500 + 4 * s})
-    for node in range(2):
-        sample(point, 8, f"service_{node}", lambda _: {"power_w": 3000})
-    assert "power_w" not in load_results(run), "one of the three nodes is silent"
-    sample(point, 8, "service_2", lambda _: {"power_w": 3000})
     with point.metrics.open("a") as file:
         file.write('{"time": 18')
     row = load_results(run).iloc[0]
-    names = [
-        "decode_running_requests",
-        "accept_length",
-        "prefix_hit_rate",
-        "power_w",
-        "load_s",
-        "decode_kv_cache_tokens",
-    ]
-    assert list(row[names]) == pytest.approx([6, 2.5, 0.25, 9000, 500, 900])
-    assert row["joules_per_output_token"] == pytest.approx(9000 / row["output_throughput"])
+    names = ["decode_running_requests", "accept_length", "prefix_hit_rate", "load_s", "decode_kv_cache_tokens"]
+    assert list(row[names]) == pytest.approx([6, 2.5, 0.25, 500, 900])
     series = srtslurm.load_metrics(run)
     assert list(series.loc[series["step"] == "decode_0", "elapsed_s"]) == list(range(0, 50, 5))
+
+
+@pytest.mark.parametrize("seconds", [[], range(0, 20, 5), range(0, 50, 5)], ids=["silent", "dies", "whole"])
+def test_a_total_needs_every_part_all_the_way(run, seconds):
+    meters = {f"power-{node}": {"role": "service"} for node in range(4)}  # three would cover the 12 GPUs' count
+    point = run.point(planned=[8], state={"steps": meters})
+    for step in ("power-0", "power-1", "power-2", "decode_0"):
+        sample(point, 8, step, lambda s: {"power_w": 3000 if s else 500, "running_requests": 4})
+    for step in ("power-3", "decode_1"):
+        sample(point, 8, step, lambda _: {"power_w": 1000, "running_requests": 4}, seconds)
+    row = load_results(run).iloc[0]
+    if len(seconds) < 10:
+        assert "power_w" not in row and "decode_running_requests" not in row
+    else:
+        assert (row["power_w"], row["decode_running_requests"]) == (10_000, 8)
+        assert row["joules_per_output_token"] == pytest.approx(10_000 / row["output_throughput"])
+
+
+def test_another_tools_start_up_is_not_in_its_engine_figures(run):
+    point = run.point(planned=[8], measured=[], benchmark="trace-replay")
+    export = {"input_config": {"slos": {"time_to_first_token": 2000}}, "goodput": {"avg": 1.5}}
+    export |= {"output_token_throughput": {"avg": 9}}
+    path = write(point.logs / "trace-replay/concurrency_8/profile_export_aiperf.json", export)
+    sample(point, 8, "decode_0", lambda s: {"kv_usage": 0.8 * (s >= 30)})
+    assert "decode_kv_usage" not in load_results(run)
+    write(path.with_name(WINDOW), {"start_time": started(8) + 30, "end_time": started(8) + 45})
+    row = load_results(run).iloc[0]
+    assert list(row[["decode_kv_usage", "request_goodput"]]) == [0.8, 1.5] and "2000" in row["goodput_limits"]
+
+
+def test_a_resumed_point_keeps_each_measurements_samples_once(run):
+    point = run.point(planned=[8])
+    sample(point, 8, "decode_0", lambda _: {"kv_usage": 0.5})
+    shutil.copytree(point.logs, point.attempts / "1/logs", ignore=shutil.ignore_patterns("sa-bench*"))
+    assert len(srtslurm.load_metrics(run)) == 10
+    point.metrics.unlink()
+    sample(point, 8, "decode_0", lambda _: {"kv_usage": 0.9}, seconds=range(500, 550, 5))  # a later load
+    assert load_results(run)["decode_kv_usage"].item() == 0.5
 
 
 def test_costs_cover_every_attempt_and_every_allocated_gpu(run, invoke):

@@ -102,6 +102,9 @@ def server(request, deployment):
     return deployment[request.param]
 
 
+WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
+
+
 def events(text):
     *lines, done = (line.removeprefix("data: ") for line in text.strip().split("\n\n"))
     assert done == "[DONE]"
@@ -116,17 +119,23 @@ def test_a_completion_counts_words_or_ids(server, prompt):
 
 
 def test_a_stream_follows_the_interval_and_ends_with_usage(server):
-    *chunks, last = events(server.complete(stream=True)[1])
+    *chunks, last = events(server.complete(**WITH_USAGE)[1])
     assert [len(chunk["choices"][0]["text"].split()) for chunk in chunks] == [1, 4, 2]
     assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None, None, "length"]
     assert last["usage"]["completion_tokens"] == 7
+
+
+@pytest.mark.parametrize("options", [None, {"include_usage": False}])
+def test_usage_is_streamed_only_when_asked_for(server, options):
+    chunks = events(server.complete(stream=True, stream_options=options)[1])
+    assert [len(chunk["choices"][0]["text"].split()) for chunk in chunks] == [1, 4, 2]
 
 
 def test_chat_streamed_and_whole(server):
     messages = [{"role": "system", "content": "a b"}, {"role": "user", "content": [{"type": "text", "text": "c d"}]}]
     body = {"messages": messages, "max_completion_tokens": 3}
     whole = json.loads(server.ask("/v1/chat/completions", body)[1])
-    *chunks, last = events(server.ask("/v1/chat/completions", body | {"stream": True})[1])
+    *chunks, last = events(server.ask("/v1/chat/completions", body | WITH_USAGE)[1])
     assert "".join(c["choices"][0]["delta"]["content"] for c in chunks) == whole["choices"][0]["message"]["content"]
     assert last["usage"] == whole["usage"] == {"prompt_tokens": 4, "completion_tokens": 3, "total_tokens": 7}
 
@@ -269,7 +278,7 @@ def test_workers_serve_behind_a_real_router(stack, tool, module, mode):
         *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port(), "--worker-startup-check-interval", 1),
     )
     until(lambda: router.complete()[0] == 200)
-    assert events(router.complete(stream=True)[1])[-1]["usage"]["completion_tokens"] == 7
+    assert events(router.complete(**WITH_USAGE)[1])[-1]["usage"]["completion_tokens"] == 7
     chat = {"model": "m", "messages": [{"role": "user", "content": "a b"}], "max_tokens": 3}
     assert json.loads(router.ask("/v1/chat/completions", chat)[1])["usage"]["total_tokens"] == 5
     assert prefill.metric("sim_requests_total") == decode.metric("sim_requests_total") == 3
