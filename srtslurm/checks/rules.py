@@ -68,7 +68,10 @@ def _agreement(prefill: Sized, decode: Sized) -> Iterator[Problem]:
     for name in decode.engine.must_agree if prefill.engine.type == decode.engine.type else ():
         pairs[name] = [get(role.args, tuple(name.split("."))) for role in (prefill, decode)]
     for name, (one, other) in pairs.items():
-        if None not in (one, other) and str(one).lower() != str(other).lower():
+        if (
+            not {str(one).lower(), str(other).lower()} & {"none", "auto", "default"}
+            and str(one).lower() != str(other).lower()
+        ):
             cause = f"{name} is {one} for prefill but {other} for decode, which cannot work together"
             yield Problem(f"roles.decode.args.{name}", cause, "give both the same")
 

@@ -101,11 +101,6 @@ class Serving:
     public_host: str = ""  # set when there is no router, and the one worker listens here on the public port
     registry: Registry | None = None
 
-    def release(self, repository: str) -> tuple[int, ...]:
-        """The version in the image's tag, or nothing if it is not that repository's."""
-        match = re.search(rf"{repository}[\w-]*[:+]v(\d+)\.(\d+)\.(\d+)", self.image)
-        return tuple(map(int, match.groups())) if match else ()
-
     def listen(self, node: int) -> tuple[str, str]:
         if self.public_host:
             return self.public_host, tokens.port(PUBLIC_PORT)
@@ -164,6 +159,9 @@ class Engine(Model):
     type: str
 
     distribution: ClassVar[str] = ""  # the Python package whose version is recorded
+    repository: ClassVar[str] = ""  # of its own images, whose tags give its version
+    # From each version on, the Dynamo release to install if the recipe names none. Before the first, 0.8.0 works.
+    dynamo_releases: ClassVar[dict[tuple[int, ...], str]] = {}
     simulated: ClassVar[bool] = False  # its figures say nothing about GPUs
     uses_mpi: ClassVar[bool] = False  # a worker is one launch, with a task for each GPU
     flush_path: ClassVar[str] = ""  # a POST here empties its prefix cache
@@ -175,6 +173,14 @@ class Engine(Model):
     must_agree: ClassVar[tuple[str, ...]] = ()  # settings that prefill and decode cannot differ in
     prefill_sees_output: ClassVar[bool] = False  # a prefill worker refuses requests whose output would not fit
     parser_check: ClassVar[str] = ""  # Python that passes sys.argv[1:] through the image's own parser
+
+    def release(self, image: str) -> tuple[int, ...]:
+        """Its version in that image, or nothing if the tag does not say."""
+        match = self.repository and re.search(rf"{self.repository}[\w-]*[:+]v(\d+)\.(\d+)\.(\d+)", image)
+        return tuple(map(int, match.groups())) if match else ()
+
+    def dynamo_for(self, image: str) -> str | None:
+        return next((to for since, to in reversed(self.dynamo_releases.items()) if self.release(image) >= since), None)
 
     def settings(self, args: Flags) -> Flags:
         """A role's `args` in the one spelling that the other methods expect."""
@@ -250,9 +256,9 @@ def number(args: Flags, *names: str) -> int | None:
     return next((value for value in values if value > 0), None)
 
 
-def dynamo_too_old(serving: Serving, fitting: str) -> Problem:
-    cause = f"the Dynamo to be installed (by default 0.8.0) is too old to start in {serving.image}"
-    return Problem("/dynamo.source", cause, f"name a release made for it, such as {fitting}, or set install: false")
+def dynamo_too_old(serving: Serving, fitting: str | None) -> Problem:
+    cause = f"the Dynamo that would be installed is too old to start in {serving.image}"
+    return Problem("/dynamo.source", cause, f"set dynamo.source to {{pypi: {fitting}}}", "warning")
 
 
 def wiring_problems(pool: Pool, model_flags: Sequence[str], serving: Serving) -> Iterator[Problem]:

@@ -90,7 +90,7 @@ _DEFAULT = Source.model_construct(pypi="0.8.0")
 
 class Dynamo(Model):
     install: bool = Field(True, description="Install Dynamo into the container, once on each node.")
-    source: Source | None = Field(None, description="What to install; by default release 0.8.0.")
+    source: Source | None = Field(None, description="By default 0.8.0, or the release for a newer image.")
     top_of_tree: bool = Field(False, description="Build the newest commit instead.")
     request_plane: Literal["tcp", "nats", "http"] = Field("tcp", description="How requests reach workers.")
     event_plane: Literal["nats", "zmq"] | None = Field(None, description="How events travel; by default Dynamo's own.")

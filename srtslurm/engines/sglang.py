@@ -32,7 +32,8 @@ class SGLang(Engine):
     type: Literal["sglang"] = "sglang"
     gpu_type: str | None = Field(None, description="Accepted, and without effect, as in srt-slurm.")
 
-    distribution = "sglang"
+    distribution = repository = "sglang"
+    dynamo_releases: ClassVar = {(0, 5, 11): "1.2.1", (0, 5, 14): "1.3.1", (0, 5, 16): "1.4.2", (0, 5, 21): "1.6.1"}
     flush_path = "/flush_cache"
     sums: ClassVar = {
         "running_requests": r"sglang[:_]num_running_reqs\b",
@@ -94,8 +95,8 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
 
     def problems(self, pool: Pool, serving: Serving) -> Iterator[Problem]:
         yield from wiring_problems(pool, ("model-path", "model"), serving)
-        if serving.dynamo and serving.dynamo.installs_before((1, 1)) and serving.release("sglang") >= (0, 5, 11):
-            yield dynamo_too_old(serving, "{pypi: 1.2.1} for SGLang 0.5.11")
+        if serving.dynamo and serving.dynamo.installs_before((1, 1)) and self.release(serving.image) >= (0, 5, 11):
+            yield dynamo_too_old(serving, self.dynamo_for(serving.image))
         shape = pool.shape
         for kind, size in (("expert", shape.ep), ("data", shape.dp if shape.dp_attention else 1)):
             if size > shape.tp:

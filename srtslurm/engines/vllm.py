@@ -68,6 +68,16 @@ class VLLM(Engine):
 
     nullable = ("connector",)
     distribution = "vllm"
+    repository = "vllm-openai"
+    dynamo_releases: ClassVar = {
+        (0, 14): "0.9.1",
+        (0, 16): "1.0.0",
+        (0, 19): "1.1.0",
+        (0, 20): "1.2.1",
+        (0, 23): "1.3.1",
+        (0, 26): "1.4.2",
+        (0, 31): "1.6.1",
+    }
     sums: ClassVar = {
         "running_requests": r"vllm:num_requests_running\b",
         "queued_requests": r"vllm:num_requests_waiting\b",
@@ -137,8 +147,8 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
 
     def problems(self, pool: Pool, serving: Serving) -> Iterator[Problem]:
         yield from wiring_problems(pool, ("model",), serving)
-        if serving.dynamo and serving.dynamo.installs_before((0, 9)) and serving.release("vllm-openai") >= (0, 14):
-            yield dynamo_too_old(serving, "{pypi: 1.3.1} for vLLM 0.23")
+        if serving.dynamo and serving.dynamo.installs_before((0, 9)) and self.release(serving.image) >= (0, 14):
+            yield dynamo_too_old(serving, self.dynamo_for(serving.image))
         worker, replica = pool.workers[0], pool.shape.tp * pool.shape.pp
         local, total = len(worker.gpus), len(worker.gpus) * len(worker.nodes)
         if self._splits(pool, serving) and pool.shape.gpus and pool.shape.gpus <= total:
@@ -240,7 +250,7 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         """Masking works in every release. `--device-ids` leaves neighbours' GPUs reachable, but came only in 0.24."""
         if self.set_visible_devices is not None:
             return self.set_visible_devices
-        if release := serving.release("vllm-openai"):
+        if release := self.release(serving.image):
             return release < (0, 24)
         needs_neighbours = "mega" in as_text(pool.args.get("moe-backend"))
         return not (needs_neighbours or (serving.dynamo and (serving.dynamo.version or (0, 0)) >= (1, 4)))

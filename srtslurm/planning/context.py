@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from srtslurm.engines.base import MODEL_PATH, Pool, Ports, Registry, Serving
-from srtslurm.engines.dynamo import Dynamo
+from srtslurm.engines.dynamo import Dynamo, Source
 from srtslurm.planning.placement import Layout
 from srtslurm.planning.roles import Roles, Sized
 from srtslurm.recipe.model import Recipe
@@ -36,7 +36,14 @@ class Context:
 
     @property
     def dynamo(self) -> Dynamo | None:
-        return self.recipe.dynamo if self.recipe.frontend.uses_dynamo and not self.site.simulate else None
+        return None if self.site.simulate else self.serving.dynamo
+
+    @property
+    def _fitted_dynamo(self) -> Dynamo:
+        given, release = self.recipe.dynamo, self.roles.decoding.engine.dynamo_for(self.model_image)
+        if given.source or given.top_of_tree or not (given.install and release):
+            return given
+        return given.model_copy(update={"source": Source(pypi=release)})
 
     @property
     def undescribed(self) -> bool:
@@ -124,7 +131,7 @@ class Context:
             gpus_per_node=self.roles.gpus_per_node,
             gpu_type=self.roles.gpu_type.lower(),
             image=self.model_image,
-            dynamo=self.recipe.dynamo if frontend.uses_dynamo else None,
+            dynamo=self._fitted_dynamo if frontend.uses_dynamo else None,
             public_host=self.public_address(self.layout.engine_nodes[0]) if direct else "",
             registry=Registry(connector, tokens.ip(self.layout.frontend), self.ports.one()) if connector else None,
         )

@@ -86,8 +86,8 @@ def _commands(context: Context) -> list[tuple[str, list[str]]]:
     commands = []
     if script := context.recipe.setup_script:
         commands.append(("setup-script", ["bash", "-c", _SCRIPT, "setup", script, "/configs"]))
-    if context.installs_dynamo:
-        commands.append(("install-dynamo", context.recipe.dynamo.install_argv()))
+    if context.dynamo and context.installs_dynamo:
+        commands.append(("install-dynamo", context.dynamo.install_argv()))
     return commands
 
 

@@ -38,6 +38,7 @@ def watched(script: str, owner: str) -> str:
 exec 2>&1
 export {OWNER}={owner}
 echo "{NOTE}started ${{SLURM_STEP_ID-local}}"
+ulimit -Sn 1048576 2>/dev/null || ulimit -Sn "$(ulimit -Hn)"
 trap : TERM
 (
 {script}

@@ -227,11 +227,14 @@ def test_old_dynamo_is_not_given_an_interface_with_a_link_local_address(plan, tm
         ("vllm", "vllm/vllm-openai:v0.12.0", "vllm/vllm-openai:v0.23.0"),
     ],
 )
-def test_a_dynamo_that_cannot_start_in_the_image_is_refused(plan, engine, old, new):
-    assert "too old to start in" in plan.findings(engine=engine, model={"container": new})[0]
-    assert not plan.findings(engine=engine, model={"container": old})
-    for dynamo in ({"source": {"pypi": "1.3.1"}}, {"install": False}, {"source": {"rev": "abc123"}}):
-        assert not plan.findings(engine=engine, model={"container": new}, dynamo=dynamo)
+def test_a_dynamo_that_cannot_start_in_the_image_is_flagged(plan, engine, old, new):
+    def warnings(image, **dynamo):
+        return plan.findings(engine=engine, model={"container": image}, dynamo=dynamo, level="warning")
+
+    assert "too old to start in" in warnings(new, source={"pypi": "0.8.0"})[0]
+    assert not warnings(old, source={"pypi": "0.8.0"})
+    for dynamo in ({}, {"source": {"pypi": "1.3.1"}}, {"install": False}, {"source": {"rev": "abc123"}}):
+        assert not warnings(new, **dynamo)
 
 
 @pytest.mark.parametrize(
