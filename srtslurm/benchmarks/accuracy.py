@@ -3,16 +3,15 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from srtslurm.benchmarks.base import Benchmark, Target
-from srtslurm.benchmarks.client import client_steps, common, seen_by_client
+from srtslurm.benchmarks.client import Listed, client_steps, common, seen_by_client
 from srtslurm.clients.spec import Evaluation
 from srtslurm.errors import Problem
 from srtslurm.fields import Count
 from srtslurm.runtime.spec import Step
 
-Listed = BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value)
 Category = Literal[
     "single_document_qa",
     "multi_document_qa",

@@ -4,11 +4,15 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from pydantic import BeforeValidator
+
 from srtslurm.benchmarks.base import Target, host_safe
 from srtslurm.clients.spec import Client
 from srtslurm.runtime import tokens
 from srtslurm.runtime.spec import Step
 
+# A list may also be written as one value, or as words with spaces or commas between them.
+Listed = BeforeValidator(lambda v: str(v).replace(",", " ").split() if isinstance(v, str | int | float) else v)
 _REPORTERS = {"clients.accuracy", "clients.verify"}
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat, model_validator
 
@@ -23,6 +23,14 @@ _WIRING = ("url", "concurrency", "artifact-dir", "output-artifact-dir", "profile
 
 class _External(Benchmark):
     container_image: str | None = Field(None, description="Where the client runs; by default the model's image.")
+
+    needs: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="after")
+    def _complete(self) -> "_External":
+        if missing := [name for name in self.needs if not getattr(self, name)]:
+            raise ValueError(f"{self.type} needs {' and '.join(missing)}; add that")
+        return self
 
     def steps(self, target: Target) -> list[Step]:
         if target.simulated:  # the tool needs a tokenizer and an install, so a short load of ours stands in
@@ -75,11 +83,7 @@ class _Aiperf(_External):
 class TraceReplay(_Aiperf):
     type: Literal["trace-replay"] = "trace-replay"
 
-    @model_validator(mode="after")
-    def _complete(self) -> "TraceReplay":
-        if missing := [name for name in ("trace_file", "concurrencies") if not getattr(self, name)]:
-            raise ValueError(f"trace-replay needs {' and '.join(missing)}; add that")
-        return self
+    needs = ("trace_file", "concurrencies")
 
     def _replay(self, target: Target) -> dict[str, Any]:
         def argv(concurrency: int) -> list[str]:
@@ -129,12 +133,11 @@ class SglangBench(_External):
     dataset_name: Literal["random", "random-ids"] = Field("random", description="`random` downloads ShareGPT.")
 
     sends_lengths = True
+    needs = ("isl", "osl", "concurrencies")
 
     @model_validator(mode="after")
-    def _complete(self) -> "SglangBench":
-        if missing := [name for name in ("isl", "osl", "concurrencies") if not getattr(self, name)]:
-            raise ValueError(f"sglang-bench needs {' and '.join(missing)}; add that")
-        if self.num_requests and self.num_requests < max(self.concurrencies):
+    def _enough(self) -> "SglangBench":
+        if self.num_requests and self.num_requests < max(self.concurrencies, default=0):
             raise ValueError(f"{self.num_requests} requests cannot fill the highest concurrency; send more")
         return self
 

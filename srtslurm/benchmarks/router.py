@@ -1,14 +1,14 @@
 """Prompts that share a growing prefix, sent by our own load generator."""
 
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from srtslurm.benchmarks.base import Benchmark, Target
+from srtslurm.benchmarks.client import Listed
 from srtslurm.benchmarks.sa_bench import SaBench
 from srtslurm.errors import Problem
 from srtslurm.fields import Count
@@ -26,17 +26,13 @@ def load_steps(name: str, bench: SaBench, target: Target, **changes: Any) -> lis
     return [*setup, replace(client, name=name, argv=argv, files=files, after=tuple(step.name for step in setup))]
 
 
-def _ratios(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else re.split(r"[\s,]+", str(value).strip())
-
-
 class Router(Benchmark):
     type: Literal["router"] = "router"
     isl: Count = Field(14000, description="Input length in tokens.")
     osl: Count = Field(200, description="Output length in tokens.")
     concurrency: Count | None = Field(None, description="One value for `concurrencies`; by default 20.")
     num_requests: Count = Field(200, description="In each measurement.")
-    prefix_ratios: Annotated[tuple[Annotated[float, Field(ge=0, lt=1)], ...], BeforeValidator(_ratios)] = Field(
+    prefix_ratios: Annotated[tuple[Annotated[float, Field(ge=0, lt=1)], ...], Listed] = Field(
         (0.1, 0.3, 0.5, 0.7, 0.9), min_length=1, description="Shares of a prompt that all have in common."
     )
 

@@ -5,9 +5,8 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
-from srtslurm.benchmarks.accuracy import Listed
 from srtslurm.benchmarks.base import Benchmark, Target
-from srtslurm.benchmarks.client import client_steps, common
+from srtslurm.benchmarks.client import Listed, client_steps, common
 from srtslurm.clients.spec import Verification
 from srtslurm.errors import Problem
 from srtslurm.fields import Count

@@ -5,29 +5,16 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from srtslurm.errors import UserError
 
 Paths = Annotated[list[Path], typer.Argument(metavar="PATH...", help="Run directories, or other tools' results.")]
-
-
-class Format(str, Enum):
-    table = "table"
-    csv = "csv"
-    json = "json"
-    parquet = "parquet"
-    inferencex = "inferencex"
-
-
-class CompareFormat(str, Enum):
-    table = "table"
-    markdown = "markdown"
-    json = "json"
+Format = Literal["table", "csv", "json", "parquet", "inferencex"]
+CompareFormat = Literal["table", "markdown", "json"]
 
 
 @contextmanager
@@ -67,7 +54,7 @@ def _emit(data: bytes, output: Path | None) -> None:
 
 def results(
     paths: Paths,
-    format: Annotated[Format, typer.Option("--format", "-f", help="How to print the rows.")] = Format.table,
+    format: Annotated[Format, typer.Option("--format", "-f", help="How to print the rows.")] = "table",
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write here rather than print.")] = None,
 ) -> None:
     """Print every measurement, with failures' causes, balance advice and GPU-hours.
@@ -82,14 +69,14 @@ def results(
     from srtslurm.results import export, load_results
     from srtslurm.results.load import records
 
-    if format is Format.parquet and output is None and sys.stdout.isatty():
+    if format == "parquet" and output is None and sys.stdout.isatty():
         raise typer.BadParameter("Parquet is not text; add --output FILE", param_hint="--format")
     with _naming_bad_files():
         frame = load_results(paths)
         rows = records(frame)
-        if format is Format.table:
+        if format == "table":
             data = f"{terminal.results_text(frame, _width())}\n".encode()
-        elif format is Format.inferencex:
+        elif format == "inferencex":
             kept = export.inferencex_records(frame)
             if left_out := len(rows) - len(kept):
                 print(
@@ -97,10 +84,10 @@ def results(
                     file=sys.stderr,
                 )
             data = export.to_json(kept)
-        elif format is Format.json:
+        elif format == "json":
             data = export.to_json(rows)
         else:
-            data = export.to_csv(frame) if format is Format.csv else export.to_parquet(frame)
+            data = export.to_csv(frame) if format == "csv" else export.to_parquet(frame)
         _emit(data, output)
     if words.failures(rows):
         raise typer.Exit(1)
@@ -141,7 +128,7 @@ def compare(
     metric: Annotated[
         list[str] | None, typer.Option(metavar="NAME[=PERCENT]", help="Judge these, not throughput, TPOT and TTFT.")
     ] = None,
-    format: Annotated[CompareFormat, typer.Option("--format", "-f", help="How to print it.")] = CompareFormat.table,
+    format: Annotated[CompareFormat, typer.Option("--format", "-f", help="How to print it.")] = "table",
 ) -> None:
     """Hold one run against another. Exits 1 on a regression, or on a measurement that went missing.
 
@@ -157,13 +144,13 @@ def compare(
     chosen = {name: _share(own or threshold) for name, _, own in (text.partition("=") for text in metric or ())}
     with _naming_bad_files():
         found = srtslurm.results.compare(baseline, candidate, _share(threshold), chosen)
-        if format is CompareFormat.json:
+        if format == "json":
             tables = {
                 name: records(getattr(found, name)) for name in ("changes", "differences", "missing", "unmatched")
             }
             _emit(to_json({"passed": found.passed, "simulated": found.simulated, **tables}), None)
         else:
-            print(comparison_text(found, _width(), markdown=format is CompareFormat.markdown))
+            print(comparison_text(found, _width(), markdown=format == "markdown"))
     if not found.passed:
         raise typer.Exit(1)
 

@@ -94,10 +94,8 @@ class Checks:
         if not workers:
             return Outcome(False, "no worker's log gives the size of its KV cache")
         least = min(workers, key=lambda step: step["kv_cache_tokens"])
-        size, most = (
-            least["kv_cache_tokens"],
-            least.get("max_concurrency") or least["kv_cache_tokens"] / self._context(),
-        )
+        size = least["kv_cache_tokens"]
+        most = least.get("max_concurrency") or size / self._context()
         detail = f"{size:,} tokens; maximum concurrency {most:.2f}x at full context"
         return Outcome(most >= 1, detail, {"kv_cache_tokens": size, "max_concurrency": most})
 
@@ -187,10 +185,11 @@ def evaluate(spec: Verification) -> dict[str, Any]:
 
 def _markdown(point: PointDir, outcomes: dict[str, Outcome]) -> str:
     facts, found = read_json(point.facts), point.read_state().get("provenance", {})
+    gpus = f"{facts['total_gpus']} x {facts['gpu_type'] or 'GPU'}"
     setting = {
         "Model": facts["model"],
         "GPUs found": ", ".join(found.get("gpus", ())),
-        "Recipe": f"{facts['total_gpus']} x {facts['gpu_type'] or 'GPU'}, {facts['topology']}, {facts['backend']}",
+        "Recipe": facts["total_gpus"] and f"{gpus}, {facts['topology']}, {facts['backend']}",
         "Image": ", ".join(found.get("images", ())),
         "Versions": ", ".join(f"{name} {version}" for name, version in found.get("versions", {}).items()),
     }

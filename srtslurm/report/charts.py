@@ -6,14 +6,16 @@ from collections import defaultdict
 from collections.abc import Callable
 from itertools import pairwise
 
-import pandas as pd
+import numpy as np
 
 from srtslurm.report import words
 from srtslurm.report.words import figure, point_title
-from srtslurm.results.files import Record
+from srtslurm.results.files import ROLES, Record
+from srtslurm.results.samples import Sample, Series
 
 COLORS = ("#2563eb", "#e8590c", "#0d9488", "#9333ea", "#be185d", "#65a30d", "#0891b2", "#a16207", "#475569", "#dc2626")
 PLOT_PX = (1020, 360)  # roughly, for keeping labels apart
+GAUGES = {"running_requests": ("running", COLORS[0]), "queued_requests": ("queued", COLORS[1])}
 STEPS_DRAWN = 80  # for each measurement, however often it was sampled
 
 
@@ -22,7 +24,7 @@ def _text(*lines: object) -> str:
     return "<br>".join(html.escape(str(line), quote=False) for line in lines if line)
 
 
-def _grouped(rows: list[Record], key: Callable[[Record], object]) -> dict[object, list[Record]]:
+def grouped(rows: list[Record], key: Callable[[Record], object]) -> dict[object, list[Record]]:
     groups = defaultdict(list)
     for row in rows:
         groups[key(row)].append(row)
@@ -31,7 +33,7 @@ def _grouped(rows: list[Record], key: Callable[[Record], object]) -> dict[object
 
 def assign_colors(rows: list[Record], runs: list[str]) -> None:
     """Colour by run where there are several; or else by point, or by group where points are many or mere dots."""
-    points = _grouped(rows, lambda row: (row["path"], row["name"])).values()
+    points = grouped(rows, lambda row: (row["path"], row["name"])).values()
     curves = any(len({row["concurrency"] for row in point}) > 1 for point in points)
     few = len(points) <= 8 and (curves or len({row["group"] for row in rows}) == 1)
     names = dict.fromkeys(runs if len(runs) > 1 else (), None)
@@ -57,8 +59,8 @@ def _hover(row: Record) -> str:
 def _curves(rows: list[Record], x: str, y: str, line: Record, **style: object) -> list[Record]:
     """A trace for each colour. Within it, a line joins each point's concurrencies and breaks between points."""
     traces = []
-    for name, series in _grouped([row for row in rows if row[x] and row[y]], lambda row: row["series"]).items():
-        points = _grouped(series, lambda row: (row["path"] if row["point_status"] else row["group"], row["name"]))
+    for name, series in grouped([row for row in rows if row[x] and row[y]], lambda row: row["series"]).items():
+        points = grouped(series, lambda row: (row["path"] if row["point_status"] else row["group"], row["name"]))
         path = [row for point in points.values() for row in (*point, None)]
         color = series[0]["color"]
         trace = {
@@ -89,7 +91,7 @@ def frontier_chart(rows: list[Record], frontier: list[Record], y: str) -> Record
     rows = [row for row in rows if row["interactivity"] and row[y]]
     log = _spread([row[y] for row in rows])
     traces = []
-    runs = _grouped(frontier, lambda row: row["run"])
+    runs = grouped(frontier, lambda row: row["run"])
     overlay = len({row["run"] for row in rows}) > 1
     for best in runs.values():
         trace: Record = {
@@ -158,37 +160,38 @@ def latency_chart(rows: list[Record], latency: str) -> Record:
     return {"data": tails + traces, "layout": layout}
 
 
-def load_charts(samples: pd.DataFrame) -> list[Record]:
+def load_charts(rows: list[Record], series: Series) -> list[Record]:
     """For one point, a chart for each role: its requests running and queued, through each measurement in turn."""
-    gauges = {"running_requests": ("running", COLORS[0]), "queued_requests": ("queued", COLORS[1])}
-    present = [name for name in gauges if name in samples]
+    measurements = [(row, series.during(row)) for row in rows]
     charts = []
-    for role in ("prefill", "decode", "agg"):
-        mine = samples[samples["role"] == role].dropna(subset=present, how="all")
-        if mine.empty:
-            continue
-        lines: dict[str, list[float | None]] = defaultdict(list)
+    for role in ROLES:
+        lines: dict[str, Record] = {}
         labels, offset = [], 0.0
-        for concurrency, part in mine.groupby("concurrency", dropna=False):
-            load, length = _role_load(part, present), float(part["elapsed_s"].max())
-            for name, values in {"x": load.index + offset, **{name: load[name] for name in present}}.items():
-                lines[name] += [*values.to_numpy(dtype=float).round(2).tolist(), None]
-            label = {"text": f"c{concurrency}", "x": offset + length / 2, "y": 1, "yref": "paper", "yanchor": "bottom"}
-            labels.append(label | {"showarrow": False, "font": {"size": 11, "color": "#64748b"}})
+        for row, steps in measurements:
+            if not (workers := [step for step in steps if step[0].role == role]):
+                continue
+            length = row["end_time"] - row["start_time"]
+            seconds = np.linspace(0, length, min(STEPS_DRAWN, max(map(len, workers))))
+            for gauge, (name, color) in GAUGES.items():
+                if load := _summed(workers, gauge, (row["start_time"] + seconds).tolist()):
+                    line = lines.setdefault(name, {"x": [], "y": [], "name": name, "line": {"color": color}})
+                    line["x"] += [*(offset + seconds).round(2).tolist(), None]
+                    line["y"] += [*load, None]
+            label = {"text": f"c{row['concurrency']}" if row["concurrency"] else "", "x": offset + length / 2, "y": 1}
+            style = {"yref": "paper", "yanchor": "bottom", "showarrow": False, "font": {"size": 11, "color": "#64748b"}}
+            labels.append(label | style)
             offset += length * 1.04
-        traces = [
-            {"x": lines["x"], "y": lines[name], "name": gauges[name][0], "hoverinfo": "y+name", "mode": "lines+markers"}
-            | {"line": {"color": gauges[name][1], "width": 2}, "marker": {"size": 3}}
-            for name in present
-        ]
-        layout = {"xaxis": _axis("Seconds of measuring"), "yaxis": _axis(f"Requests on all {role} workers")}
-        charts.append({"data": traces, "layout": layout | {"annotations": labels}})
+        if lines:
+            dots = {"hoverinfo": "y+name", "mode": "lines+markers", "marker": {"size": 3}}
+            layout = {"xaxis": _axis("Seconds of measuring"), "yaxis": _axis(f"Requests on all {role} workers")}
+            charts.append(
+                {"data": [line | dots for line in lines.values()], "layout": layout | {"annotations": labels}}
+            )
     return charts
 
 
-def _role_load(samples: pd.DataFrame, gauges: list[str]) -> pd.DataFrame:
-    """Summed over workers. They are not sampled at the same instants, so each holds its last value in between."""
-    width = max(samples["elapsed_s"].max() / STEPS_DRAWN, 0.25)
-    when = (samples["elapsed_s"] / width).round() * width
-    each = samples.groupby([when.to_numpy(), samples["step"].to_numpy()])[gauges].mean().unstack().ffill().bfill()
-    return pd.DataFrame({name: pd.DataFrame(each[name]).sum(axis=1) for name in gauges})
+def _summed(workers: list[list[Sample]], gauge: str, times: list[float]) -> list[float]:
+    """Workers are not sampled at the same instants, so each is read between its samples."""
+    readings = ({one.time: value for one in step if (value := one.values.get(gauge)) is not None} for step in workers)
+    curves = [np.interp(times, list(each), list(each.values())) for each in readings if each]
+    return np.sum(curves, axis=0).round(2).tolist() if curves else []

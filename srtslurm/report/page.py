@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
-from itertools import islice
 from pathlib import Path
 
 import jinja2
@@ -17,9 +16,10 @@ from srtslurm.report.words import count, figure, point_title
 from srtslurm.results.cost import PHASES, load_costs
 from srtslurm.results.details import provenance_of, run_facts, settings_of, varying
 from srtslurm.results.export import to_json
-from srtslurm.results.files import Record
-from srtslurm.results.load import flat, load_metrics, records
+from srtslurm.results.files import Problems, Record
+from srtslurm.results.load import records
 from srtslurm.results.runs import UNFINISHED
+from srtslurm.results.samples import Series
 from srtslurm.results.select import pareto, valid, workloads
 
 LOADS_DRAWN = 100  # points; past that, the page grows heavy and nobody opens them all
@@ -89,7 +89,7 @@ def render(frame: pd.DataFrame) -> str:
         failures=words.failures(rows),
         problems=frame.attrs.get("problems", []),
         advice=words.advised(rows),
-        loads=_loads(frame, len(runs) > 1),
+        loads=_loads(rows),
         measurements=_measurements(rows),
         differences=_differences(points),
         costs=records(load_costs(frame).query("gpu_hours > 0")),
@@ -113,6 +113,7 @@ def _workloads(frame: pd.DataFrame, runs: list[str]) -> list[Record]:
             {
                 "title": words.workload_title(rows[0]),
                 "simulated": rows[0]["simulated"],
+                "evaluation": rows[0]["evaluation"],
                 "y": y,
                 "peak": max(frontier, key=lambda row: row[y], default=None),
                 "fastest": max(frontier, key=lambda row: row["interactivity"], default=None),
@@ -120,19 +121,19 @@ def _workloads(frame: pd.DataFrame, runs: list[str]) -> list[Record]:
                 "latencies": [charts.latency_chart(rows, latency) for latency in ("ttft", "tpot")],
             }
         )
-    return sections
+    return sorted(sections, key=lambda section: section["evaluation"])
 
 
-def _loads(frame: pd.DataFrame, overlay: bool) -> list[Record]:
+def _loads(rows: list[Record]) -> list[Record]:
     """The points with the most throughput come first."""
+    measured = [row for row in rows if row["point_status"] and row["start_time"]]
+    parts = charts.grouped(measured, lambda row: (row["path"], row["benchmark"], row["prefix_ratio"])).values()
     loads = []
-    ranked = flat(frame).dropna(subset="point_status").sort_values("output_throughput", ascending=False)
-    for _, part in islice(ranked.groupby(["path", "benchmark", "prefix_ratio"], sort=False, dropna=False), LOADS_DRAWN):
-        if drawn := charts.load_charts(load_metrics(part).reset_index()):
-            [row] = records(part.head(1))
-            parts = row["run"] if overlay else "", point_title(row), row["topology"], *words.load_marks(row)
-            title = " · ".join(filter(None, parts))
-            loads.append({"title": title, "charts": drawn, "simulated": row["simulated"]})
+    for part in sorted(parts, key=lambda part: -max(row["output_throughput"] or 0 for row in part))[:LOADS_DRAWN]:
+        first = part[0]
+        if drawn := charts.load_charts(part, Series(first["path"], Problems())):  # loading has named any bad file
+            title = " · ".join(filter(None, (first["title"], first["topology"], *words.load_marks(first))))
+            loads.append({"title": title, "charts": drawn, "simulated": first["simulated"]})
     return loads
 
 

@@ -20,7 +20,7 @@ def figure(value: float | None) -> str:
 
 
 def count(value: int | None) -> str:
-    return "-" if value is None or pd.isna(value) else f"{int(value):,}"
+    return "-" if value is None or pd.isna(value) else f"{round(value):,}"
 
 
 def plural(number: int, noun: str) -> str:

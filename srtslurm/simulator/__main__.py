@@ -59,7 +59,6 @@ def make_parser() -> argparse.ArgumentParser:
     worker.add_argument("--max-batch", type=count, help=f"over all ranks (default: {BATCH_PER_GPU} a GPU)")
     worker.add_argument("--graph-max", type=int, help="larger batches step more slowly (default: the batch cap)")
     worker.add_argument("--stream-interval", type=count, default=1, help="tokens in a chunk")
-    worker.add_argument("--token-scale", type=factor, default=1, help="real tokens that a prompt token stands for")
     worker.add_argument("--load-time-s", type=float, default=0)
     worker.add_argument("--speed", type=factor, default=1, help="2 halves every time but the load time")
     worker.add_argument("--context-length", type=count, default=0)
@@ -85,7 +84,6 @@ def make_server(options: argparse.Namespace) -> Server:
         max_batch=max_batch,
         graph_max=max_batch if options.graph_max is None else options.graph_max,
         stream_interval=options.stream_interval,
-        token_scale=options.token_scale,
         speed=options.speed,
         seed=options.seed,
     )

@@ -29,12 +29,11 @@ class Shape:
     max_batch: int
     graph_max: int
     stream_interval: int = 1
-    token_scale: float = 1
     speed: float = 1
     seed: int = 0
 
     def prefill_s(self, tokens: int) -> float:
-        return tokens * self.token_scale / (PREFILL_TOKENS_PER_GPU_S * self.gpus)
+        return tokens / (PREFILL_TOKENS_PER_GPU_S * self.gpus)
 
     def step_s(self, batch: int) -> float:
         per_gpu = batch / self.gpus

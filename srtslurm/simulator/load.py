@@ -14,7 +14,6 @@ class Shortened:
     osl: int
     num_prompts_mult: float
     num_warmup_mult: float
-    token_scale: float = 1.0  # both lengths shrink by one factor, which keeps the balance with no correction
 
 
 def shorten(isl: int, osl: int, concurrencies: Sequence[int]) -> Shortened:

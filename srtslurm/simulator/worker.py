@@ -50,7 +50,7 @@ class Worker(Server):
         return {
             "running_requests": self.engine.running,
             "queued_requests": len(self.engine.waiting),
-            "kv_usage": min(1, self.engine.kv_tokens * self.shape.token_scale / self.kv_capacity),
+            "kv_usage": min(1, self.engine.kv_tokens / self.kv_capacity),
             "requests_total": self.requests,
             "prompt_tokens_total": self.engine.prompt_tokens,
             "generation_tokens_total": self.engine.generation_tokens,

@@ -118,7 +118,6 @@ def test_prefill_queues_and_follows_tokens_gpus_scale_and_speed(clock):
     assert base == pytest.approx([0.1, 0.2, 0.3], rel=0.02)
     assert times(8000, gpus=8) == pytest.approx(base)
     assert times(8000, speed=2) == pytest.approx(base)
-    assert times(1000, token_scale=4) == pytest.approx(base)
 
 
 def test_steps_slow_with_the_batch_and_past_the_graph_maximum():
@@ -181,7 +180,7 @@ def test_shortening_keeps_the_ratio_and_keeps_shapes_apart():
     assert len({(load.isl, load.osl) for load in short}) == len(shapes)
     for (isl, osl), load in zip(shapes, short, strict=True):
         assert load.osl < 100
-        assert load.isl * load.token_scale / load.osl == pytest.approx(isl / osl, rel=0.05)
+        assert load.isl / load.osl == pytest.approx(isl / osl, rel=0.05)
 
 
 @pytest.mark.parametrize(("isl", "osl"), [(1, 1), (64, 16), (8192, 1), (2, 5)])
