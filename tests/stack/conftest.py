@@ -11,11 +11,11 @@ import yaml
 STAND_INS = Path(__file__).with_name("stand_ins")
 
 
-def write_recipe(folder, roles, **sections):
+def write_recipe(folder, roles, osl=8, **sections):
     """r.yaml, for engines' stand-ins. They count words, so the client sends words rather than a tokenizer's text."""
     for name, role in roles.items():
         role["env"] = {"TEST_ROLE": name, "TEST_PYTHON": sys.executable, "PYTHONPATH": str(STAND_INS)}
-    load = {"url": "http://localhost:$SRT_FRONTEND_PORT", "model": "m", "isl": 32, "osl": 8, "concurrencies": [4]}
+    load = {"url": "http://localhost:$SRT_FRONTEND_PORT", "model": "m", "isl": 32, "osl": osl, "concurrencies": [4]}
     spec = json.dumps({**load, "output": "$SRT_LOG_DIR/load", "simulated": True})
     benchmark = {"type": "custom", "command": f"{sys.executable} -m srtslurm.loadgen /dev/stdin <<END\n{spec}\nEND"}
     (folder / "m").mkdir()

@@ -36,7 +36,8 @@ def test_only_the_working_gpus_watts_reach_the_frame(cli, tmp_path, monkeypatch)
     install(tmp_path, monkeypatch, *TOOLS["nvidia"])
     (tmp_path / "srtslurm.yaml").write_text("container_runtime: none")
     roles = {"agg": {"gpus": 4, "args": {"tp-size": 2}}}
-    write_recipe(tmp_path, roles, frontend="sglang", telemetry={"enabled": True, "required": True})
+    telemetry = {"enabled": True, "required": True, "collect_interval_ms": 100}
+    write_recipe(tmp_path, roles, osl=400, frontend="sglang", telemetry=telemetry)
     cli("submit", "r.yaml", "--local", "-o", "run")
     row = load_results(tmp_path / "run").iloc[0]
     assert row.power_w == pytest.approx(300.5)
