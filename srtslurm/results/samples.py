@@ -162,8 +162,8 @@ def read_engine_log(path: str | os.PathLike[str]) -> dict[str, float]:
         with Path(path).open(encoding="utf-8", errors="replace") as log:
             for line in log:
                 for name, pattern in patterns:
-                    if name not in facts and (found := pattern.search(line)):
-                        facts[name] = _number(found[1])
+                    if found := pattern.search(line):
+                        facts[name] = max(_number(found[1]), facts.get(name, 0))
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from None
     return facts

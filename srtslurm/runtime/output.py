@@ -61,6 +61,7 @@ class Output:
         self._facts = {name: re.compile(pattern, re.M) for name, pattern in step.log_facts.items()}
         self._awaited = {re.compile(probe.target, re.M): probe.target for probe in step.probes if probe.kind == "log"}
         self.printed = {target: asyncio.Event() for target in self._awaited.values()}
+        self._largest: dict[str, float] = {}  # an engine may make a small trial cache before the real one
         self._partial = b""
         self._tail: collections.deque[str] = collections.deque()
         self._tail_size = 0
@@ -121,12 +122,11 @@ class Output:
         for mark in _PHASES.findall(text) if self._step.role == "benchmark" else ():
             with contextlib.suppress(ValueError):
                 self._notify("phase", json.loads(mark))
-        for name, pattern in list(self._facts.items()):
-            if match := pattern.search(text):
+        for name, pattern in self._facts.items():
+            for match in pattern.finditer(text):
                 with contextlib.suppress(ValueError, TypeError):
-                    number = float(match[1].replace(",", ""))
+                    number = self._largest[name] = max(float(match[1].replace(",", "")), self._largest.get(name, 0))
                     self._notify("fact", {name: int(number) if number.is_integer() else number})
-                    del self._facts[name]
         for pattern in [pattern for pattern in self._awaited if pattern.search(text)]:
             self.printed[self._awaited.pop(pattern)].set()
         if found := min(self._fatal_lines(text), default=None):

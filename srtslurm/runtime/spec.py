@@ -100,7 +100,7 @@ class Step:
     restart: Restart = Restart()
     fatal: dict[str, str] = field(default_factory=dict)  # pattern of a log line that ends the point, to the likely fix
     survivable: tuple[str, ...] = ()  # those of the patterns that do not count in a line marked as a warning
-    log_facts: dict[str, str] = field(default_factory=dict)  # name to a pattern whose first group is a number
+    log_facts: dict[str, str] = field(default_factory=dict)  # name to a pattern for a number; the largest counts
     scrape: Scrape | None = None
     reset: tuple[Call, ...] = ()  # empties its caches, when it is kept running for the next point
     versions: tuple[str, ...] = ()  # Python distributions whose versions to record from its container

@@ -184,3 +184,8 @@ def test_versions_are_recorded_and_held_against_the_recipes(local):
 def test_a_chatty_step_loses_no_output(local):
     local(local.shell("chatty", "seq 500000; printf unfinished", fatal={"never": "-"}))
     assert local.log("chatty").split() == [*map(str, range(1, 500001)), "unfinished"]
+
+
+def test_the_largest_of_a_logged_fact_counts(rig):
+    script = "echo cache 8; sleep 0.1; echo cache 1,024; echo cache 16"
+    assert rig(rig.shell("task", script, log_facts={"kv": r"cache ([\d,]+)"}))["steps"]["task"]["kv"] == 1024
