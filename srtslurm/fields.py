@@ -65,17 +65,16 @@ def _seconds(value: Any) -> int:
 
 
 def _texts(value: Any) -> Any:
-    return (
-        {key: item if type(item) is str else as_text(item) for key, item in value.items()}
-        if isinstance(value, dict)
-        else value
-    )
+    """Lists and mappings are left, to be refused."""
+    if not isinstance(value, dict):
+        return value
+    return {key: item if type(item) in (str, list, dict) else as_text(item) for key, item in value.items()}
 
 
 def _variables(env: dict[str, str]) -> dict[str, str]:
     for name in env:
-        if not name or "=" in name or " " in name:
-            raise ValueError(f"{name.partition('=')[0]!r} is not a variable's name; write NAME: value")
+        if not name or "=" in name or " " in name or ":" in name:
+            raise ValueError(f"{re.split('[= :]', name)[0]!r} is run together with its value; write NAME: value")
     return env
 
 

@@ -1,27 +1,26 @@
 """Takes one point from raw data to a plan, collecting every problem on the way."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from srtslurm.checks import rules, wiring
-from srtslurm.errors import Problem, RecipeError, did_you_mean
+from srtslurm.checks import flags, ignored, rules, wiring
+from srtslurm.errors import Problem, RecipeError
 from srtslurm.planning.context import Context
 from srtslurm.planning.facts import Origin, describe
 from srtslurm.planning.placement import place
 from srtslurm.planning.plan import plan_point
 from srtslurm.planning.records import Facts, PlannedPoint
 from srtslurm.planning.roles import size_roles
-from srtslurm.recipe import foreign, schema1, secrets
+from srtslurm.recipe import foreign, schema1
 from srtslurm.recipe.model import Recipe
 from srtslurm.recipe.site import Site
 from srtslurm.recipe.validation import validate
+from srtslurm.sweep import secrets
 from srtslurm.sweep.expand import Point, is_scratch
 
 _KNOWN = {*Recipe.model_fields, "backend", "infra"}
 _SIZING = {"", "name", "model", "roles", "resources", "engine", "topology", "schema"}
-_RUNTIME_PLACEHOLDERS = ("node", "node_id", "job_id", "port")
 
 
 @dataclass(frozen=True)
@@ -58,31 +57,31 @@ def to_schema_2(point: Point, problems: list[Problem]) -> dict[str, Any]:
     data = {name: value for name, value in point.data.items() if name in _KNOWN or not is_scratch(point.document, name)}
     if type(version := data.get("schema", 1)) is not int or version not in (1, 2):
         raise RecipeError(Problem("schema", f"there is no schema {version!r}", "write schema: 2"))
-    data = schema1.translate(foreign.drop_reporting(data, problems), problems)
-    if refused := list(foreign.unsupported(data)):
-        raise RecipeError(*refused)
-    return data
+    return foreign.strip(schema1.translate(data, problems), problems)
 
 
 def examine(point: Point, site: Site) -> Verdict:
-    problems = list(_stray_placeholders(point))
+    problems = list(ignored.placeholders(point))
     try:
         data, hidden = secrets.extract(to_schema_2(point, problems))
+        problems += secrets.misplaced(data)
         recipe = _validate(data, problems)
         roles = size_roles(recipe, site)
+        problems += (problem for role in roles for problem in flags.review(role))
         problems += rules.review(recipe, roles)
         context = Context(recipe, site, roles, place(recipe, roles, site.cluster.use_het_jobs), hidden)
     except RecipeError as error:
         # A placeholder left unfilled is the cause of whatever else its value then fails.
         return Verdict(point, [*problems, *(p for p in error.problems if not (point.strays and "'{" in p.cause))])
     problems += (*wiring.review(context), *rules.review_layout(roles, context.layout))
-    problems += rules.review_image(context.model_image)
+    problems += (*rules.review_image(context.model_image), *ignored.review(point, context))
     if any(problem.level in ("error", "unfit") for problem in problems):
         return Verdict(point, problems)
     axes = tuple(map(schema1.new_key, point.axes))
-    facts = describe(context, Origin(point.document.file, point.group, point.zip_index, axes, point.parameters))
-    leaks = [*secrets.misplaced(facts.deployment), *secrets.misplaced(facts.load, "benchmark.")]
-    return Verdict(point, problems + leaks, None if leaks else Sound(context, facts, data))
+    # A parameter that changes nothing must not label the results.
+    labels = {name: value for name, value in point.parameters.items() if name not in point.unused}
+    facts = describe(context, Origin(point.document.file, point.group, point.zip_index, axes, labels))
+    return Verdict(point, problems, Sound(context, facts, data))
 
 
 def _validate(data: dict[str, Any], problems: list[Problem]) -> Recipe:
@@ -95,12 +94,3 @@ def _validate(data: dict[str, Any], problems: list[Problem]) -> Recipe:
             raise
         problems += error.problems
     return validate(Recipe, {name: value for name, value in data.items() if name not in faulty})
-
-
-def _stray_placeholders(point: Point) -> Iterator[Problem]:
-    for key, name, whole in point.strays:
-        if name in _RUNTIME_PLACEHOLDERS or key[0] in ("services", "container_mounts"):
-            continue
-        fix = did_you_mean(name, point.parameters) if point.parameters else "add it to a `sweep`, or write its value"
-        if whole or fix.startswith("did"):
-            yield Problem(".".join(map(str, key)), f"{{{name}}} is not a parameter of the sweep", fix)

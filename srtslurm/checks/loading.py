@@ -38,12 +38,9 @@ def as_one_run(points: list[PlannedPoint]) -> list[PlannedPoint]:
         files.setdefault(point.facts.group, set()).add(point.facts.file)
     names: dict[str, int] = {}
     places: dict[str, int] = {}
-    run, seen = [], set()
+    run = []
     for point in points:
         facts = point.facts
-        if (identity := (Path(facts.file).resolve(), facts.name, facts.group, facts.zip_index)) in seen:
-            continue  # two selectors matched it
-        seen.add(identity)
         name = _unique(re.sub(r"^\.|[/\\%]", "_", facts.name).encode()[:200].decode(errors="ignore"), names)
         group = facts.group if len(files[facts.group]) == 1 else f"{Path(facts.file).stem}/{facts.group}"
         group = _unique(f"{facts.zip_index}:{group}", places).partition(":")[2]

@@ -21,6 +21,8 @@ def migrate(file: str, site: Site) -> tuple[str, int]:
     review = Review(site)
     before = [point.planned for point in review.run([file])]
     review.require_no_errors()
+    if names := sorted({name for point in before for name in point.secrets}):
+        raise UserError(f"{file}: error: {names[0]} is a secret, and would be printed; write ${{env:{names[0]}}} there")
     text = yaml.dump(_rewritten(document.read(file)), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
     after = [planned for point in expand(document.parse(text, file)) if (planned := examine(point, site).planned)]
     outcomes = [[(point.plan, point.allocation, point.secrets) for point in side] for side in (before, after)]

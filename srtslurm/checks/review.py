@@ -1,5 +1,7 @@
 """Reviews files: plans their points one at a time, and gathers what was found, each thing once."""
 
+import functools
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,8 +12,8 @@ from srtslurm.checks.examine import Sound, Verdict, examine
 from srtslurm.errors import Problem, UserError
 from srtslurm.recipe import schema1
 from srtslurm.recipe.site import Site
-from srtslurm.sweep import document
-from srtslurm.sweep.document import Document, Key
+from srtslurm.sweep import document, secrets
+from srtslurm.sweep.document import Document, Key, dotted
 from srtslurm.sweep.edits import Edit
 from srtslurm.sweep.expand import Point, expand
 
@@ -24,16 +26,19 @@ class Finding:
     points: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        if not self.where:
-            return self.message
         more = f" and {len(self.points) - 1} more" if len(self.points) > 1 else ""
-        return f"{self.where}: {self.level}: " + (f"{self.points[0]}{more}: " if self.points else "") + self.message
+        head = f"{self.where}: {self.level}: " if self.where else ""
+        return secrets.redact(head + (f"{self.points[0]}{more}: " if any(self.points) else "") + self.message)
 
 
 def split_target(target: str) -> tuple[str, str]:
     """FILE and SELECTOR. A file's own name may hold a colon."""
     file, colon, selector = target.rpartition(":")
     return (file, selector) if colon and "/" not in selector and not Path(target).is_file() else (target, "")
+
+
+def is_cluster_file(file: str) -> bool:
+    return file.rpartition("/")[2].startswith("srtslurm.")
 
 
 def recipe_files(paths: Iterable[str]) -> list[str]:
@@ -43,7 +48,7 @@ def recipe_files(paths: Iterable[str]) -> list[str]:
         found = sorted(map(str, Path(path).rglob("*.y*ml"))) if Path(path).is_dir() else None
         if found == []:
             raise UserError(f"{path}: error: the folder has no YAML files; name one that has recipes")
-        files += [path] if found is None else [file for file in found if not Path(file).name.startswith("srtslurm.")]
+        files += [path] if found is None else [file for file in found if not is_cluster_file(file)]
     return files
 
 
@@ -52,6 +57,7 @@ class Review:
         self.site, self.edits = site, edits
         self.findings: dict[tuple[str, str], Finding] = {}
         self.planned = self.skipped = 0
+        self._seen: set[tuple[str, str, int, str]] = set()
 
     def count(self, level: str) -> int:
         return sum(finding.level == level for finding in self.findings.values())
@@ -72,14 +78,21 @@ class Review:
             file, selector = split_target(target)
             try:
                 source = document.read(file)
-                self._repeated_keys(source)
-                yield from self._points(source, expand(source, selector, self.edits))
+                for where, message in source.warnings():
+                    self._add("warning", where, message)
+                self._idle_unsets(source)
+                yield from self._points(file, expand(source, selector, list(schema1.in_either_schema(self.edits))))
             except UserError as error:
-                self._add("error", "", str(error))
+                for message in str(error).splitlines():
+                    self._add("error", "", message)
 
-    def _points(self, source: Document, points: Iterable[Point]) -> Iterator[Sound]:
+    def _points(self, file: str, points: Iterable[Point]) -> Iterator[Sound]:
         skipped, first_skipped, runnable = 0, None, 0
+        path = os.path.abspath(file)  # noqa: PTH100 - pathlib is slow here
         for point in points:
+            if (identity := (path, point.group, point.zip_index, point.name)) in self._seen:
+                continue  # two selectors matched it
+            self._seen.add(identity)
             verdict = examine(point, self.site)
             if verdict.skipped:
                 skipped, first_skipped = skipped + 1, first_skipped or verdict
@@ -94,30 +107,39 @@ class Review:
         elif first_skipped:
             problem = next(problem for problem in first_skipped.problems if problem.level == "unfit")
             message = f"skipped {skipped} of {skipped + runnable} grid points that cannot run, such as "
-            self._add(
-                "note", _where(first_skipped.point, problem), f"{message}{first_skipped.point.name}: {problem.cause}"
-            )
+            where = self._where(first_skipped.point, problem)
+            self._add("note", where, f"{message}{first_skipped.point.name}: {problem.cause}")
 
     def _record(self, verdict: Verdict) -> None:
         for problem in dict.fromkeys(verdict.problems):
             level = "error" if problem.level == "unfit" else problem.level
             message = f"{problem.cause}; {problem.fix}"
-            self._add(level, _where(verdict.point, problem), message).points.append(verdict.point.name)
+            if re.search("is a list, not (?!a mapping)", problem.cause):
+                message += ", or to try each, move the list to a zip_override_NAME section"
+            self._add(level, self._where(verdict.point, problem), message).points.append(verdict.point.name)
 
-    def _repeated_keys(self, source: Document) -> None:
-        for key, first, last in source.repeats:
-            message = f"{key[-1]} is given twice, on lines {first} and {last}, and the last wins; remove one"
-            self._add("warning", f"{source.file}:{last}", message)
+    def _idle_unsets(self, source: Document) -> None:
+        for key in (key for key, value in self.edits if value is None):
+            places = [(), *((name,) for name in source.data or ())]
+            if not any(place + spelt in source.lines for spelt in _spellings(key) for place in places):
+                message = f"--unset {dotted(key)} removes nothing; check it against the file"
+                self._add("warning", source.file, message)
 
     def _add(self, level: str, where: str, message: str) -> Finding:
         return self.findings.setdefault((where, message), Finding(level, where, message))
 
+    def _where(self, point: Point, problem: Problem) -> str:
+        key: Key = tuple(int(name) if name.isdecimal() else name for name in problem.key.split("."))
+        keys, file = _spellings(key), point.document.file
+        in_file = any(section + spelt in point.document.lines for section in point.sections for spelt in keys)
+        for edited, value in self.edits:
+            if value is not None and (edited in keys or (edited[: len(key)] == key and not in_file)):
+                return f"{file}: --set {dotted(edited)}"
+        return f"{file}:{point.line(*keys)}"
 
-def _where(point: Point, problem: Problem) -> str:
-    key: Key = tuple(int(name) if name.isdecimal() else name for name in problem.key.split("."))
-    if key[0] in ("prefill", "decode", "agg"):  # a setting's short name
-        key = ("roles", key[0], "args", *key[1:])
-    spellings = [key, *((*key[:-1], re.sub("[-_]", mark, str(key[-1]))) for mark in "-_")]
-    return (
-        f"{point.document.file}:{point.line(*spellings, *(old for new in spellings for old in schema1.old_keys(new)))}"
-    )
+
+@functools.lru_cache(maxsize=1024)
+def _spellings(key: Key) -> list[Key]:
+    """In kebab and snake case, and in either schema."""
+    cased = [key, *((*key[:-1], re.sub("[-_]", mark, str(key[-1]))) for mark in "-_")]
+    return [*cased, *(old for new in cased for old in (schema1.new_key(new), *schema1.old_keys(new)))]

@@ -60,7 +60,7 @@ def _context_length(recipe: Recipe, role: Sized) -> Iterator[Problem]:
         needed, sum_of = benchmark.isl + benchmark.osl, "isl + osl"
     if context < needed:
         cause = f"{role.name}'s context of {context} tokens is shorter than {sum_of}, {needed}"
-        yield Problem(_flag(role, "context-length", "max-seq-len", "max-model-len"), cause, "raise it", "unfit")
+        yield Problem(f"roles.{role.name}.args.{role.engine.vocabulary['context']}", cause, "raise it", "unfit")
 
 
 def _agreement(prefill: Sized, decode: Sized) -> Iterator[Problem]:

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import io
 import os
 import sys
 
@@ -52,17 +53,25 @@ def build(command: str = "") -> typer.Typer:
     )
     for module in [name for name, commands in MODULES.items() if command in commands] or MODULES:
         for function in importlib.import_module(f"srtslurm.cli.{module}").COMMANDS:
-            app.command(function.__name__.strip("_").replace("_", "-"))(function)
+            summary = function.__doc__.partition("\n")[0].partition(". ")[0].rstrip(".")  # or the list cuts it short
+            app.command(function.__name__.strip("_").replace("_", "-"), short_help=summary)(function)
     return app
 
 
 def main() -> None:
     gc.set_threshold(100_000)  # start-up and planning make many objects and few cycles
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name need not fit the locale
     try:
-        build(*sys.argv[1:2])(prog_name="srtslurm")
+        try:
+            build(*sys.argv[1:2])(prog_name="srtslurm")
+        finally:
+            print(end="", flush=True)  # so that a failure to write is met here
     except UserError as error:
-        print(error, file=sys.stderr)
-        sys.exit(1)
-    except BrokenPipeError:  # such as `| head`; without this, Python complains again as it flushes on exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
+        from srtslurm.sweep.secrets import redact
+
+        sys.exit(redact(str(error)))
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again as it flushes on exit
+        quiet = isinstance(error, BrokenPipeError)  # such as `| head`
+        sys.exit(1 if quiet else f"{error.filename or 'srtslurm'}: error: {error.strerror or error}")

@@ -2,9 +2,11 @@
 
 import json
 import re
+import textwrap
 from typing import Any
 
 from srtslurm.checks.examine import Sound
+from srtslurm.errors import counted
 from srtslurm.fields import as_text
 from srtslurm.planning.records import Facts
 from srtslurm.recipe.cluster import Cluster
@@ -13,6 +15,8 @@ from srtslurm.recipe.model import ROLES
 _MOST_TO_PACK = 100  # points; the hint about --pack has to hold their plans in memory
 _HEADINGS = ("point", "topology", "nodes", "GPUs", "GPU-h", "concurrency", "varies")
 _RIGHT = (2, 3, 4)
+_SHOWN = {f"{role}.{count}" for role in ROLES for count in ("workers", "nodes")}  # by the other columns
+_ROOM = 72  # for the last column
 
 
 def as_json(point: Sound) -> str:
@@ -48,7 +52,7 @@ class Table:
         facts = point.facts
         hours = facts.nodes * facts.gpus_per_node * point.context.time_limit_s / 3600
         cells = [facts.name, facts.topology, str(facts.nodes), str(facts.total_gpus), f"{hours:,.0f}", _load(facts)]
-        settings = {name: as_text(value) or "-" for name, value in facts.settings.items()}
+        settings = {name: as_text(value) or "-" for name, value in facts.settings.items() if name not in _SHOWN}
         self.rows.append((cells, settings))
         self.gpu_hours += hours
         if self.pack or len(self.rows) <= _MOST_TO_PACK:
@@ -57,7 +61,14 @@ class Table:
     def show(self) -> None:
         if not self.rows:
             return
-        table = [list(_HEADINGS), *([*cells, _varies(settings)] for cells, settings in self.rows)]
+        table = [[*cells, _varies(settings)] for cells, settings in self.rows]
+        # Where the settings' names do not fit, the rows have only values, and the names follow the table.
+        long = (tuple(settings) for row, (_, settings) in zip(table, self.rows, strict=True) if len(row[-1]) > _ROOM)
+        legends = {names: number for number, names in enumerate(dict.fromkeys(long), 1)}
+        for row, (_, settings) in zip(table, self.rows, strict=True):
+            if number := legends.get(tuple(settings)):
+                row[-1] = textwrap.shorten(f"[{number}] {', '.join(settings.values())}", _ROOM, placeholder="...")
+        table.insert(0, list(_HEADINGS))
         widths = [max(len(row[column]) for row in table) for column in range(len(_HEADINGS) - 1)] + [0]
         for row in table:
             cells = (
@@ -65,8 +76,12 @@ class Table:
                 for i, (cell, n) in enumerate(zip(row, widths, strict=True))
             )
             print("  ".join(cells).rstrip())
+        for names, number in legends.items():
+            print(
+                textwrap.fill(f"[{number}] {', '.join(names)}", 120, subsequent_indent="    ", break_on_hyphens=False)
+            )
         count = len(self.rows)
-        print(f"\n{count:,} point{'s' * (count != 1)}, at most {self.gpu_hours:,.0f} GPU-hours at the time limit.")
+        print(f"\n{counted(count, 'point')}, at most {self.gpu_hours:,.0f} GPU-hours at the time limit.")
         deployments = {repr(point.facts.deployment) for point in self.points} if len(self.points) == count else ()
         if self.pack or 0 < len(deployments) < count:
             self._show_packing()
@@ -75,10 +90,11 @@ class Table:
         from srtslurm.jobs import packing
 
         jobs = packing.group([point.planned for point in self.points], self.cluster, pack=True)
-        saving = f"{len(jobs)} jobs, and about {packing.saved_gpu_hours(jobs):,.1f} GPU-hours less of loading models"
+        hours = packing.saved_gpu_hours(jobs)
+        saving = f"{counted(len(jobs), 'job')}, and about {hours:,.1f} GPU-hours less of loading models"
         if self.pack:
             print(f"Packed: {saving}.")
-        elif packing.saved_gpu_hours(jobs):
+        elif hours:
             print(f"Some points share a deployment. With --pack: {saving}.")
 
 
@@ -89,14 +105,13 @@ def _load(facts: Facts) -> str:
     return ",".join(numbers) if len(numbers) < 5 else f"{numbers[0]}..{numbers[-1]} ({len(numbers)})"
 
 
-def _varies(settings: dict[str, str], room: int = 72) -> str:
-    """Leaves out counts that the other columns show, and says once what several settings of a role share."""
+def _varies(settings: dict[str, str]) -> str:
+    """Says once what several settings of a role share."""
     merged: dict[tuple[str, str], list[str]] = {}
     for name, value in settings.items():
         role, _, rest = name.partition(".")
         if role not in ROLES:
             merged[name, value] = []
-        elif rest not in ("workers", "nodes"):
+        else:
             merged.setdefault((f"{role}.", value), []).append(rest)
-    text = " ".join(f"{head}{','.join(names)}={value}" for (head, value), names in merged.items())
-    return text if len(text) <= room else f"{text[: room - 3]}..."
+    return " ".join(f"{head}{','.join(names)}={value}" for (head, value), names in merged.items())

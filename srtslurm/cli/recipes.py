@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from srtslurm.cli.options import Files, Local, Pack, Sets, Simulate, Unsets
+from srtslurm.errors import counted
 
 
 def check(
@@ -21,25 +22,27 @@ def check(
     \b
       srtslurm check configs/ --strict
     """
-    from srtslurm.checks.review import Review, recipe_files
+    from srtslurm.checks.review import Review, is_cluster_file, recipe_files
     from srtslurm.recipe.site import load_cluster, survey
     from srtslurm.sweep.edits import parse_edits
 
     review = Review(survey(load_cluster()), parse_edits(sets or (), unsets or ()))
     files = recipe_files(paths)
-    for _ in review.run(files):
+    clusters = [file for file in files if is_cluster_file(file)]
+    for file in clusters:
+        load_cluster(file)
+    for _ in review.run(file for file in files if file not in clusters):
         pass
     review.report()
     errors, warnings = review.count("error"), review.count("warning")
     skipped = f", {review.skipped} skipped" if review.skipped else ""
-    print(
-        f"{len(files)} files, {review.planned} points{skipped}: {errors} errors, {warnings} warnings", file=sys.stderr
-    )
+    checked = f"{counted(len(files), 'file')}, {counted(review.planned, 'point')}{skipped}"
+    print(f"{checked}: {counted(errors, 'error')}, {counted(warnings, 'warning')}", file=sys.stderr)
     raise typer.Exit(1 if errors or (strict and warnings) else 0)
 
 
 def dry_run(
-    targets: Annotated[list[str] | None, typer.Argument(metavar="FILE[:SELECTOR]...", help="Recipe files.")] = None,
+    targets: Annotated[list[str] | None, typer.Argument(metavar="FILE[:SELECTOR]", help="Recipe files.")] = None,
     files: Files = None,
     sets: Sets = None,
     unsets: Unsets = None,
@@ -100,7 +103,7 @@ def migrate(
         output.write_text(text, encoding="utf-8")
     else:
         print(text, end="")
-    print(f"{file}: the plans of all {points} points are equal. Comments are not carried over.", file=sys.stderr)
+    print(f"{file}: the plans are equal ({counted(points, 'point')}). Comments are not carried over.", file=sys.stderr)
 
 
 def schema(cluster: Annotated[bool, typer.Option("--cluster", help="Describe srtslurm.yaml instead.")] = False) -> None:

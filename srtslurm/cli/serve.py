@@ -28,8 +28,8 @@ def serve(
     from srtslurm.recipe import load_cluster
 
     cluster = load_cluster()
-    sets, unsets = [*(sets or ()), "benchmark=manual"], [*(unsets or ()), "evaluations"]
-    request = Request([file], sets, unsets, local, simulate, preflight=not no_preflight, output=output)
+    sets = [*(sets or ()), "benchmark=manual", "evaluations=[]"]
+    request = Request([file], sets, unsets or (), local, simulate, preflight=not no_preflight, output=output)
     points = request.points(cluster)
     if len({repr(point.facts.deployment) for point in points}) > 1:
         example = f"{points[0].facts.file}:{points[0].facts.group}[{points[0].facts.zip_index}]"

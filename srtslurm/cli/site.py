@@ -11,7 +11,7 @@ from srtslurm.errors import UserError, did_you_mean
 
 
 def doctor(
-    files: Annotated[list[str] | None, typer.Argument(metavar="[FILE[:SELECTOR]]...", help="Recipe files.")] = None,
+    files: Annotated[list[str] | None, typer.Argument(metavar="FILE[:SELECTOR]", help="Recipe files.")] = None,
     sets: Sets = None,
     unsets: Unsets = None,
     local: Annotated[bool, typer.Option("--local", help="Check for a run on this machine.")] = False,

@@ -15,7 +15,7 @@ Wait = Annotated[bool, typer.Option("--wait", help="Show progress until the jobs
 
 
 def submit(
-    files: Annotated[list[str], typer.Argument(metavar="FILE[:SELECTOR]...", help="Recipe files.")],
+    files: Annotated[list[str], typer.Argument(metavar="FILE[:SELECTOR]", help="Recipe files.")],
     sets: Sets = None,
     unsets: Unsets = None,
     local: Local = False,

@@ -170,6 +170,8 @@ class Engine(Model):
     means: ClassVar[dict[str, str]] = {}
     log_facts: ClassVar[dict[str, str]] = {}
     fatal: ClassVar[dict[str, str]] = {}
+    # Its names for the settings that people tune, by what they mean. Each takes one value.
+    vocabulary: ClassVar[dict[str, str]] = {}
     must_agree: ClassVar[tuple[str, ...]] = ()  # settings that prefill and decode cannot differ in
     prefill_sees_output: ClassVar[bool] = False  # a prefill worker refuses requests whose output would not fit
     parser_check: ClassVar[str] = ""  # Python that passes sys.argv[1:] through the image's own parser
@@ -248,7 +250,8 @@ def number(args: Flags, *names: str) -> int | None:
     given = {name: args[name] for name in names if args.get(name) is not None}
     for name, value in given.items():
         if isinstance(value, bool) or not str(value).removeprefix("-").isdecimal():
-            raise RecipeError(Problem(name, f"{name} is {as_text(value)!r}, not a whole number", "write one"))
+            shown = "a list" if isinstance(value, list) else repr(as_text(value))
+            raise RecipeError(Problem(name, f"{name} is {shown}, not a whole number", "write one"))
     values = {int(value) for value in given.values()}
     if len(values) > 1:
         first, second = list(given)[:2]

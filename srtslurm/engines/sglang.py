@@ -53,6 +53,13 @@ class SGLang(Engine):
         r"Not enough memory\. Please try to increase": "raise mem-fraction-static, or give the worker more GPUs",
         r"Capture (prefill )?(cuda|CUDA) graph failed": "lower cuda-graph-max-bs or mem-fraction-static",
     }
+    vocabulary: ClassVar = {
+        "tp": "tensor-parallel-size",
+        "batch": "max-running-requests",
+        "context": "context-length",
+        "memory": "mem-fraction-static",
+        "chunk": "chunked-prefill-size",
+    }
     prefill_sees_output = True
     must_agree = ("page-size", "kv-cache-dtype", "disaggregation-transfer-backend")
     parser_check = """\

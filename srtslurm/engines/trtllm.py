@@ -54,6 +54,13 @@ class TensorRTLLM(Engine):
         r"Executor worker returned error|MPI_ABORT was invoked": "read the first traceback in the step's log",
         r"Extra inputs are not permitted \[type=": "this TensorRT-LLM does not know a key in the role's args",
     }
+    vocabulary: ClassVar = {
+        "tp": "tensor_parallel_size",
+        "batch": "max_batch_size",
+        "context": "max_seq_len",
+        "memory": "kv_cache_config.free_gpu_memory_fraction",
+        "chunk": "max_num_tokens",
+    }
     must_agree = ("kv_cache_config.dtype", "kv_cache_config.tokens_per_block", "cache_transceiver_config.backend")
 
     @property

@@ -99,6 +99,13 @@ class VLLM(Engine):
         r"No available memory for the cache blocks": "raise gpu-memory-utilization, or give the worker more GPUs",
         r"is less than desired GPU memory utilization": "another process holds the GPU; or lower that setting",
     }
+    vocabulary: ClassVar = {
+        "tp": "tensor-parallel-size",
+        "batch": "max-num-seqs",
+        "context": "max-model-len",
+        "memory": "gpu-memory-utilization",
+        "chunk": "max-num-batched-tokens",
+    }
     must_agree = ("kv-cache-dtype", "dtype")
     parser_check = """\
 import importlib.util, sys

@@ -34,7 +34,7 @@ LOCAL_RUNTIMES = ("docker", "podman", "apptainer")
 
 
 def outputs(cluster: Cluster) -> Path:
-    return Path(cluster.output_dir or "outputs").expanduser().absolute()
+    return Path(cluster.output_dir or "outputs").absolute()
 
 
 def default_path(points: Sequence[PlannedPoint], cluster: Cluster) -> Path:

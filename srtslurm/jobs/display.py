@@ -1,6 +1,7 @@
 """A run's state in words, and seeing a run through from a terminal."""
 
 import contextlib
+import os
 import shlex
 import signal
 import sys
@@ -12,7 +13,8 @@ from srtslurm.errors import UserError
 from srtslurm.jobs import control
 from srtslurm.jobs.status import JobStatus, PointStatus, Run
 
-DETAIL_EVERY_S = 3  # a point's progress is told no more often, short of a new status
+# Short of a new status, a point's progress is told no more often than this.
+TERMINAL_EVERY_S, LOG_EVERY_S = 5, 300
 
 
 def say(text: str) -> None:
@@ -87,13 +89,14 @@ def drive(run: Run, *, submit: bool, wait: bool, announce: control.Announce = an
 
 def _watch(run: Run, announce: control.Announce) -> bool:
     shown: dict[str, tuple[PointStatus, float]] = {}
+    every_s = TERMINAL_EVERY_S if os.isatty(2) else LOG_EVERY_S
     for jobs in control.follow(run, announce):
         points = points_of(jobs)
         done = sum(point.status not in ("pending", "queued", "running", "unknown") for point in points.values())
         for name, point in points.items():
-            before, since = shown.get(name, (PointStatus("pending"), 0))
-            news = point.status != before.status or (point != before and time.monotonic() - since > DETAIL_EVERY_S)
-            if news and not (run.local and point.status == "queued"):
+            before, since = shown.get(name, (PointStatus(""), 0))
+            news = point.status != before.status or (point != before and time.monotonic() - since > every_s)
+            if news and point.status != "pending" and not (run.local and point.status == "queued"):
                 detail = f" ({point.detail})" if point.detail else ""
                 say(f"{time.strftime('%H:%M:%S')} [{done}/{len(points)}] {name}: {point.status}{detail}")
                 shown[name] = point, time.monotonic()

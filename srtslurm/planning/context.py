@@ -12,12 +12,12 @@ from srtslurm.engines.dynamo import Dynamo, Source
 from srtslurm.planning.placement import Layout
 from srtslurm.planning.roles import Roles, Sized
 from srtslurm.recipe.model import Recipe
-from srtslurm.recipe.secrets import REFERENCE
 from srtslurm.recipe.sections import HealthCheck
 from srtslurm.recipe.site import Site
 from srtslurm.runtime import tokens
 from srtslurm.runtime.spec import Container
 from srtslurm.sweep.document import PLACEHOLDER
+from srtslurm.sweep.secrets import REFERENCE
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,14 @@
 
 from typing import Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, field_validator
 
-from srtslurm.fields import Model, Options, TimeLimit, Words
+from srtslurm.errors import did_you_mean
+from srtslurm.fields import Count, Model, Options, TimeLimit, Words
 from srtslurm.recipe.hardware import Hardware
 from srtslurm.recipe.sections import HealthCheck, HostSetup
+
+_BINARIES = ("etcd", "nats-server", "nginx")
 
 
 class Cluster(Model):
@@ -15,7 +18,7 @@ class Cluster(Model):
     default_partition: str = Field("", description="Slurm partition, unless the recipe names one.")
     default_time_limit: TimeLimit = Field(3600, description="Time limit, unless the recipe gives one.")
     default_gpu_type: str = Field("", description="GPU type, unless the recipe names one.")
-    gpus_per_node: PositiveInt | None = Field(None, description="GPUs in a node, unless the recipe says.")
+    gpus_per_node: Count | None = Field(None, description="GPUs in a node, unless the recipe says.")
     network_interface: str = Field("", description="The interface whose address the nodes use for each other.")
     visible_devices_env: str = Field("", description="The variable that masks GPUs; by default the vendor's own.")
     use_gpus_per_node_directive: bool = Field(True, description="Ask sbatch for `--gpus-per-node`.")
@@ -46,5 +49,12 @@ class Cluster(Model):
     tools_dir: str = Field("", description="Where `srtslurm setup` stages what compute nodes need.")
     binaries: Options = Field({}, description="Paths of `etcd`, `nats-server` and `nginx` on the compute nodes.")
     templates: str = Field("", description="A folder of templates that replace ours, file by file.")
-    max_queued_jobs: PositiveInt | None = Field(None, description="Keep no more than this many of a run's jobs queued.")
+    max_queued_jobs: Count | None = Field(None, description="Keep no more than this many of a run's jobs queued.")
     hardware: dict[str, Hardware] = Field({}, description="Additions to the hardware table, by GPU type.")
+
+    @field_validator("binaries")
+    @classmethod
+    def _known(cls, binaries: dict[str, str]) -> dict[str, str]:
+        for name in binaries.keys() - _BINARIES:
+            raise ValueError(f"no job runs {name}; {did_you_mean(name, _BINARIES)}")
+        return binaries

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from srtslurm.errors import Problem
+from srtslurm.errors import Problem, RecipeError
+from srtslurm.sweep.document import Key, dotted
 from srtslurm.sweep.edits import apply, get
 
 _TYPES = {
@@ -28,50 +29,65 @@ _KEYS = {
     "epp_config": "llm-d",
     "worker_selection": "an inline worker_selection policy",
     "mooncake_store_config": "Mooncake under TensorRT-LLM",
+    "extends": "recipe inheritance",
 }
-_SERVICE_KEYS = {"nodes": "node pools", "source": "building a service", "build_command": "building a service"}
+_SERVICE_KEYS = _KEYS | {"nodes": "node pools", "source": "building a service", "build_command": "building a service"}
+_SERVICE_REPORTING = ("metrics", "build_timeout_seconds")
 
-_REPORTING = [
+_REPORTING: list[Key] = [
     tuple(key.split("."))
     for key in (
         *("reporting", "observability", "output", "enable_config_dump", "post_eval"),
         *(f"benchmark.{name}" for name in ("export_node_metrics", "aiperf_server_metrics", "stream_output", "sweep")),
         *("benchmark.dataset_cache_dir", "profiling.benchmark_duration_secs"),
+        *("profiling.detailed_trace_annotation", "profiling.nsys_library_paths"),
+        *(f"dynamo.sidecar_{name}" for name in ("port", "binary", "startup_timeout", "context_length", "args")),
         *(f"telemetry.{name}" for name in ("provider", "storage_subdir", "clock_sync_check", "cpu_power")),
         *(f"telemetry.{name}" for name in ("cpu_power_exporter", "request_timeout_seconds")),
-        *("telemetry.collector_join_timeout_seconds", "telemetry.dcgm_exporter.kind"),
+        "telemetry.collector_join_timeout_seconds",
+        *(f"telemetry.dcgm_exporter.{name}" for name in ("kind", "binary", "gpu_labels", "gpu_metrics")),
     )
 ]
 
 
-def unsupported(data: dict[str, Any]) -> Iterator[Problem]:
-    roles, services = data.get("roles"), data.get("services")
-    places = {name: data.get(name) for name in ("engine", "frontend", "dynamo", "benchmark")}
-    for name, role in roles.items() if isinstance(roles, dict) else ():
-        places |= {f"roles.{name}": role, f"roles.{name}.engine": get(role, ("engine",))}
-    places |= {f"services.{index}": item for index, item in enumerate(services if isinstance(services, list) else ())}
-    for key, section in places.items():
-        section = section if isinstance(section, dict) else {"type": section}
-        found = {"type": _TYPES.get(str(section.get("type")))}
-        found |= {name: feature for name, feature in _KEYS.items() if section.get(name) not in (None, False)}
-        if key.startswith("services"):
-            found |= {name: feature for name, feature in _SERVICE_KEYS.items() if section.get(name)}
-            found["placement"] = get(section, ("placement", "pool")) and "node pools"
-        for name, feature in found.items():
-            if feature:
-                yield Problem(f"{key}.{name}", f"{feature}: not supported by srtslurm", "run this recipe with srtctl")
-
-
-def drop_reporting(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
-    keys = [key for key in _REPORTING if key[0] in data and get(data, key[:-1]) and get(data, key, key) is not key]
-    services = data.get("services")
-    for index in range(len(services)) if isinstance(services, list) else ():
-        keys += [("services", index, "metrics")] if get(data, ("services", index, "metrics")) else []  # type: ignore[list-item]
-    if names := [".".join(map(str, key)) for key in keys]:
-        cause = f"{', '.join(names)}: not used, being for srt-slurm's own dashboards and reporting"
+def strip(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
+    """The recipe without these keys. Raises RecipeError if it asks for a feature that we lack."""
+    unused = [key for key in _REPORTING if key[0] in data and get(data, key, key) is not key]
+    refused, switched_off = {}, []
+    for key, section in _sections(data):
+        is_service = key[:1] == ("services",)
+        features = _SERVICE_KEYS if is_service else _KEYS
+        for name in features.keys() & section.keys():
+            if section[name] in (None, False, []):
+                switched_off.append((*key, name))
+            else:
+                refused[(*key, name)] = features[name]
+        if feature := _TYPES.get(str(section.get("type"))):
+            refused[(*key, "type")] = feature
+        if "lmcache-mp" in (section.get("connector"), get(section, ("args", "connector"))):
+            refused[(*key, "connector")] = _TYPES["lmcache-server"]
+        if is_service:
+            unused += [(*key, name) for name in _SERVICE_REPORTING if name in section]
+            refused |= {(*key, "placement"): "node pools"} if get(section, ("placement", "pool")) else {}
+    if refused:
+        fix = "run this recipe with srtctl"
+        raise RecipeError(
+            *(Problem(dotted(key), f"{what}: not supported by srtslurm", fix) for key, what in refused.items())
+        )
+    if names := list(map(dotted, unused)):
+        cause = f"{', '.join(names)}: not used, being for srt-slurm's own tools and reporting"
         problems.append(Problem(names[0], cause, "`srtslurm report` shows a run", "note"))
-    for key in keys:
+    for key in unused + switched_off:
         data = apply(data, key, None)
-    for key in (("dynamo", "sidecar"), *(("roles", role, "sidecar") for role in ("prefill", "decode", "agg"))):
-        data = apply(data, key, None) if get(data, key) is False else data
     return data
+
+
+def _sections(data: dict[str, Any]) -> Iterator[tuple[Key, dict[str, Any]]]:
+    roles, services = data.get("roles"), data.get("services")
+    keys: list[Key] = [(), ("engine",), ("frontend",), ("dynamo",), ("benchmark",)]
+    for name in roles if isinstance(roles, dict) else ():
+        keys += [("roles", name), ("roles", name, "engine")]
+    keys += [("services", index) for index in range(len(services) if isinstance(services, list) else 0)]
+    for key in keys:
+        if section := get(data, key):
+            yield key, section if isinstance(section, dict) else {"type": section}

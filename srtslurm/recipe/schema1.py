@@ -1,15 +1,21 @@
 """Translates srt-slurm's schema 1, and the keys that early schema 2 kept from it, into schema 2."""
 
 import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from srtslurm.benchmarks import BENCHMARKS
+from srtslurm.benchmarks import BENCHMARKS, DEFAULT_BENCHMARK
 from srtslurm.engines import DEFAULT_ENGINE, ENGINES
 from srtslurm.errors import Problem, did_you_mean
+from srtslurm.frontends import DEFAULT_FRONTEND, FRONTENDS
 from srtslurm.sweep.document import Key
-from srtslurm.sweep.edits import apply, get
+from srtslurm.sweep.edits import Edit, apply, get
 
 _MODES = {"prefill": "prefill", "decode": "decode", "aggregated": "agg"}
+_TYPED: dict[str, tuple[str, dict[str, Any]]] = {
+    "benchmark": (DEFAULT_BENCHMARK, BENCHMARKS),
+    "frontend": (DEFAULT_FRONTEND, FRONTENDS),
+}
 
 
 def _moves() -> dict[Key, Key]:
@@ -50,16 +56,31 @@ def old_keys(key: Key) -> list[Key]:
     return [*moved, ("backend", *key[1:])] if key[:1] == ("engine",) else moved
 
 
+def spellings(key: Key) -> list[Key]:
+    """A key as either schema has it."""
+    return list(dict.fromkeys([key, new_key(key), *old_keys(new_key(key))])) if len(key) > 1 else [key]
+
+
+def in_either_schema(edits: Iterable[Edit]) -> Iterator[Edit]:
+    """Clears each edited key's other spellings, so that an edit acts whichever of them the file uses."""
+    for key, value in edits:
+        if value is None or new_key(key) != key:
+            yield from ((other, None) for other in spellings(key)[1:])
+        yield key, value
+
+
 def old_names(section: Key) -> list[str]:
     return list(map(str, _BY_SECTION.get(("backend",) if section == ("engine",) else section, ())))
 
 
 def translate(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
     """Keys that it does not know stay where they are, to be refused by name."""
-    is_old = data.get("schema", 1) == 1 and "roles" not in data and "engine" not in data
+    is_old = data.get("schema", 1) == 1 and ("backend" in data or not data.keys() & {"roles", "engine"})
+    if isinstance(data.get("backend"), str):
+        data = {**data, "backend": {"type": data["backend"]}}
     engine = get(data, ("backend", "type")) or DEFAULT_ENGINE
     data = _unused_engine_configs(data, engine, problems)
-    data = _one_dynamo_source(data)
+    data = _one_dynamo_source(data, problems)
     if get(data, ("backend", "kv_events_config")) is True:
         data = apply(
             data, ("backend", "kv_events_config"), dict.fromkeys(list(_MODES)[: 3 if engine == "sglang" else 2], True)
@@ -79,7 +100,7 @@ def translate(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
     if isinstance(period := get(data, ("telemetry", "default_frequency")), int | float):  # seconds, despite its name
         data = apply(data, ("telemetry", "collect_interval_ms"), round(period * 1000))
         data = apply(data, ("telemetry", "default_frequency"), None)
-    return {**_unused_benchmark_keys(data, problems, is_old), "schema": 2}
+    return {**_other_types_keys(data, problems, is_old), "schema": 2}
 
 
 def _move(data: dict[str, Any]) -> dict[str, Any]:
@@ -107,17 +128,18 @@ def _unused_engine_configs(data: dict[str, Any], engine: Any, problems: list[Pro
     return data
 
 
-def _one_dynamo_source(data: dict[str, Any]) -> dict[str, Any]:
+def _one_dynamo_source(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
     given = [name for name in ("top_of_tree", "hash", "wheel", "version") if get(data, ("dynamo", name))]
     for name in given[1:]:
+        problems.append(Problem(f"dynamo.{name}", f"{name} is not used, as {given[0]} wins", "keep one", "warning"))
         data = apply(data, ("dynamo", name), None)
     return data
 
 
 def _drop_empty_roles(data: dict[str, Any]) -> dict[str, Any]:
     """Schema 1 let settings stand for a role that had no workers."""
-    roles = data.get("roles", {})
-    kept = {name: role for name, role in roles.items() if role.get("workers") or role.get("nodes")}
+    roles = data["roles"] if isinstance(data.get("roles"), dict) else {}
+    kept = {name: role for name, role in roles.items() if get(role, ("workers",)) or get(role, ("nodes",))}
     return {**data, "roles": kept} if kept and not data.get("topology") else data
 
 
@@ -203,14 +225,15 @@ def _meant_the_router(data: dict[str, Any]) -> bool:
     return bool(several or get(data, ("frontend", "args")) or data.get("topology") not in (None, "1a"))
 
 
-def _unused_benchmark_keys(data: dict[str, Any], problems: list[Problem], is_old: bool) -> dict[str, Any]:
-    """Schema 1 had one set of keys for all benchmarks, and schema 2 still gives aiperf's to every type."""
-    benchmark = data.get("benchmark")
-    if not isinstance(benchmark, dict) or (kind := benchmark.get("type") or "manual") not in tuple(BENCHMARKS):
-        return data
-    for name in benchmark.keys() - BENCHMARKS[kind].model_fields.keys():
-        known = any(name in model.model_fields for model in BENCHMARKS.values())
-        if known and (is_old or name.startswith("aiperf_")):
-            problems.append(Problem(f"benchmark.{name}", f"{kind} does not use {name}", "remove it", "note"))
-            data = apply(data, ("benchmark", name), None)
+def _other_types_keys(data: dict[str, Any], problems: list[Problem], is_old: bool) -> dict[str, Any]:
+    """Schema 1 had one set of keys for all types, and schema 2 still has for frontends and for aiperf's."""
+    for section, (default, types) in _TYPED.items():
+        given = data.get(section)
+        if not isinstance(given, dict) or (kind := given.get("type") or default) not in tuple(types):
+            continue
+        for name in sorted(given.keys() - types[kind].model_fields.keys()):
+            shared = is_old or section == "frontend" or name.startswith("aiperf_")
+            if shared and any(name in model.model_fields for model in types.values()):
+                problems.append(Problem(f"{section}.{name}", f"{kind} does not use {name}", "remove it", "note"))
+                data = apply(data, (section, name), None)
     return data

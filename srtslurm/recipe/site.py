@@ -2,36 +2,49 @@
 
 import os
 import re
+import sys
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from srtslurm.errors import RecipeError, UserError
+from srtslurm.errors import Problem, RecipeError, UserError
 from srtslurm.recipe import hardware
 from srtslurm.recipe.cluster import Cluster
 from srtslurm.recipe.validation import validate
-from srtslurm.sweep import document
+from srtslurm.sweep import document, secrets
 from srtslurm.sweep.edits import merge
 
-CLUSTER_FILE = "srtslurm.yaml"
 _REPORTING = ("reporting", "telemetry", "cloud", "default_gpu_exporter", "git_http_version")
+_REPLACED = {
+    "launcher": "remove it, and submit with --local to run without Slurm",
+    "docker_args": "name it container_args",
+}
+_PATHS = ("srtctl_root", "output_dir", "tools_dir", "templates")
 
 
 def load_cluster(file: str | None = None) -> Cluster:
     """Reads $SRTSLURM_CONFIG, or else the srtslurm.yaml in this folder or the two above it. There need be none."""
-    nearby = [folder / CLUSTER_FILE for folder in (Path.cwd(), *Path.cwd().parents)[:3]]
-    file = file or os.environ.get("SRTSLURM_CONFIG") or next((str(path) for path in nearby if path.is_file()), None)
-    if not file:
+    folders = (Path.cwd(), *Path.cwd().parents)[:3]
+    nearby = (folder / name for folder in folders for name in ("srtslurm.yaml", "srtslurm.yml"))
+    if not file and (file := os.environ.get("SRTSLURM_CONFIG")) and not Path(file).exists():
+        raise UserError(f"{file}: error: no such cluster file; correct or unset SRTSLURM_CONFIG")
+    if not (file := file or next((str(path) for path in nearby if path.is_file()), None)):
         return Cluster.default()
     source = document.read(file)
-    data = {name: value for name, value in (source.data or {}).items() if name not in _REPORTING}
+    sys.stderr.write("".join(f"{where}: warning: {message}\n" for where, message in source.warnings()))
+    given = (source.data or {}).items()
+    data = {name: value for name, value in given if name not in _REPORTING and (name, value) != ("launcher", "slurm")}
+    problems = [Problem(name, f"{name} is not supported", _REPLACED[name]) for name in data if name in _REPLACED]
+    problems += secrets.misplaced(data)
     try:
-        return validate(Cluster, data)
+        cluster = validate(Cluster, {name: value for name, value in data.items() if name not in _REPLACED})
     except RecipeError as error:
-        lines = [source.find(tuple(problem.key.split(".")))[1] for problem in error.problems]
-        messages = [f"{file}:{line}: error: {p.cause}; {p.fix}" for line, p in zip(lines, error.problems, strict=True)]
-        raise UserError("\n".join(messages)) from None
+        problems += error.problems
+    if faults := sorted((source.find(tuple(p.key.split(".")))[1], p.cause, p.fix) for p in problems):
+        raise UserError("\n".join(f"{file}:{line}: error: {cause}; {fix}" for line, cause, fix in faults))
+    site = Site(cluster, str(Path.cwd()), environ=dict(os.environ))
+    return cluster.model_copy(update={name: site.path(str(data[name])) for name in _PATHS if data.get(name)})
 
 
 @dataclass(frozen=True)

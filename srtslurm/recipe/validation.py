@@ -1,20 +1,22 @@
 """Validates raw data against a model, and words pydantic's complaints as causes and fixes."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, get_args
+import difflib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from srtslurm.errors import Problem, RecipeError, did_you_mean
 from srtslurm.fields import M
-from srtslurm.sweep.document import Key
+from srtslurm.sweep.document import Key, dotted
 
 _SHAPES = {
     "dict": "a mapping; write `key: value` lines beneath it",
     "model": "a mapping; write `key: value` lines beneath it",
     "tuple": "a list; write [a, b]",
-    "string": "text; write one value",
+    "string": "text; write one value, in quotes if it has brackets",
     "int": "a whole number; write digits alone",
     "float": "a number; write digits alone",
     "bool": "true or false; write one of them",
@@ -29,7 +31,8 @@ def validate(model: type[M], data: Any, more_names: Callable[[Key], Iterable[str
         problems: dict[str, Problem] = {}
         for details in error.errors(include_url=False):
             problem = _explain(model, details, more_names)
-            problems.setdefault(problem.key, problem)  # a union complains once for each of its members
+            if not any(f"{problem.key}.".startswith(f"{key}.") for key in problems):  # as each member of a union does
+                problems[problem.key] = problem
         raise RecipeError(*problems.values()) from None
 
 
@@ -57,11 +60,9 @@ def _follow(model: type[BaseModel], location: Key) -> tuple[Key, list[type[BaseM
 def _explain(model: type[BaseModel], details: ErrorDetails, more_names: Callable[[Key], Iterable[str]]) -> Problem:
     kind, value, context = details["type"], details["input"], details.get("ctx", {})
     key, _ = _follow(model, details["loc"])
-    path = ".".join(map(str, key))
+    path = dotted(key)
     if kind == "extra_forbidden":
-        section, models = _follow(model, details["loc"][:-1])
-        names = [field.alias or name for model in models for name, field in model.model_fields.items()]
-        return Problem(path, f"unknown key {path}", did_you_mean(key[-1], [*names, *more_names(section)]))
+        return Problem(path, f"unknown key {path}", _place_for(model, details["loc"], more_names))
     if kind == "missing":
         return Problem(path, f"{path} is missing", f"add it, or pass --set {path}{'.path' * (path == 'model')}=...")
     if kind == "union_tag_invalid":
@@ -69,7 +70,8 @@ def _explain(model: type[BaseModel], details: ErrorDetails, more_names: Callable
         return Problem(f"{path}.type", f"no {key[-1]} type is named {context['tag']}", fix)
     if kind == "literal_error":
         options = context["expected"].replace("'", "").replace(" or ", ", ").split(", ")
-        return Problem(path, f"{path} cannot be {_shown(value)}", did_you_mean(value, options))
+        cause = f"unknown key {path}" if details["loc"][-1] == "[key]" else f"{path} cannot be {_shown(value)}"
+        return Problem(path, cause, did_you_mean(value, options))
     if kind == "value_error":
         cause, _, fix = str(context["error"]).rpartition("; ")
         return Problem(path, f"{path}: {cause}" if path else cause, fix)
@@ -81,8 +83,38 @@ def _explain(model: type[BaseModel], details: ErrorDetails, more_names: Callable
     )
 
 
+def _place_for(model: type[BaseModel], location: Key, more_names: Callable[[Key], Iterable[str]]) -> str:
+    """The fix for an unknown key, which may be misspelt, at the wrong depth, or for another `type`."""
+    name, (section, models) = str(location[-1]), _follow(model, location[:-1])
+    names = [field.alias or name for model in models for name, field in model.model_fields.items()]
+    names += more_names(section)
+    fix = did_you_mean(name, names)
+    if difflib.get_close_matches(name, names, cutoff=0.8) or any(known.startswith(name) for known in names):
+        return fix
+    homes = [home for home in dict.fromkeys(_keys(model)) if home[-1] == name]
+    if (*section, name) in homes:
+        return "remove it: it belongs to another type"
+    if nearest := [dotted(home) for home in homes if len(home) == min(map(len, homes))]:
+        return f"did you mean {' or '.join(nearest)}?"
+    if name.isupper() and "env" in names:
+        return "indent variables beneath env"
+    return "indent flags beneath args" if "args" in names and not fix.startswith("did") and "-" in name else fix
+
+
+def _keys(model: type[BaseModel], section: Key = ()) -> Iterator[Key]:
+    """Every key that the model knows, outside lists."""
+    for name, field in model.model_fields.items():
+        places, origin = [(*section, name)], get_origin(field.annotation)
+        yield places[0]
+        if origin is dict:
+            yield from (places := [(*section, name, key) for key in get_args(get_args(field.annotation)[0])])
+        for inner in _models(field.annotation) if origin is not tuple else ():
+            for place in places:
+                yield from _keys(inner, place)
+
+
 def _shown(value: Any) -> str:
     """Never the inside of a mapping or a list, nor an assignment, which could hold a secret."""
     if isinstance(value, dict | list):
         return "a mapping" if isinstance(value, dict) else "a list"
-    return repr(value)[:60].partition("=")[0]
+    return re.sub(r"(?<=[A-Za-z])[=:].*", "...'", repr(value)[:60])

@@ -25,6 +25,16 @@ _TEXT_MAPS = ("env", "environment", "frameworks", "sbatch_directives", "srun_opt
 _TEXT_KEYS = frozenset(
     {"version", "pypi", "wheel", "hash", "rev", "sha", "revision", "container", "account", "command"}
 )
+# By the parser's words: what to do, and whether the mistake is where the construct began rather than where it failed.
+_SYNTAX = {
+    "tab character": ("indent with spaces, not tabs", False),
+    "cannot start any token": ("indent with spaces, not tabs, and quote text that starts with @, ` or %", False),
+    "expected ':'": ("write `key: value`, with a space after the colon", True),
+    "expected ',' or": ("close the bracket, and quote text that starts with one", True),
+    "quoted scalar": ("close the quote, or use single quotes around backslashes", True),
+    "mapping values": ("check the indentation of this line and the one above, and quote text that holds `: `", False),
+    "": ("line it up with the other keys of its section, and quote text that starts with a brace", False),
+}
 _RESOLVER, _CONSTRUCTOR = yaml.resolver.Resolver(), yaml.constructor.SafeConstructor()
 
 
@@ -38,12 +48,22 @@ class Document:
 
     has_placeholders: bool = False
 
+    def warnings(self) -> Iterator[tuple[str, str]]:
+        """Where, and what."""
+        for key, first, last in self.repeats:
+            cause = f"{key[-1]} is given twice, on lines {first} and {last}, and the last wins"
+            yield f"{self.file}:{last}", f"{cause}; remove one"
+
     def find(self, key: Key) -> tuple[int, int]:
         """How much of the key the file has, and the line of that much."""
         depth = len(key)
         while depth and key[:depth] not in self.lines:
             depth -= 1
         return depth, self.lines.get(key[:depth], 1)
+
+
+def dotted(key: Key) -> str:
+    return ".".join(map(str, key))
 
 
 def read(file: str) -> Document:
@@ -65,10 +85,10 @@ def parse(raw: bytes | str, file: str) -> Document:
     try:
         return builder.build(iter(yaml.CSafeLoader(raw).get_event, None))
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        opened = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
-        fix = "indent with spaces, not tabs, and quote text that holds `: `, `#` or braces"
-        raise UserError(f"{file}:{line}: error: not valid YAML: {error.problem}{opened}; {fix}") from None
+        cause = " ".join(filter(None, [error.problem, error.context]))
+        fix, at_start = next(advice for words, advice in _SYNTAX.items() if words in cause)
+        mark = error.context_mark if at_start else error.problem_mark
+        raise UserError(f"{file}:{mark.line + 1 if mark else 1}: error: not valid YAML: {cause}; {fix}") from None
     except yaml.reader.ReaderError as error:
         line = str(raw[: error.position]).count("\\n") + 1
         raise UserError(f"{file}:{line}: error: {error.reason}; save the file as plain UTF-8 text") from None
@@ -189,8 +209,10 @@ class _Builder:
                     inherited = {**source, **inherited}
                 continue
             here = (*key, name)
-            if name in own:
-                self.document.repeats.append((here, lines[name], line))
-            lines[name] = self.document.lines[here] = line
+            plain = name if as_typed else name.replace("-", "_").lstrip("_")  # a flag has several spellings
+            if plain in lines:
+                self.document.repeats.append((here, lines[plain], line))
+            lines[plain] = self.document.lines[here] = line
+            self.document.has_placeholders |= "{" in name
             own[name] = self.value(next(events), events, here, as_typed or holds_text(name))
         return {**inherited, **own} if inherited else own

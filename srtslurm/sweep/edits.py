@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 from srtslurm.errors import UserError
+from srtslurm.runtime import tokens
 from srtslurm.sweep.document import Key, holds_text, parse
 
 T = TypeVar("T")
@@ -12,6 +13,7 @@ Edit = tuple[Key, Any]  # a value of None deletes
 
 ABSENT = object()  # a null in a zip list: the point has no such key, wherever it is
 
+_TYPED = ("engine", "frontend", "benchmark")  # `engine: vllm` is short for `engine: {type: vllm}`
 _SEGMENT = re.compile(r"""\[(\d+)\]|\.?(?:"([^"]*)"|'([^']*)'|([^.\[\]"']+))""")
 
 
@@ -19,7 +21,8 @@ def spelling(mapping: dict[str, Any], name: str) -> str:
     """The mapping's own spelling of a key, so that `tp_size` replaces `tp-size` rather than joining it."""
     if name in mapping:
         return name
-    return next((other for other in (name.replace("_", "-"), name.replace("-", "_")) if other in mapping), name)
+    kebab = name.replace("_", "-")
+    return next((other for other in (kebab, name.replace("-", "_"), f"--{kebab}") if other in mapping), name)
 
 
 def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -30,10 +33,15 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         if value is None or value is ABSENT:
             merged.pop(name, None)
         elif isinstance(value, dict):
-            merged[name] = merge(base[name], value) if isinstance(base.get(name), dict) else _present(value)
+            old = _in_full(name, base.get(name))
+            merged[name] = merge(old, value) if isinstance(old, dict) else _present(value)
         else:
             merged[name] = value
     return merged
+
+
+def _in_full(name: str, section: Any) -> Any:
+    return {"type": section} if name in _TYPED and isinstance(section, str) else section
 
 
 def _present(data: dict[str, Any]) -> dict[str, Any]:
@@ -64,8 +72,10 @@ def parse_edits(sets: Sequence[str], unsets: Sequence[str]) -> list[Edit]:
     edits: list[Edit] = []
     for argument in sets:
         path, equals, text = argument.partition("=")
-        if not equals:
-            raise UserError(f"--set {path}: error: there is no value; write KEY=VALUE")
+        if not equals or ":" in path:  # what follows the key is not shown, since it may be a secret
+            raise UserError(f"--set {re.split('[ :]', path)[0]}: error: no `=` follows the key; write KEY=VALUE")
+        if tokens.PATTERN.search(argument) or re.search("[\ud800-\udfff]", argument):
+            raise UserError(f"--set {path}: error: the value is not UTF-8 or holds a reserved <<name:...>>; change it")
         key = _parse_key(path)
         edits.append((key, _parse_value(key, text)))
     return edits + [(_parse_key(path), None) for path in unsets]
@@ -109,8 +119,6 @@ def _applied(data: Any, key: Key, value: Any) -> Any:
             raise LookupError(f"there is no item {name}")
         middle = [_applied(data[name], rest, value)] if rest else [] if value is None else [value]
         return [*data[:name], *middle, *data[name + 1 :]]
-    if isinstance(data, str) and value is not None:
-        data = {"type": data}  # `engine: vllm` is short for this
     mapping = data if isinstance(data, dict) else {}
     name = spelling(mapping, name)
     if value is None and name not in mapping:
@@ -119,4 +127,4 @@ def _applied(data: Any, key: Key, value: Any) -> Any:
         mapping = dict(mapping)
         del mapping[name]
         return mapping
-    return {**mapping, name: _applied(mapping.get(name), rest, value) if rest else value}
+    return {**mapping, name: _applied(_in_full(name, mapping.get(name)), rest, value) if rest else value}

@@ -10,8 +10,10 @@ from typing import Any
 
 from srtslurm.errors import UserError, did_you_mean
 from srtslurm.fields import as_text
-from srtslurm.sweep.document import PLACEHOLDER, Document, Key
+from srtslurm.sweep import secrets
+from srtslurm.sweep.document import Document, Key, dotted, holds_text
 from srtslurm.sweep.edits import ABSENT, Edit, apply, leaves, merge
+from srtslurm.sweep.placeholders import Stray, fill, slots, strays
 
 MAX_POINTS = 20_000
 
@@ -29,7 +31,8 @@ class Point:
     sections: tuple[Key, ...] = ((),)  # where in the file its keys are, strongest first
     axes: tuple[Key, ...] = ()  # the keys that its section varies
     parameters: dict[str, Any] = field(default_factory=dict)  # its place in a grid
-    strays: tuple[tuple[Key, str, bool], ...] = ()  # placeholders that no parameter fills; see `_placeholders`
+    unused: tuple[str, ...] = ()  # the parameters that have no placeholder
+    strays: tuple[Stray, ...] = ()
 
     @property
     def name(self) -> str:
@@ -54,7 +57,7 @@ def expand(document: Document, selector: str = "", edits: Sequence[Edit] = ()) -
         seeds = [Point(document, data, str(data.get("name", "unnamed")))]
     if (count := sum(math.prod(map(len, _grid(seed).values())) for seed in seeds)) > MAX_POINTS:
         raise _refuse(document, ("sweep",), f"{count:,} points are over the limit of {MAX_POINTS:,}", "split the sweep")
-    return _numbered(seeds)
+    return _numbered(seeds, document.has_placeholders or bool(edits))
 
 
 def _refuse(document: Document, key: Key, cause: str, fix: str) -> UserError:
@@ -66,7 +69,7 @@ def _edited(data: dict[str, Any], edits: Sequence[Edit]) -> dict[str, Any]:
         try:
             data = apply(data, key, value)
         except LookupError as error:
-            raise UserError(f"--set {'.'.join(map(str, key))}: error: {error}; count items from 0") from None
+            raise UserError(f"--set {dotted(key)}: error: {error}; count items from 0") from None
     return data
 
 
@@ -74,6 +77,9 @@ def _sections(document: Document) -> list[str]:
     """The variants' names: plain overrides first, then zip groups, each sorted."""
     data = document.data
     sections = sorted(filter(_SECTION.fullmatch, data))
+    if "base" not in data:
+        misspelt = [name for name in data if did_you_mean(name, ["base"]).startswith("did")]
+        raise _refuse(document, ((misspelt or sections)[0],), "there is no base", "indent the recipe beneath `base:`")
     faults = []
     for name in data:
         if name in ("base", *sections):
@@ -81,12 +87,11 @@ def _sections(document: Document) -> list[str]:
                 faults.append(_refuse(document, (name,), f"{name} is not a mapping", "indent its keys beneath it"))
         elif name != "schema" and ("ide_" in name or not is_scratch(document, name)):
             label = name.partition("ide_")[2] or "NAME"
-            fix = did_you_mean(name, ["base", f"override_{label}", f"zip_override_{label}"])
+            fix = did_you_mean(name, [f"override_{label}", f"zip_override_{label}"])
+            fix = fix if fix.startswith("did") else "indent it beneath `base:` or a variant, or name it override_NAME"
             faults.append(_refuse(document, (name,), f"{name} is not a section of a file with variants", fix))
-    if not data.get("base") and not faults:
-        faults.append(
-            _refuse(document, (sections[0],) if sections else (), "there is no base", "add a `base:` section")
-        )
+    if not data["base"] and not faults:
+        faults.append(_refuse(document, ("base",), "base is empty", "indent the recipe beneath it"))
     if faults:
         raise UserError("\n".join(map(str, faults)))
     return sections
@@ -99,6 +104,8 @@ def is_scratch(document: Document, name: str) -> bool:
 
 def _variants(document: Document, selector: str, edits: Sequence[Edit]) -> list[Point]:
     sections = _sections(document)
+    if inside := next((key for key, _ in edits if key[0] in ("base", *sections)), None):
+        raise UserError(f"--set {dotted(inside)}: error: an edit acts on every selected point; leave out {inside[0]}.")
     base = document.data["base"]
     if "schema" in document.data:
         base = {"schema": document.data["schema"], **base}
@@ -111,7 +118,13 @@ def _variants(document: Document, selector: str, edits: Sequence[Edit]) -> list[
     pattern = indexed[1] if indexed else selector or "*"
     chosen = [name for name in sections if any(fnmatch.fnmatchcase(word, pattern) for word in (name, _group(name)))]
     if not chosen:
-        raise _refuse(document, (), f"no variant matches {selector}", did_you_mean(pattern, ["base", *sections]))
+        fix = "name one group, or one point as GROUP[0], and repeat the file for more"
+        fix = (
+            fix if re.search(r"[\[,]", pattern) else did_you_mean(pattern, ["base", *sections, *map(_group, sections)])
+        )
+        raise _refuse(document, (), f"no variant matches {selector}", fix)
+    if faults := [str(fault) for name in chosen if name.startswith("zip_") for fault in _zip_faults(document, name)]:
+        raise UserError("\n".join(faults))
     points = [point for name in chosen for point in _section_points(document, base, name, edits)]
     if indexed and not (points := [point for point in points if point.zip_index == int(indexed[2])]):
         raise _refuse(document, (chosen[0],), f"{chosen[0]} has no point {indexed[2]}", "count from 0")
@@ -129,36 +142,32 @@ def _section_points(document: Document, base: dict[str, Any], section: str, edit
         data = _edited(merge(base, {"name": name, **changes}), edits)
         yield Point(document, data, group, 0, places, tuple(key for key, _ in leaves(changes)))
         return
-    lengths = {key: len(value) for key, value in leaves(changes) if isinstance(value, list)}
+    lengths = _lengths(changes)
     axes = tuple(key for key, length in lengths.items() if length > 1)
-    for index in range(_zip_length(document, section, lengths)):
+    for index in range(max(lengths.values())):
         sliced = _slice(changes, index)
         if ("name",) not in lengths:
             sliced["name"] = f"{name}_{index}"
         yield Point(document, _edited(merge(base, sliced), edits), group, index, places, axes)
 
 
-def _zip_length(document: Document, section: str, lengths: dict[Key, int]) -> int:
-    if not lengths:
-        raise _refuse(document, (section,), f"{section} has no list to zip", f"add one, or name it {section[4:]}")
+def _lengths(changes: dict[str, Any]) -> dict[Key, int]:
+    return {key: len(value) for key, value in leaves(changes) if isinstance(value, list)}
+
+
+def _zip_faults(document: Document, section: str) -> Iterator[UserError]:
+    if not (lengths := _lengths(document.data[section] or {})):
+        yield _refuse(document, (section,), f"{section} has no list to zip", f"add one, or name it {section[4:]}")
     sizes = [length for length in lengths.values() if length > 1] or [1]
     size = max(dict.fromkeys(sizes), key=sizes.count)
     if size > MAX_POINTS:
-        raise _refuse(document, (section,), f"{size:,} points are over the limit of {MAX_POINTS:,}", "split the sweep")
+        yield _refuse(document, (section,), f"{size:,} points are over the limit of {MAX_POINTS:,}", "split the sweep")
     model = next((key[-1] for key, length in lengths.items() if length == size), "a point")
-    faults = [
-        _refuse(
-            document,
-            (section, *key),
-            f"{section}: {key[-1]} has {length} values but {model} has {size}",
-            f"give it {size} or 1; a list that is one value needs outer brackets, [[...]]",
-        )
-        for key, length in lengths.items()
-        if length not in (1, size)
-    ]
-    if faults:
-        raise UserError("\n".join(map(str, faults)))
-    return size
+    fix = f"give it {size} or 1; a list that is one value needs outer brackets, [[...]]"
+    for key, length in lengths.items():
+        if length not in (1, size):
+            cause = f"{section}: {key[-1]} has {length} values but {model} has {size}"
+            yield _refuse(document, (section, *key), cause, fix)
 
 
 def _slice(changes: dict[str, Any], index: int) -> dict[str, Any]:
@@ -185,60 +194,42 @@ def _grid(point: Point) -> dict[str, list[Any]]:
     return grid
 
 
-def _numbered(seeds: list[Point]) -> Iterator[Point]:
+def _numbered(seeds: list[Point], may_have_strays: bool) -> Iterator[Point]:
     """Crosses each seed with its grid. The points of a grid are numbered on through their group."""
     counters: dict[str, Iterator[int]] = {}
     for seed in seeds:
         grid = _grid(seed)
-        if seed.document.has_placeholders:
-            seed = replace(seed, strays=tuple(found for found in _placeholders(seed.data) if found[1] not in grid))
+        if may_have_strays:
+            seed = replace(seed, strays=tuple(strays(seed.data, grid)))
         if not grid:
             yield seed
             continue
         data = {name: value for name, value in seed.data.items() if name != "sweep"}
         if isinstance(data.get("topology"), list):
             data["topology"] = "{topology}"
-        slots = list(_slots(data, grid))
+        places = list(slots(data, grid))
+        _refuse_secrets(seed, grid, places)
+        used = " ".join(text for _, text in places)
+        seed = replace(seed, unused=tuple(name for name in grid if f"{{{name}}}" not in used))
         for values in itertools.product(*grid.values()):
             parameters = dict(zip(grid, values, strict=True))
             filled = data
-            for key, text in slots:
-                filled = apply(filled, key, _fill(text, parameters))
+            for key, text in places:
+                filled = apply(filled, key, fill(text, parameters))
             suffix = "_".join(f"{name}{value}".removeprefix("topology") for name, value in parameters.items())
             index = next(counters.setdefault(seed.group, itertools.count()))
-            name = f"{_fill(seed.name, parameters)}_{suffix}"
+            name = f"{fill(seed.name, parameters)}_{suffix}"
             yield replace(seed, data={**filled, "name": name}, zip_index=index, parameters=parameters)
 
 
-def _slots(data: Any, names: dict[str, Any], key: Key = ()) -> Iterator[tuple[Key, str]]:
-    """The texts that hold a parameter's placeholder."""
-    if isinstance(data, dict) and len(data) == 1 and next(iter(data)) in names and None in data.values():
-        yield key, f"{{{next(iter(data))}}}"  # an unquoted {name}, which YAML reads as a mapping
-    elif isinstance(data, dict | list):
-        # Last item first, so that deleting one does not move those still to be filled.
-        for name, value in data.items() if isinstance(data, dict) else reversed(list(enumerate(data))):
-            yield from _slots(value, names, (*key, name))
-    elif isinstance(data, str) and any(name in names for name in PLACEHOLDER.findall(data)):
-        yield key, data
-
-
-def _fill(text: str, parameters: dict[str, Any]) -> Any:
-    """A placeholder that is the whole text keeps its value's type."""
-    if (whole := PLACEHOLDER.fullmatch(text)) and whole[1] in parameters:
-        return parameters[whole[1]]
-
-    def spell(match: re.Match[str]) -> str:
-        value = parameters.get(match[1], match[0])
-        return ",".join(map(as_text, value)) if isinstance(value, list) else as_text(value)
-
-    return PLACEHOLDER.sub(spell, text)
-
-
-def _placeholders(data: Any, key: Key = ()) -> Iterator[tuple[Key, str, bool]]:
-    """Each `{name}` in the data: where, the name, and whether it is the whole value."""
-    if isinstance(data, dict | list):
-        for name, value in data.items() if isinstance(data, dict) else enumerate(data):
-            yield from _placeholders(value, (*key, name))
-    elif isinstance(data, str) and "{" in data:
-        for match in PLACEHOLDER.finditer(data):
-            yield key, match[1], match[0] == data
+def _refuse_secrets(seed: Point, grid: dict[str, list[Any]], places: list[tuple[Key, str]]) -> None:
+    """A parameter's value goes into the point's name, its folder and its rows."""
+    for name, values in grid.items():
+        keys = [key for key, text in places if f"{{{name}}}" in text]
+        variables = [str(key[-1]) for key in keys if any(map(holds_text, map(str, key[:-1])))]
+        for text in map(as_text, values):
+            named = (secrets.exposes(str(word), text) for word in (name, *(key[-1] for key in keys)))
+            if any(named) or any(secrets.is_secret(variable, text) for variable in variables):
+                where = f"{seed.document.file}:{seed.line(('sweep', name))}"
+                fix = "write it in `environment`, in a zip group if it varies"
+                raise UserError(f"{where}: error: {name} is a secret, and would be part of each point's name; {fix}")

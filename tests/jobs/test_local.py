@@ -34,6 +34,13 @@ def test_without_slurm_the_error_names_the_way_to_try_it(cli, tmp_path, command,
     assert not (tmp_path / "outputs").exists()
 
 
+def test_progress_in_a_log_is_a_line_for_each_change_of_status(cli, tmp_path):
+    done = cli("submit", recipe(tmp_path / "é a.yaml"), "--local", "--simulate", "--output", "rün 1")
+    *progress, summary = done.stderr.splitlines()
+    assert [line.split(": ")[1].split()[0] for line in progress if "] " in line] in (["running", "ok"], ["ok"])
+    assert summary == "1 ok (simulated)"
+
+
 @pytest.mark.parametrize("how", ["ctrl-c", "cancel", "kill"])
 def test_an_interrupted_run_leaves_nothing_behind_and_resumes(cli, tmp_path, how):
     run = tmp_path / "run"

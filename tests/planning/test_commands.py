@@ -65,6 +65,46 @@ def test_the_example_cluster_file_is_valid_with_every_line_switched_on(tmp_path)
     assert len(load_cluster(str(tmp_path / "all.yaml")).model_fields_set) > 10
 
 
+def test_every_mistake_in_a_cluster_file_shows_at_once(cli, tmp_path):
+    (tmp_path / "srtslurm.yml").write_text(
+        "cluster: a\ncluster: b\nlauncher: docker\ngpus_per_node: yes\nbinaries: {nats: /bin/nats}\n"
+    )
+    lines = cli("check", FLAGSHIP, status=1).stderr.splitlines()
+    for line, words in zip(lines, ["twice", "--local", "not a number", "did you mean nats-server"], strict=True):
+        assert words in line
+
+
+def test_check_knows_a_cluster_file_and_its_paths_expand(cli, tmp_path, monkeypatch):
+    (tmp_path / "srtslurm.yaml").write_text("launcher: slurm\noutput_dir: $SCRATCH/runs\n")
+    assert cli("check", "srtslurm.yaml").stderr == "1 file, 0 points: 0 errors, 0 warnings\n"
+    monkeypatch.setenv("SCRATCH", "/scratch/me")
+    assert load_cluster(str(tmp_path / "srtslurm.yaml")).output_dir == "/scratch/me/runs"
+
+
+def test_a_point_that_two_selectors_match_is_counted_once(cli):
+    assert "8 points" in cli("dry-run", FLAGSHIP, f"{FLAGSHIP}:*lowlat").stdout
+
+
+def test_settings_whose_names_do_not_fit_keep_their_values(cli):
+    table = cli("dry-run", ROOT / "configs/gb300-fp4-glm5-trtllm-8k1k.yaml").stdout
+    assert "\n[1] " in table
+    assert "..." not in table
+
+
+def test_output_that_cannot_be_written_gives_no_traceback(cli, tmp_path):
+    (tmp_path / "old.yaml").write_text(SCHEMA_1)
+    assert cli("migrate", "old.yaml", "-o", "no/new.yaml", status=1).stderr.startswith("no/new.yaml: error: No such")
+    assert "\\xe9" in cli("dry-run", "old.yaml", "--set", "name=é", env={"PYTHONIOENCODING": "ascii"}).stdout
+    with Path("/dev/full").open("w") as full:
+        argv = [Path(sys.executable).with_name("srtslurm"), "dry-run", FLAGSHIP]
+        done = subprocess.run(argv, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (1, "srtslurm: error: No space left on device\n")
+
+
+def test_help_cuts_no_summary_short(cli):
+    assert "..." not in cli("--help").stdout.partition("Commands:")[2]
+
+
 def test_migrate(cli, tmp_path):
     (tmp_path / "old.yaml").write_text(SCHEMA_1)
     new = yaml.safe_load(cli("migrate", "old.yaml").stdout)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from srtslurm.errors import Problem
-from srtslurm.sweep.document import Key
+from srtslurm.sweep.document import Key, dotted
 from srtslurm.sweep.edits import apply, get
 
 REFERENCE = re.compile(r"\$\{env:(\w+)\}")
@@ -14,7 +14,13 @@ REFERENCE = re.compile(r"\$\{env:(\w+)\}")
 _NAME = re.compile(r"(^|[_-])(token|secret|password|passwd|pass|credentials?|apikey|key|auth)$", re.IGNORECASE)
 _FLAG = re.compile(r"(api|hf|auth|access|admin[_-]api)[_-]?(key|token)$|password$|secret$", re.IGNORECASE)
 _VALUE = re.compile(
-    r"\b(hf_\w{20}|sk-[\w-]{20}|gh[pso]_\w{20}|github_pat_\w{20}|nvapi-[\w-]{20})|://[^/@\s:]+:[^/@\s$]+@"
+    r"\b(hf_\w{20,}|(sk|nvapi)-[\w-]{20,}|(gh[pso]|github_pat)_\w{20,})|(?<=://)[^/@\s:]+:[^/@\s$]+(?=@)"
+)
+# As in `export HF_TOKEN=...` or `--api-key ...`.
+_ASSIGNED = re.compile(
+    r"""((?:token|secret|password|api[_-]?key)[=:]|-(?:api[_-]key|hf[_-]token|password) )["']?"""
+    r"(?!\d+\b|dummy|not[-_]|placeholder)[\w-]{8,}[^\s,;'\"]*",
+    re.IGNORECASE,
 )
 _HARMLESS = re.compile(r"\d{0,6}|true|false|none|empty|dummy|\$\{env:\w+\}", re.IGNORECASE)
 _VARIABLE = re.compile(r"\$\{?(\w+)\}?")
@@ -50,16 +56,26 @@ def _environments(data: dict[str, Any]) -> Iterator[Key]:
         yield from ((section, index, "env") for index in range(len(items) if isinstance(items, list) else 0))
 
 
-def misplaced(settings: dict[str, Any], prefix: str = "") -> Iterator[Problem]:
-    """Secrets that would end up in an argument list, where other users of the node can read them."""
-    fix = "put it in `env`; a command can read it from there as $NAME"
-    for name, value in settings.items():
-        if isinstance(value, (str, list)) and _exposes(prefix + name, str(value)):
-            yield Problem(prefix + name, f"{name} holds a secret, which would show in an argument list", fix)
+def misplaced(data: Any, key: Key = ()) -> Iterator[Problem]:
+    """Secrets outside an environment, which would end up in a script or an argument list that others can read."""
+    for name, value in data.items() if isinstance(data, dict) else enumerate(data):
+        if name in ("env", "environment"):
+            continue
+        if type(value) is list and not any(isinstance(item, dict) for item in value):
+            value = " ".join(map(str, value))
+        if type(value) is str and exposes(str(name), value):
+            path = dotted((*key, name))
+            fix = "put it in the recipe's `environment`; a command can read it from there as $NAME"
+            yield Problem(path, f"{path} holds a secret, which other users could read", fix)
+        elif type(value) in (dict, list):
+            yield from misplaced(value, (*key, name))
 
 
 @functools.lru_cache(maxsize=4096)
-def _exposes(key: str, text: str) -> bool:
-    if ".env." in key or key.startswith("environment."):
-        return False
-    return bool(_VALUE.search(text) or "${env:" in text or (_FLAG.search(key) and not _HARMLESS.fullmatch(text)))
+def exposes(name: str, text: str) -> bool:
+    return redact(text) != text or "${env:" in text or bool(_FLAG.search(name) and not _HARMLESS.fullmatch(text))
+
+
+def redact(message: str) -> str:
+    """For messages, which may quote a value that was typed in the wrong place."""
+    return _ASSIGNED.sub(r"\1***", _VALUE.sub("***", message))
