@@ -104,9 +104,9 @@ Flags = dict[str, Any]
 
 def _concurrencies(value: Any) -> Any:
     items = value if isinstance(value, list | tuple) else [value]
-    words = [word for item in items for word in re.split(r"\s*[x,]\s*|\s+", as_text(item).strip(), flags=re.I)]
     if not items:
         return ()
+    words = re.split(r"\s*[xX,]\s*|\s+", ",".join(map(as_text, items)).strip())
     if not all(word.isdecimal() and word[0] != "0" for word in words):
         raise ValueError(f"{as_text(value)!r} is not a list of positive whole numbers; write such as [4, 8]")
     if isinstance(value, str) and re.fullmatch(r"\d{1,2},(?!128|256|512)\d{3}", value):

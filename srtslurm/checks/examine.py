@@ -25,11 +25,19 @@ _SIZING = {"", "name", "model", "roles", "resources", "engine", "topology", "sch
 
 @dataclass(frozen=True)
 class Sound:
-    """A point in which no error was found. Its steps are planned only if they are asked for."""
+    """A point in which no error was found. It is labelled and planned only if that is asked for."""
 
     context: Context
-    facts: Facts
+    point: Point
     resolved: dict[str, Any]
+
+    @cached_property
+    def facts(self) -> Facts:
+        point = self.point
+        axes = tuple(map(schema1.new_key, point.axes))
+        # A parameter that changes nothing must not label the results.
+        labels = {name: value for name, value in point.parameters.items() if name not in point.unused}
+        return describe(self.context, Origin(point.document.file, point.group, point.zip_index, axes, labels))
 
     @cached_property
     def planned(self) -> PlannedPoint:
@@ -47,16 +55,21 @@ class Verdict:
         return self.sound.planned if self.sound else None
 
     @property
-    def skipped(self) -> bool:
+    def optional(self) -> bool:
         """A grid's corners need not all be possible."""
+        return bool(self.point.parameters.keys() - {"topology"})
+
+    @property
+    def skipped(self) -> bool:
         levels = {problem.level for problem in self.problems}
-        return bool(self.point.parameters.keys() - {"topology"}) and "unfit" in levels and "error" not in levels
+        return self.optional and "unfit" in levels and "error" not in levels
 
 
 def to_schema_2(point: Point, problems: list[Problem]) -> dict[str, Any]:
     data = {name: value for name, value in point.data.items() if name in _KNOWN or not is_scratch(point.document, name)}
-    if type(version := data.get("schema", 1)) is not int or version not in (1, 2):
-        raise RecipeError(Problem("schema", f"there is no schema {version!r}", "write schema: 2"))
+    if (version := str(data.get("schema", 1))) not in ("1", "2"):
+        raise RecipeError(Problem("schema", f"there is no schema {version}", "write schema: 2"))
+    data["schema"] = int(version)
     return foreign.strip(schema1.translate(data, problems), problems)
 
 
@@ -77,11 +90,7 @@ def examine(point: Point, site: Site) -> Verdict:
     problems += (*rules.review_image(context.model_image), *ignored.review(point, context))
     if any(problem.level in ("error", "unfit") for problem in problems):
         return Verdict(point, problems)
-    axes = tuple(map(schema1.new_key, point.axes))
-    # A parameter that changes nothing must not label the results.
-    labels = {name: value for name, value in point.parameters.items() if name not in point.unused}
-    facts = describe(context, Origin(point.document.file, point.group, point.zip_index, axes, labels))
-    return Verdict(point, problems, Sound(context, facts, data))
+    return Verdict(point, problems, Sound(context, point, data))
 
 
 def _validate(data: dict[str, Any], problems: list[Problem]) -> Recipe:

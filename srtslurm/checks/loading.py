@@ -1,6 +1,7 @@
 """The points of one run: all valid, or none."""
 
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -41,13 +42,18 @@ def as_one_run(points: list[PlannedPoint]) -> list[PlannedPoint]:
     run = []
     for point in points:
         facts = point.facts
-        name = _unique(re.sub(r"^\.|[/\\%]", "_", facts.name).encode()[:200].decode(errors="ignore"), names)
+        name = _unique(_folder_name(facts.name), names)
         group = facts.group if len(files[facts.group]) == 1 else f"{Path(facts.file).stem}/{facts.group}"
         group = _unique(f"{facts.zip_index}:{group}", places).partition(":")[2]
         settings = {key: facts.settings.get(key, setting(facts, key)) for key in swept}
         facts = replace(facts, name=name, group=group, settings=settings)
         run.append(replace(point, facts=facts, plan=replace(point.plan, name=name)))
     return run
+
+
+def _folder_name(name: str) -> str:
+    encoding = sys.getfilesystemencoding()
+    return re.sub(r"^\.|[/\\%?]", "_", name.encode(encoding, "replace")[:200].decode(encoding, "ignore"))
 
 
 def _unique(name: str, taken: dict[str, int]) -> str:

@@ -112,6 +112,8 @@ class Review:
 
     def _record(self, verdict: Verdict) -> None:
         for problem in dict.fromkeys(verdict.problems):
+            if problem.level == "unfit" and verdict.optional and not verdict.skipped:
+                continue  # once its errors are put right, it will be skipped
             level = "error" if problem.level == "unfit" else problem.level
             message = f"{problem.cause}; {problem.fix}"
             if re.search("is a list, not (?!a mapping)", problem.cause):

@@ -60,6 +60,7 @@ def build(command: str = "") -> typer.Typer:
 
 def main() -> None:
     gc.set_threshold(100_000)  # start-up and planning make many objects and few cycles
+    sys.stderr = sys.stderr or io.StringIO()  # it is None after `2>&-`
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a name need not fit the locale
     try:

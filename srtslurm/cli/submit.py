@@ -43,7 +43,7 @@ def submit(
     cluster, edits = load_cluster(), _edits(sets, setup_script)
     request = Request(files, edits, unsets or (), local, simulate, pack, server, not no_preflight, output, tags)
     run = request.freeze(request.points(cluster), cluster)
-    print(run.folder.path, flush=True)
+    display.tell(str(run.folder.path))
     raise typer.Exit(0 if display.drive(run, submit=True, wait=wait) else 1)
 
 
@@ -83,7 +83,7 @@ def apply(
     display.say(f"Run: {run.folder.path}")
 
     def announce(name: str, job_id: str) -> None:
-        print(f"Job {job_id} submitted: {name}", flush=True)
+        display.tell(f"Job {job_id} submitted: {name}")
 
     raise typer.Exit(0 if display.drive(run, submit=True, wait=wait, announce=announce) else 1)
 

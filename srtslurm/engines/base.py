@@ -248,6 +248,8 @@ def flags(args: Flags, skip: Collection[str] = ()) -> list[str]:
 def number(args: Flags, *names: str) -> int | None:
     """A whole-number setting that goes by any of these names."""
     given = {name: args[name] for name in names if args.get(name) is not None}
+    if not given:
+        return None
     for name, value in given.items():
         if isinstance(value, bool) or not str(value).removeprefix("-").isdecimal():
             shown = "a list" if isinstance(value, list) else repr(as_text(value))

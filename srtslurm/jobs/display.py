@@ -22,6 +22,14 @@ def say(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
+def tell(text: str) -> None:
+    """For data. That nobody reads it any more, as after `| head`, must not stop a submission half way."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
 def points_of(jobs: dict[str, JobStatus]) -> dict[str, PointStatus]:
     return {name: point for job in jobs.values() for name, point in job.points.items()}
 
@@ -46,6 +54,8 @@ def summary(run: Run, jobs: dict[str, JobStatus]) -> str:
     counts = Counter(point.status for point in points_of(jobs).values())
     text = ", ".join(f"{count} {status}" for status, count in counts.items())
     text += " (simulated)" if run.manifest["simulated"] else ""
+    if run.manifest.get("dry_run"):
+        return f"{text}; this is a dry run's output, and nothing was submitted"
     missing = any(not job.ok and not job.active for job in jobs.values())
     return f"{text}; {command(run, 'resume')} runs what is missing" if missing else text
 

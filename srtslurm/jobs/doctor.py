@@ -42,7 +42,7 @@ def preflight(points: Sequence[PlannedPoint], cluster: Cluster, *, local: bool, 
         if finding.level in ("unchecked", "warning"):
             say(str(finding))
     if errors := [str(finding) for finding in findings if finding.level == "error"]:
-        hint = "" if skip else "; --no-preflight skips these checks"
+        hint = "" if any(_variables(points)) else "; --no-preflight skips these checks"
         raise UserError("\n".join([*errors, f"Nothing was submitted{hint}"]))
 
 

@@ -9,7 +9,7 @@ from srtslurm.engines import DEFAULT_ENGINE, ENGINES
 from srtslurm.errors import Problem, did_you_mean
 from srtslurm.frontends import DEFAULT_FRONTEND, FRONTENDS
 from srtslurm.sweep.document import Key
-from srtslurm.sweep.edits import Edit, apply, get
+from srtslurm.sweep.edits import ABSENT, Edit, apply, get
 
 _MODES = {"prefill": "prefill", "decode": "decode", "aggregated": "agg"}
 _TYPED: dict[str, tuple[str, dict[str, Any]]] = {
@@ -92,9 +92,9 @@ def translate(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
     data = _infra(data, problems)
     data = _engine(data, problems)
     for section, flag in (("frontend", "dedicated_node"), ("benchmark", "client_dedicated_node")):
-        if get(data, (section, flag)):
-            data = apply(data, (section, "placement", "node"), "dedicated")
-        data = apply(data, (section, flag), None)
+        if (dedicated := get(data, (section, flag), ABSENT)) is not ABSENT:
+            data = apply(data, (section, flag), None)
+            data = apply(data, (section, "placement", "node"), "dedicated") if dedicated else data
     if get(data, ("frontend", "type")) == "sglang" and (is_old or _meant_the_router(data)):
         data = apply(data, ("frontend", "type"), "sglang-router")
     if isinstance(period := get(data, ("telemetry", "default_frequency")), int | float):  # seconds, despite its name

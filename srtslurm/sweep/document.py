@@ -88,6 +88,8 @@ def parse(raw: bytes | str, file: str) -> Document:
         cause = " ".join(filter(None, [error.problem, error.context]))
         fix, at_start = next(advice for words, advice in _SYNTAX.items() if words in cause)
         mark = error.context_mark if at_start else error.problem_mark
+        if "\xa0" in (raw if isinstance(raw, str) else raw.decode(errors="ignore")):
+            fix += "; or retype the file's no-break spaces, which come with pasted text"
         raise UserError(f"{file}:{mark.line + 1 if mark else 1}: error: not valid YAML: {cause}; {fix}") from None
     except yaml.reader.ReaderError as error:
         line = str(raw[: error.position]).count("\\n") + 1
@@ -201,6 +203,8 @@ class _Builder:
             if not isinstance(event, ScalarEvent):
                 raise self.refuse(event, "a key is not plain text", "quote any value that starts with a brace")
             name, line = event.value, _line(event)
+            if "\xa0" in name:
+                raise self.refuse(event, "a key holds a no-break space, as pasted text may", "retype the line")
             if name == "<<":
                 merged = self.value(next(events), events, key, as_typed)
                 for source in merged if isinstance(merged, list) else [merged]:

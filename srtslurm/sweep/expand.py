@@ -36,7 +36,7 @@ class Point:
 
     @property
     def name(self) -> str:
-        return str(self.data.get("name", "unnamed"))
+        return str(self.data.get("name") or "unnamed")
 
     def line(self, *keys: Key) -> int:
         """The line that comes closest to any of these spellings of a key."""
@@ -54,7 +54,7 @@ def expand(document: Document, selector: str = "", edits: Sequence[Edit] = ()) -
         raise _refuse(document, (), f"the file has no variants to select {selector} from", "drop the selector")
     else:
         data = _edited(document.data, edits)
-        seeds = [Point(document, data, str(data.get("name", "unnamed")))]
+        seeds = [Point(document, data, str(data.get("name") or "unnamed"))]
     if (count := sum(math.prod(map(len, _grid(seed).values())) for seed in seeds)) > MAX_POINTS:
         raise _refuse(document, ("sweep",), f"{count:,} points are over the limit of {MAX_POINTS:,}", "split the sweep")
     return _numbered(seeds, document.has_placeholders or bool(edits))
@@ -137,7 +137,7 @@ def _group(section: str) -> str:
 
 def _section_points(document: Document, base: dict[str, Any], section: str, edits: Sequence[Edit]) -> Iterator[Point]:
     changes, group = document.data[section] or {}, _group(section)
-    name, places = f"{base.get('name', 'unnamed')}_{group}", ((section,), ("base",))
+    name, places = f"{base.get('name') or 'unnamed'}_{group}", ((section,), ("base",))
     if not section.startswith("zip_"):
         data = _edited(merge(base, {"name": name, **changes}), edits)
         yield Point(document, data, group, 0, places, tuple(key for key, _ in leaves(changes)))

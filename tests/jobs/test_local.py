@@ -41,6 +41,15 @@ def test_progress_in_a_log_is_a_line_for_each_change_of_status(cli, tmp_path):
     assert summary == "1 ok (simulated)"
 
 
+def test_a_run_goes_ahead_with_nobody_reading_and_in_an_ascii_locale(cli, tmp_path):
+    file = recipe(tmp_path / "sweep.yaml", variants={"override_a": {"name": "é"}})
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    with cli.start("submit", file, "--local", "--simulate", "--output", "run", env=locale) as process:
+        process.stdout.close()
+        process.stderr.close()
+    assert (process.returncode, seen(cli, tmp_path / "run")) == (0, ["ok"])
+
+
 @pytest.mark.parametrize("how", ["ctrl-c", "cancel", "kill"])
 def test_an_interrupted_run_leaves_nothing_behind_and_resumes(cli, tmp_path, how):
     run = tmp_path / "run"

@@ -109,6 +109,7 @@ def test_it_is_quiet_about_what_is_deliberate(plan):
         lambda text: text.replace('"4:00:00"', "240"),
         lambda text: text.replace('"4:00:00"', "0-04:00"),
         lambda text: text.replace('"1"', "1"),
+        lambda text: text + 'schema: "1"',
         lambda text: text.replace("isl: 1024", 'isl: "1024"'),
         lambda text: text.replace("tensor-parallel-size", "tensor_parallel_size"),
         lambda text: text.replace("page-size", "--page-size"),
@@ -128,6 +129,7 @@ def test_a_grid_skips_and_counts_what_a_zip_group_refuses(plan):
     points, (*_, note) = plan.review(sweep={"tp": [2, 4, 8]}, roles=roles)
     assert [point.facts.settings for point in points] == [{"tp": 2}, {"tp": 4}]
     assert "skipped 1 of 3" in note.message
+    assert len(plan.findings(sweep={"tp": [4, 8]}, roles=roles, slrum={})) == 1
     assert plan.findings(sweep={"tp": [8, 16]}, roles=roles)
     zipped = {"base": RECIPE, "zip_override_z": {"roles": {"decode": {"args": {"tp-size": [4, 8]}}}}}
     assert "demo_z_1: decode's parallelism" in plan.findings(yaml.safe_dump(zipped))[0]

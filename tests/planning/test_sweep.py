@@ -105,6 +105,8 @@ def test_a_topology_list_gives_a_point_each():
         ("a: 1\n  b: 2", "", r":2: .*indentation"),
         ("a: 1\nb: 2\noverride_a: {a: 2}", "", r"^[^\n]*there is no base[^\n]*$"),
         (BUNDLE, "z[0-1]", "repeat the file"),
+        ("a:\xa01\nb: 2", "", "no-break space"),
+        ("a:\n\xa0\xa0b: 2", "", r":2: .*no-break space"),
         ("a: 1\n---\na: 2", "", r":3: .*second YAML document"),
         ("a: !!python/name:os.system x", "", "is not read"),
         ("a: &a [*a]", "", "no anchor"),
