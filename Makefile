@@ -17,13 +17,13 @@ demo: .venv/.installed
 	@run=$$($(BIN)/srtslurm submit configs/gb300-fp4-glm5-8k1k.yaml --local --simulate) && $(BIN)/srtslurm results "$$run"
 
 test: .venv/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 $(ARGS)
 
 test-slurm: .venv/.installed-dev .tools/dynamo .tools/routers .tools/tokenizer .tools/apptainer
 	$(BIN)/pytest -m 'slurm and not engines' $(ARGS)
 
 test-slow: .venv/.installed-dev
-	$(BIN)/pytest -m 'slow and not slurm and not engines' $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'slow and not slurm and not engines' $(ARGS)
 
 test-engines: .venv/.installed-dev .tools/dynamo .tools/routers .tools/tokenizer
 	$(BIN)/pytest -m engines $(ARGS)
