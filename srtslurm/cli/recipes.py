@@ -35,7 +35,7 @@ def check(
         pass
     review.report()
     errors, warnings = review.count("error"), review.count("warning")
-    skipped = f", {review.skipped} skipped" if review.skipped else ""
+    skipped = f", {review.skipped:,} skipped" if review.skipped else ""
     checked = f"{counted(len(files), 'file')}, {counted(review.planned, 'point')}{skipped}"
     print(f"{checked}: {counted(errors, 'error')}, {counted(warnings, 'warning')}", file=sys.stderr)
     raise typer.Exit(1 if errors or (strict and warnings) else 0)

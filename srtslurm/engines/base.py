@@ -247,18 +247,17 @@ def flags(args: Flags, skip: Collection[str] = ()) -> list[str]:
 
 def number(args: Flags, *names: str) -> int | None:
     """A whole-number setting that goes by any of these names."""
-    given = {name: args[name] for name in names if args.get(name) is not None}
-    if not given:
-        return None
-    for name, value in given.items():
-        if isinstance(value, bool) or not str(value).removeprefix("-").isdecimal():
+    first, found = "", 0
+    for name in names:
+        if (value := args.get(name)) is None:
+            continue
+        if type(value) is not int and not str(value).removeprefix("-").isdecimal():
             shown = "a list" if isinstance(value, list) else repr(as_text(value))
             raise RecipeError(Problem(name, f"{name} is {shown}, not a whole number", "write one"))
-    values = {int(value) for value in given.values()}
-    if len(values) > 1:
-        first, second = list(given)[:2]
-        raise RecipeError(Problem(second, f"{first} and {second} are one setting, with two values", "keep one"))
-    return next((value for value in values if value > 0), None)
+        if first and int(value) != found:
+            raise RecipeError(Problem(name, f"{first} and {name} are one setting, with two values", "keep one"))
+        first, found = name, int(value)
+    return found if found > 0 else None
 
 
 def dynamo_too_old(serving: Serving, fitting: str | None) -> Problem:

@@ -9,7 +9,7 @@ from srtslurm.engines import DEFAULT_ENGINE, ENGINES
 from srtslurm.errors import Problem, did_you_mean
 from srtslurm.frontends import DEFAULT_FRONTEND, FRONTENDS
 from srtslurm.sweep.document import Key
-from srtslurm.sweep.edits import ABSENT, Edit, apply, get
+from srtslurm.sweep.edits import ABSENT, Edit, apply, get, in_full
 
 _MODES = {"prefill": "prefill", "decode": "decode", "aggregated": "agg"}
 _TYPED: dict[str, tuple[str, dict[str, Any]]] = {
@@ -104,18 +104,22 @@ def translate(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
 
 
 def _move(data: dict[str, Any]) -> dict[str, Any]:
-    moved = []
+    moved: dict[Key, dict[Any, Any]] = {}  # by new section
     for section, names in _BY_SECTION.items():
         if isinstance(keys := get(data, section), dict) and not names.keys().isdisjoint(keys):
-            moved += [(new, keys[name]) for name, new in names.items() if name in keys]
+            for name, new in names.items():
+                if keys.get(name) is not None:
+                    moved.setdefault(new[:-1], {})[new[-1]] = keys[name]
             data = apply(data, section, {name: value for name, value in keys.items() if name not in names})
-    for new, value in moved:
+    for section, values in moved.items():
         # What is there already came from `--set` or from schema 2, and wins.
-        present = get(data, new)
-        if isinstance(present, dict) and isinstance(value, dict):
-            data = apply(data, new, value | present)
-        elif present is None and value is not None:
-            data = apply(data, new, value)
+        given = in_full(str(section[-1]), get(data, section))
+        for name, present in given.items() if isinstance(given, dict) else ():
+            if isinstance(present, dict) and isinstance(values.get(name), dict):
+                values[name] = values[name] | present
+            elif present is not None:
+                values[name] = present
+        data = apply(data, section, values)
     return data
 
 
@@ -170,7 +174,7 @@ def _mooncake(data: dict[str, Any]) -> dict[str, Any]:
             for name, value in store["env"].items():
                 data = apply(data, ("roles", role, "env", name), value)
         del store["env"]
-    options = {name: store.pop(name) for name in ("store_config", "device_names_by_gpu") if store.get(name)}
+    options = {name: value for name in ("store_config", "device_names_by_gpu") if (value := store.pop(name, None))}
     args = {"args": store.pop("master_extra_args")} if "master_extra_args" in store else {}
     return _add_service(
         data, {"name": "mooncake-master", "type": "mooncake-master", "options": options, **args, **store}

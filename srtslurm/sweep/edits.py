@@ -33,14 +33,14 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         if value is None or value is ABSENT:
             merged.pop(name, None)
         elif isinstance(value, dict):
-            old = _in_full(name, base.get(name))
+            old = in_full(name, base.get(name))
             merged[name] = merge(old, value) if isinstance(old, dict) else _present(value)
         else:
             merged[name] = value
     return merged
 
 
-def _in_full(name: str, section: Any) -> Any:
+def in_full(name: str, section: Any) -> Any:
     return {"type": section} if name in _TYPED and isinstance(section, str) else section
 
 
@@ -127,4 +127,4 @@ def _applied(data: Any, key: Key, value: Any) -> Any:
         mapping = dict(mapping)
         del mapping[name]
         return mapping
-    return {**mapping, name: _applied(_in_full(name, mapping.get(name)), rest, value) if rest else value}
+    return {**mapping, name: _applied(in_full(name, mapping.get(name)), rest, value) if rest else value}

@@ -59,7 +59,7 @@ def _environments(data: dict[str, Any]) -> Iterator[Key]:
 def misplaced(data: Any, key: Key = ()) -> Iterator[Problem]:
     """Secrets outside an environment, which would end up in a script or an argument list that others can read."""
     for name, value in data.items() if isinstance(data, dict) else enumerate(data):
-        if type(value) not in (str, list, dict) or name in ("env", "environment"):
+        if isinstance(value, int) or name in ("env", "environment"):
             continue
         if type(value) is list and not any(isinstance(item, dict) for item in value):
             value = " ".join(map(str, value))

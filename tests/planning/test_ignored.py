@@ -82,6 +82,7 @@ def test_srt_slurms_other_keys_get_a_note(plan, key):
 def test_a_feature_that_is_switched_off_is_no_finding(plan):
     text = yaml.safe_dump(yaml.safe_load(SCHEMA_1) | {"frontend": {"epp_config": None}, "dynamo": {"sidecar": False}})
     assert plan.review(text)[1] == []
+    assert plan.review(SCHEMA_1, sets=["backend.mooncake_kv_store.store_config=[]"])[1] == []
 
 
 def test_an_unused_parameter_labels_no_result(plan):
