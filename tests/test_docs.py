@@ -56,4 +56,5 @@ def test_recipes_shown_pass_every_check(cli, tmp_path, text):
 @pytest.mark.parametrize("text", RECIPES)
 def test_recipes_shown_run(cli, tmp_path, text):
     (tmp_path / "shown.yaml").write_text(text)
-    assert " ok" in cli("submit", "shown.yaml", "--local", "--simulate", "--set", "simulation.speed=10").stderr
+    run = cli("submit", "shown.yaml", "--local", "--simulate", "--set", "simulation.speed=10").stdout.strip()
+    assert "going on without it" not in cli("logs", run).stdout

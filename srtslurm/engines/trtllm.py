@@ -50,6 +50,7 @@ class TensorRTLLM(Engine):
     }
     means: ClassVar = {"kv_usage": r"trtllm_kv_cache_utilization\b", "prefix_hit_rate": r"trtllm_kv_cache_hit_rate\b"}
     # No log facts: the first KV cache that it reports is a small one, made only to measure memory.
+    log_facts: ClassVar = {"kv_cache_tokens": r"for max tokens in paged KV cache \((\d+)\)"}
     fatal: ClassVar = {
         r"Executor worker returned error|MPI_ABORT was invoked": "read the first traceback in the step's log",
         r"Extra inputs are not permitted \[type=": "this TensorRT-LLM does not know a key in the role's args",

@@ -188,6 +188,7 @@ def _instances(
 
 def _filled(service: Service, values: dict[str, str]) -> Service:
     def fill(text: str) -> str:
+        text = re.sub(r"^/logs(?=/|$)", tokens.LOGS, text)  # so that it is found outside a container too
         return PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text)
 
     words = {"command": tuple(map(fill, service.command)), "args": tuple(map(fill, service.args))}
