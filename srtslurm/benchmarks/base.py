@@ -22,9 +22,7 @@ class Target:
     served_name: str
     model: str  # its path in the container, or its name on the hub
     node: int  # where clients run
-    container: (
-        Container | None
-    )  # the engine's or the benchmark's `container_image`, with the model and the recipe's mounts
+    container: Container | None  # the engine's or the benchmark's own, with the model and the recipe's mounts
     prepared: tuple[str, ...]  # what a client that does not wait for the deployment must still wait for
     env: dict[str, str]  # the SRT_* variables, the recipe's `environment` and the benchmark's `env`
     gpus: dict[str, int]  # those that work, by role
@@ -38,7 +36,6 @@ class Target:
     simulated: bool = False  # the workers are our simulator
     srun_options: dict[str, str] = field(default_factory=dict)
     before: list[dict[str, Any]] = field(default_factory=list)  # requests that start profilers; see loadgen.spec.Load
-    after: list[dict[str, Any]] = field(default_factory=list)
 
     def task(self, name: str, argv: list[str], **details: Any) -> Step:
         """A client on the host. It waits for the deployment unless `after` says otherwise."""

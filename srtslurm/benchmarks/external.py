@@ -36,7 +36,7 @@ class _External(Benchmark):
         if target.simulated:  # the tool needs a tokenizer and an install, so a short load of ours stands in
             bench = SaBench(isl=self.isl or 1024, osl=self.osl or 128, concurrencies=self.measured or (8,))
             return load_steps(self.type, bench, target)
-        spec = Replay(**common(self.type, target), before=target.before, after=target.after, **self._replay(target))
+        spec = Replay(**common(self.type, target), before=target.before, **self._replay(target))
         return client_steps(self.type, "replay", spec, target)
 
     def _replay(self, target: Target) -> dict[str, Any]:

@@ -148,7 +148,6 @@ class SaBench(Benchmark):
             point=tokens.POINT,
             wait_for_go=True,
             before=target.before + self._slow_down(target),
-            after=target.after,
             stall_s=self.stall_timeout_seconds,
             slo=self.slo,
             capacity=target.capacity,

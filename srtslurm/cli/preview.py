@@ -9,7 +9,6 @@ from srtslurm.checks.examine import Sound
 from srtslurm.errors import counted
 from srtslurm.fields import as_text
 from srtslurm.planning.records import Facts
-from srtslurm.recipe.cluster import Cluster
 from srtslurm.recipe.model import ROLES
 
 _MOST_TO_PACK = 100  # points; the hint about --pack has to hold their plans in memory
@@ -42,8 +41,8 @@ def as_json(point: Sound) -> str:
 class Table:
     """Keeps a few words of each point, so that a large sweep needs little memory."""
 
-    def __init__(self, cluster: Cluster, pack: bool) -> None:
-        self.cluster, self.pack = cluster, pack
+    def __init__(self, pack: bool) -> None:
+        self.pack = pack
         self.rows: list[tuple[list[str], dict[str, str]]] = []
         self.points: list[Sound] = []
         self.gpu_hours = 0.0
@@ -89,7 +88,7 @@ class Table:
     def _show_packing(self) -> None:
         from srtslurm.jobs import packing
 
-        jobs = packing.group([point.planned for point in self.points], self.cluster, pack=True)
+        jobs = packing.group([point.planned for point in self.points], pack=True)
         hours = packing.saved_gpu_hours(jobs)
         saving = f"{counted(len(jobs), 'job')}, and about {hours:,.1f} GPU-hours less of loading models"
         if self.pack:

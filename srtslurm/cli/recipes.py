@@ -68,7 +68,7 @@ def dry_run(
         raise typer.BadParameter("name a recipe file")
     cluster = load_cluster()
     review = Review(survey(cluster, simulate=simulate, local=local), parse_edits(sets or (), unsets or ()))
-    table, kept = preview.Table(cluster, pack), []
+    table, kept = preview.Table(pack), []
     for point in review.run(targets):
         if as_json:
             print(preview.as_json(point))

@@ -132,7 +132,6 @@ def run(spec: Replay) -> None:
         _phase("measure", one)
         failed = tool.measure(one["argv"], folder)
         _phase("idle", one)
-        _post(spec.after)
         if failed:
             errors.append(f"{failed} in {one['folder']}")
         else:

@@ -47,7 +47,6 @@ class Replay(Client):
     tool: str  # aiperf or sglang
     runs: list[dict[str, Any]]  # {"folder", "concurrency", "argv"}
     before: list[dict[str, Any]]  # see loadgen.spec.Load
-    after: list[dict[str, Any]]
     package: str | None = None
     tokenizer: str = ""
     trace: str = ""

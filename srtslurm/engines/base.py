@@ -128,7 +128,6 @@ class Process:
     system: str = ""  # under Dynamo, the port of its metrics and controls
     bootstrap: str = ""  # the port where decode workers fetch a prefill worker's KV cache
     masked: bool = True  # it finds its GPUs through the visible-devices variable
-    mpi: bool = False  # one task for each GPU
     srun_options: dict[str, str] = field(default_factory=dict)
 
     @property

@@ -133,7 +133,6 @@ class TensorRTLLM(Engine):
                     ports=[http],
                     files=files,
                     http=http,
-                    mpi=True,
                     srun_options={"oversubscribe": "", "cpu-bind": "none"},
                 )
             )

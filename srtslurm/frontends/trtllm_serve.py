@@ -40,4 +40,4 @@ class TensorRTLLMServe(Frontend):
         files = {"trtllm_serve.yaml": yaml.dump(config, Dumper=yaml.CSafeDumper, default_flow_style=False)}
         args = {"request_timeout": 86400, **self.args}  # left alone, it ends every request after 180 seconds
         argv = ["trtllm-serve", "disaggregated", "--config", f"{tokens.FILES}/trtllm_serve.yaml", *flags(args)]
-        return Process(argv, (node,), ports=[port], files=files, http=port, mpi=True)
+        return Process(argv, (node,), ports=[port], files=files, http=port)

@@ -80,7 +80,7 @@ def write(
 ) -> RunDir:
     """`title` replaces the jobs' names in Slurm. With `links`, each job also appears as outputs/<job id>."""
     run, title = RunDir(path.resolve()), " ".join(title.split())
-    jobs = {job[0].facts.name: job for job in packing.group(points, cluster, pack)}
+    jobs = {job[0].facts.name: job for job in packing.group(points, pack)}
     scripts = {name: script.render(run, job, cluster, title) for name, job in jobs.items()}
     common = Job(
         name="",

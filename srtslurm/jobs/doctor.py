@@ -120,7 +120,7 @@ def _variables(points: Sequence[PlannedPoint]) -> Iterator[Finding]:
 
 
 def _allocations(points: Sequence[PlannedPoint], cluster: Cluster, pack: bool) -> Iterator[Finding]:
-    shapes = {repr((job[0].allocation, packing.time_limit_s(job))): job for job in packing.group(points, cluster, pack)}
+    shapes = {repr((job[0].allocation, packing.time_limit_s(job))): job for job in packing.group(points, pack)}
     for job in shapes.values():
         subject = f"{job[0].facts.name} ({sum(job[0].allocation.nodes)} nodes)"
         yield _test_only(subject, script.render(RunDir(bundle.outputs(cluster)), job, cluster))

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from srtslurm.jobs import slurm
 from srtslurm.planning.records import PlannedPoint
-from srtslurm.recipe.cluster import Cluster
 from srtslurm.runtime.packing import handed_on
 
 MARGIN = 2  # the estimates of loading and measuring are rough
 
 
-def group(points: Sequence[PlannedPoint], cluster: Cluster, pack: bool) -> list[list[PlannedPoint]]:
+def group(points: Sequence[PlannedPoint], pack: bool) -> list[list[PlannedPoint]]:
     """The points of each job, in the order in which they run."""
     if not pack:
         return [[point] for point in points]

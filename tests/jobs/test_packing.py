@@ -4,12 +4,11 @@ import random
 import pytest
 
 from srtslurm.jobs import packing
-from srtslurm.recipe.cluster import Cluster
 from tests.jobs.builders import point
 
 
 def names(points, pack=True):
-    return [[each.facts.name for each in job] for job in packing.group(points, Cluster(), pack)]
+    return [[each.facts.name for each in job] for job in packing.group(points, pack)]
 
 
 def timed(name, worker, **more):
@@ -19,7 +18,7 @@ def timed(name, worker, **more):
 def test_points_of_one_deployment_run_back_to_back_and_save_its_loads():
     points = [timed("a1", "a"), timed("b1", "b"), timed("a2", "a"), timed("big", "a", nodes=(2,))]
     assert names(points) == [["a1", "a2", "b1"], ["big"]]
-    assert packing.saved_gpu_hours(packing.group(points, Cluster(), True)) == pytest.approx(4 * 900 / 3600)
+    assert packing.saved_gpu_hours(packing.group(points, True)) == pytest.approx(4 * 900 / 3600)
     assert names(points, pack=False) == [["a1"], ["b1"], ["a2"], ["big"]]
 
 
@@ -42,7 +41,7 @@ def test_every_point_runs_once_on_no_spare_node_and_within_the_limit(command, se
     command("sinfo", "echo 'batch* 0-02:00:00 n[1-4]'")
     rng = random.Random(seed)
     points = [timed(f"p{index}", rng.choice("abc"), nodes=(rng.randint(1, 3),)) for index in range(30)]
-    jobs = packing.group(points, Cluster(), True)
+    jobs = packing.group(points, True)
     assert sorted(each.facts.name for job in jobs for each in job) == sorted(each.facts.name for each in points)
     for job in jobs:
         assert len({each.allocation.nodes for each in job}) == 1
@@ -52,4 +51,4 @@ def test_every_point_runs_once_on_no_spare_node_and_within_the_limit(command, se
 
 def test_no_saving_is_promised_for_workers_that_the_supervisor_must_restart():
     points = [timed(name, "<<dir:logs>>") for name in "ab"]
-    assert packing.saved_gpu_hours(packing.group(points, Cluster(), True)) == 0
+    assert packing.saved_gpu_hours(packing.group(points, True)) == 0
