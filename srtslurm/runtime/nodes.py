@@ -18,6 +18,7 @@ from srtslurm.runtime.launchers import Local, Node, Slurm
 
 _ANSWER_S = 300  # a site's prolog may run ahead of the first step
 _CLEAN_UP_S = 60
+_LAST_WORDS_S = 2  # srun may report an end before it relays what the task printed, or the other nodes answered
 _AGENT_ENDED = re.compile(rb"srun: error: \S+: tasks? ")
 
 
@@ -68,7 +69,7 @@ class Agents:
             self.messages += line.decode(errors="replace")
             say(line.decode(errors="replace").rstrip())
             if _AGENT_ENDED.match(line):  # srun itself goes on for as long as any other agent does
-                self._give_up()
+                asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._give_up)
 
     async def _collect(self, number: int, indices: Iterable[int]) -> dict[int, Any]:
         answers, wanted = self._answers.setdefault(number, {}), set(indices)
@@ -81,7 +82,9 @@ class Agents:
             deadline.cancel()
         if silent := sorted(wanted - answers.keys()):
             names = some([self.nodes[index].name if self.nodes else f"node {index}" for index in silent])
-            last = " ".join(self.messages.splitlines()[-2:]) or f"nothing within {_ANSWER_S} s"
+            # What a node said itself is the cause; srun only knows that it ended.
+            lines = sorted(self.messages.splitlines(), key=lambda line: not line.startswith("srun: "))
+            last = " ".join(lines[-2:]) or f"nothing within {_ANSWER_S} s"
             fix = f"check that the nodes are up, and can run {sys.executable} and read the run's folder"
             raise Failure(f"no answer from {names}: {last}", fix)
         return self._answers.pop(number)

@@ -291,9 +291,11 @@ class TestUnderSlurm:
             state["provenance"]["nodes"][1],
         )
 
-    def test_a_node_that_cannot_run_the_agent(self, cluster, tmp_path):
+    @pytest.mark.parametrize("late", [False, True], ids=["as it comes", "after srun's report"])
+    def test_a_node_that_cannot_run_the_agent(self, cluster, tmp_path, late):
         srun = tmp_path / "srun"
         script = '[ "$SLURM_NODEID" = 1 ] && echo "no python here" >&2 && exit 2; exec "$@"'
+        script = 'echo "srun: error: node02: task 1: Exited" >&2; sleep 0.2; ' * late + script
         srun.write_text(f"""#!/bin/bash
 for word; do [[ $word == --* ]] || break; options+=("$word"); shift; done
 exec {shutil.which("srun")} "${{options[@]}}" sh -c '{script}' sh "$@"
@@ -301,7 +303,7 @@ exec {shutil.which("srun")} "${{options[@]}}" sh -c '{script}' sh "$@"
         srun.chmod(0o755)
         task, env = cluster.shell("task", "true", nodes=(1,)), {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
         error = cluster(task, env=env, status="failed")["failure"]["error"]
-        assert "no answer from" in error and "node 1" in error and "no python here" in error
+        assert error.startswith("no answer from") and "node 1:" in error and "no python here" in error
 
     def test_an_interface_that_is_not_there(self, cluster):
         failure = cluster(cluster.shell("task", "true"), interface="ib7", status="failed")["failure"]
