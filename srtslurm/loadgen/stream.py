@@ -103,8 +103,9 @@ class Stream(asyncio.Protocol):
         now = monotonic()
         # Nearly every read is one HTTP chunk holding one line that ends as the last token's did: no finish reason,
         # no usage. That is a token too. Passing over a whole chunk leaves the HTTP parser in the right state.
-        if data.endswith(self._tail):
-            if data.find(10, 8) == len(data) - 4:
+        # These two tests take half the time of endswith and find, which parse their arguments slowly.
+        if (head := data.removesuffix(self._tail)) is not data:
+            if 10 not in head[8:]:
                 self._gaps.append(now - self.last)
                 self.last = now
                 self.chunks += 1

@@ -16,7 +16,7 @@ from srtslurm.loadgen.stream import DETAIL_BYTES, Stream
 from srtslurm.loadgen.tally import Board, Tally
 from srtslurm.loadgen.target import Target, api_key
 
-TICK_S = 0.02
+TICK_S = 0.05
 # Opening thousands of connections in one turn of the loop would keep it from timing the streams that are open.
 LAUNCHES_PER_TURN = 16
 LAUNCHES_PER_S = 4000  # but while turns are long, at least this many
