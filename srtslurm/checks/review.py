@@ -1,5 +1,6 @@
 """Reviews files: plans their points one at a time, and gathers what was found, each thing once."""
 
+import contextlib
 import functools
 import os
 import re
@@ -15,7 +16,7 @@ from srtslurm.recipe.site import Site
 from srtslurm.sweep import document, secrets
 from srtslurm.sweep.document import Document, Key, dotted
 from srtslurm.sweep.edits import Edit
-from srtslurm.sweep.expand import Point, expand
+from srtslurm.sweep.expand import Point, ZipError, expand
 
 
 @dataclass
@@ -85,6 +86,9 @@ class Review:
             except UserError as error:
                 for message in str(error).splitlines():
                     self._add("error", "", message)
+                with contextlib.suppress(UserError):
+                    for _ in self._points(file, error.others if isinstance(error, ZipError) else ()):
+                        pass  # examined, and not offered: the file is at fault
 
     def _points(self, file: str, points: Iterable[Point]) -> Iterator[Sound]:
         skipped, first_skipped, runnable = 0, None, 0
@@ -116,7 +120,9 @@ class Review:
                 continue  # once its errors are put right, it will be skipped
             level = "error" if problem.level == "unfit" else problem.level
             message = f"{problem.cause}; {problem.fix}"
-            if re.search("is a list, not (?!a mapping)", problem.cause):
+            if re.search(
+                "is a list, not (?!a mapping)", problem.cause
+            ):  # other formats share that wording, but have no zips
                 message += ", or to try each, move the list to a zip_override_NAME section"
             self._add(level, self._where(verdict.point, problem), message).points.append(verdict.point.name)
 

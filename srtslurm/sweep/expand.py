@@ -44,6 +44,14 @@ class Point:
         return max(found, key=lambda item: item[0][0] - item[1])[0][1]
 
 
+class ZipError(UserError):
+    """Some groups cannot be zipped. `others` are the points of the rest, whose mistakes can be shown with these."""
+
+    def __init__(self, faults: list[str], others: Iterator[Point]) -> None:
+        super().__init__("\n".join(faults))
+        self.others = others
+
+
 def expand(document: Document, selector: str = "", edits: Sequence[Edit] = ()) -> Iterator[Point]:
     """Raises UserError for a fault in the file's structure, before it yields any point."""
     if not document.data:
@@ -123,9 +131,12 @@ def _variants(document: Document, selector: str, edits: Sequence[Edit]) -> list[
             fix if re.search(r"[\[,]", pattern) else did_you_mean(pattern, ["base", *sections, *map(_group, sections)])
         )
         raise _refuse(document, (), f"no variant matches {selector}", fix)
-    if faults := [str(fault) for name in chosen if name.startswith("zip_") for fault in _zip_faults(document, name)]:
-        raise UserError("\n".join(faults))
-    points = [point for name in chosen for point in _section_points(document, base, name, edits)]
+    faults = {name: list(map(str, _zip_faults(document, name))) for name in chosen if name.startswith("zip_")}
+    points = [
+        point for name in chosen if not faults.get(name) for point in _section_points(document, base, name, edits)
+    ]
+    if any(faults.values()):
+        raise ZipError(list(itertools.chain(*faults.values())), itertools.islice(_numbered(points, True), MAX_POINTS))
     if indexed and not (points := [point for point in points if point.zip_index == int(indexed[2])]):
         raise _refuse(document, (chosen[0],), f"{chosen[0]} has no point {indexed[2]}", "count from 0")
     return points

@@ -184,3 +184,12 @@ def test_junk_anywhere_gives_a_plan_or_a_finding(plan, data):
     keys = sorted({key[:depth] for key, _ in leaves(recipe) for depth in range(1, len(key) + 1)})
     points, findings = plan.review(yaml.safe_dump(apply(recipe, data.draw(st.sampled_from(keys)), data.draw(_JUNK))))
     assert points or any(finding.level == "error" for finding in findings)
+
+
+def test_a_group_that_cannot_be_zipped_does_not_hide_other_mistakes(plan):
+    uneven = {"topology": ["1p1d", "1p2d", "1p3d"], "benchmark": {"isl": [64, 128]}}
+    text = yaml.safe_dump({"base": RECIPE, "zip_override_z": uneven, "override_a": {"benchmak": {}}, "override_b": {}})
+    points, findings = plan.review(text)
+    errors = [str(finding) for finding in findings if finding.level == "error"]
+    assert not points and len(errors) == 2
+    assert "values but" in errors[0] and "did you mean benchmark?" in errors[1]
