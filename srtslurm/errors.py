@@ -35,7 +35,3 @@ def did_you_mean(word: object, known: Iterable[str]) -> str:
     near += [name for name in names if len(typed) > 2 and (name.startswith(typed) or typed.startswith(name))]
     near.sort(key=lambda name: name[:3] != typed[:3])  # people seldom get the start wrong
     return f"did you mean {near[0]}?" if near else f"use one of: {', '.join(names)}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -10,8 +10,8 @@ from tests.conftest import ROOT
 
 # A package may import only those before it.
 ORDER = [
-    *("errors", "runtime", "loadgen", "simulator", "clients", "fields", "sweep", "engines", "frontends", "benchmarks"),
-    *("recipe", "planning", "checks", "imports", "jobs", "results", "report", "cli"),
+    *("errors", "text", "web", "runtime", "loadgen", "simulator", "clients", "fields", "sweep", "engines", "frontends"),
+    *("benchmarks", "recipe", "planning", "checks", "imports", "jobs", "results", "report", "cli"),
 ]
 SOURCES = {
     path.relative_to(ROOT / "srtslurm"): ast.parse(path.read_bytes()) for path in (ROOT / "srtslurm").rglob("*.py")
@@ -44,7 +44,7 @@ def test_every_package_has_its_place():
 
 
 def test_the_supervisor_needs_only_the_standard_library():
-    for path, tree in within("runtime", "errors"):
+    for path, tree in within("runtime", "errors", "web"):
         assert {name.partition(".")[0] for name in imports(tree)} <= {*sys.stdlib_module_names, "srtslurm"}, path
 
 

@@ -2,10 +2,12 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from srtslurm.checks.examine import Sound
 from srtslurm.checks.review import Review
 from srtslurm.planning.facts import setting
 from srtslurm.planning.records import PlannedPoint
@@ -14,7 +16,12 @@ from srtslurm.recipe.site import survey
 from srtslurm.sweep.edits import parse_edits
 
 
-def load_points(
+def load_points(targets: Sequence[str], cluster: Cluster, **options: Any) -> list[PlannedPoint]:
+    """Takes the options of `load_sound`."""
+    return as_one_run([point.planned for point in load_sound(targets, cluster, **options)])
+
+
+def load_sound(
     targets: Sequence[str],
     cluster: Cluster,
     *,
@@ -23,12 +30,11 @@ def load_points(
     simulate: bool = False,
     local: bool = False,
     server: str = "",
-) -> list[PlannedPoint]:
-    """Prints warnings to standard error, and raises UserError with every error."""
+) -> Iterator[Sound]:
+    """After the last point, prints warnings to standard error, and raises UserError with every error."""
     review = Review(survey(cluster, simulate=simulate, local=local, server=server), parse_edits(sets, unsets))
-    points = [point.planned for point in review.run(targets)]
+    yield from review.run(targets)
     review.require_no_errors()
-    return as_one_run(points)
 
 
 def as_one_run(points: list[PlannedPoint]) -> list[PlannedPoint]:

@@ -6,10 +6,10 @@ import textwrap
 from typing import Any
 
 from srtslurm.checks.examine import Sound
-from srtslurm.errors import counted
 from srtslurm.fields import as_text
 from srtslurm.planning.records import Facts
 from srtslurm.recipe.model import ROLES
+from srtslurm.text import counted, table
 
 _MOST_TO_PACK = 100  # points; the hint about --pack has to hold their plans in memory
 _HEADINGS = ("point", "topology", "nodes", "GPUs", "GPU-h", "concurrency", "varies")
@@ -60,21 +60,14 @@ class Table:
     def show(self) -> None:
         if not self.rows:
             return
-        table = [[*cells, _varies(settings)] for cells, settings in self.rows]
+        lines = [[*cells, _varies(settings)] for cells, settings in self.rows]
         # Where the settings' names do not fit, the rows have only values, and the names follow the table.
-        long = (tuple(settings) for row, (_, settings) in zip(table, self.rows, strict=True) if len(row[-1]) > _ROOM)
+        long = (tuple(settings) for row, (_, settings) in zip(lines, self.rows, strict=True) if len(row[-1]) > _ROOM)
         legends = {names: number for number, names in enumerate(dict.fromkeys(long), 1)}
-        for row, (_, settings) in zip(table, self.rows, strict=True):
+        for row, (_, settings) in zip(lines, self.rows, strict=True):
             if number := legends.get(tuple(settings)):
                 row[-1] = textwrap.shorten(f"[{number}] {', '.join(settings.values())}", _ROOM, placeholder="...")
-        table.insert(0, list(_HEADINGS))
-        widths = [max(len(row[column]) for row in table) for column in range(len(_HEADINGS) - 1)] + [0]
-        for row in table:
-            cells = (
-                cell.rjust(n) if i in _RIGHT else cell.ljust(n)
-                for i, (cell, n) in enumerate(zip(row, widths, strict=True))
-            )
-            print("  ".join(cells).rstrip())
+        print(table([_HEADINGS, *lines], _RIGHT))
         for names, number in legends.items():
             print(
                 textwrap.fill(f"[{number}] {', '.join(names)}", 120, subsequent_indent="    ", break_on_hyphens=False)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from srtslurm.cli.options import Files, Local, Pack, Sets, Simulate, Unsets
-from srtslurm.errors import counted
+from srtslurm.text import counted
 
 
 def check(

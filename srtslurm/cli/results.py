@@ -11,6 +11,7 @@ from typing import Annotated, Literal
 import typer
 
 from srtslurm.errors import UserError
+from srtslurm.text import counted
 
 Paths = Annotated[list[Path], typer.Argument(metavar="PATH...", help="Run directories, or other tools' results.")]
 Format = Literal["table", "csv", "json", "parquet", "inferencex"]
@@ -80,7 +81,7 @@ def results(
             kept = export.inferencex_records(frame)
             if left_out := len(rows) - len(kept):
                 print(
-                    f"left out {words.plural(left_out, 'row')}: invalid, no GPU count, or another workload",
+                    f"left out {counted(left_out, 'row')}: invalid, no GPU count, or another workload",
                     file=sys.stderr,
                 )
             data = export.to_json(kept)

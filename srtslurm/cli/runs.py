@@ -9,6 +9,7 @@ import typer
 
 from srtslurm.jobs import control, display, slurm
 from srtslurm.jobs.status import Run
+from srtslurm.text import inert, table
 
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="The folder that submit printed, or one point's.")]
 
@@ -29,7 +30,7 @@ def status(
             print(json.dumps({"name": name, **dataclasses.asdict(point)}))
     else:
         rows = [(name, point.job_id, point.status, point.detail) for name, point in points.items()]
-        print(display.table([("point", "job", "status", ""), *rows]), *display.problems(points), sep="\n")
+        print(table([("point", "job", "status", ""), *rows]), *map(inert, display.problems(points)), sep="\n")
         display.say(display.summary(run, jobs))
     well = all(point.status in ("ok", "pending", "queued", "running") for point in points.values())
     raise typer.Exit(0 if well else 1)

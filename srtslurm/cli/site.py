@@ -8,6 +8,7 @@ import typer
 
 from srtslurm.cli.options import Sets, Unsets
 from srtslurm.errors import UserError, did_you_mean
+from srtslurm.text import table
 
 
 def doctor(
@@ -24,23 +25,25 @@ def doctor(
     \b
       srtslurm doctor configs/gb300-fp4-glm5-8k1k.yaml --check-flags
     """
-    from srtslurm.checks import load_points
+    from srtslurm.checks.loading import as_one_run, load_sound
     from srtslurm.jobs import bundle, display, slurm
-    from srtslurm.jobs.doctor import examine, examine_site, flag_checks
+    from srtslurm.jobs.doctor import examine, examine_site
     from srtslurm.jobs.status import Run
+    from srtslurm.planning.flag_check import flag_checks
     from srtslurm.recipe import load_cluster
 
     if not files and (check_flags or local or sets or unsets):
         raise typer.BadParameter("these options are about a recipe; name its file")
     cluster = load_cluster()
-    points = load_points(files, cluster, sets=sets or [], unsets=unsets or [], local=local) if files else []
+    sound = list(load_sound(files or (), cluster, sets=sets or (), unsets=unsets or (), local=local))
+    points = as_one_run([each.planned for each in sound])
     if not local:
         slurm.require()
     findings = examine(points, cluster, local=local) if points else examine_site(cluster)
-    print(display.table([(each.level, each.subject, each.text) for each in findings]), flush=True)
+    print(table([(each.level, each.subject, each.text) for each in findings]), flush=True)
     well = all(each.level != "error" for each in findings)
     if well and check_flags:
-        checks = flag_checks(points)
+        checks = flag_checks(zip((each.context for each in sound), points, strict=True))
         if not checks:
             raise UserError("the flags are unchecked: this engine has no parser that can be run on its own")
         folder = bundle.write(bundle.default_path(points, cluster), checks, cluster, local=local, pack=True)

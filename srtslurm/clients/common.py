@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fcntl
-import http.client
 import importlib.util
 import json
 import os
@@ -12,8 +11,6 @@ import shutil
 import subprocess
 import sys
 import time
-import urllib.error
-import urllib.request
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -23,14 +20,10 @@ from urllib.parse import urlsplit
 from srtslurm.clients.spec import Client
 from srtslurm.errors import UserError
 from srtslurm.runtime.layout import read_json
+from srtslurm.web import Refused, request
 
 C = TypeVar("C", bound=Client)
-_TIMEOUT_S = 1800  # the longest prompts take minutes to read
 _ERROR = re.compile(r"\w(Error|Exception): \S|\berror:|^ERROR", re.I)
-
-
-class Refused(UserError):
-    """The server is there, and answered with an error."""
 
 
 def main(kind: type[C], setup: Callable[[C], None], run: Callable[[C], None]) -> int:
@@ -46,21 +39,6 @@ def main(kind: type[C], setup: Callable[[C], None], run: Callable[[C], None]) ->
         print(f"error: {error}", file=sys.stderr)
         return 1
     return 0
-
-
-def request(url: str, body: dict[str, Any] | None = None) -> str:
-    """A POST of `body` as JSON, or a GET."""
-    data = None if body is None else json.dumps(body).encode()
-    call = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-    if key := os.environ.get("OPENAI_API_KEY", "").strip():
-        call.add_unredirected_header("Authorization", f"Bearer {key}")
-    try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(call, timeout=_TIMEOUT_S) as answer:
-            return str(answer.read().decode(errors="replace"))
-    except urllib.error.HTTPError as error:
-        raise Refused(f"HTTP {error.code}: {error.read(400).decode(errors='replace')}") from None
-    except (OSError, http.client.HTTPException) as error:
-        raise UserError(f"{url} did not answer ({error}); see the workers' logs") from None
 
 
 def chat(spec: Client, question: str, **settings: Any) -> tuple[dict[str, Any], dict[str, Any]]:

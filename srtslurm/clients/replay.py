@@ -16,6 +16,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from srtslurm import web
 from srtslurm.clients import common
 from srtslurm.clients.restore import DONE, WINDOW
 from srtslurm.clients.spec import Replay
@@ -124,7 +125,7 @@ def run(spec: Replay) -> None:
     _phase("warmup", pending[0])
     for number in range(_WARMUP_REQUESTS):  # not from the trace, whose prompts would then be cached
         body = {"model": spec.model, "prompt": f"{number} warm " * 16, "max_tokens": 8}
-        common.request(f"{spec.url}/v1/completions", body)
+        web.request(f"{spec.url}/v1/completions", body)
     for one in pending:
         folder = Path(spec.output, one["folder"])
         folder.mkdir(parents=True, exist_ok=True)
@@ -150,7 +151,7 @@ def _phase(name: str, one: dict[str, Any]) -> None:
 
 def _post(calls: list[dict[str, Any]]) -> None:
     with ThreadPoolExecutor(len(calls) or 1) as pool:  # at once, so that every profiler covers the same time
-        list(pool.map(lambda call: common.request(call["url"], call.get("body") or {}), calls))
+        list(pool.map(lambda call: web.request(call["url"], call.get("body") or {}), calls))
 
 
 if __name__ == "__main__":

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from srtslurm.clients import report
-from srtslurm.clients.common import Refused, chat, request
+from srtslurm.clients.common import chat
 from srtslurm.clients.spec import Verification
 from srtslurm.errors import UserError
 from srtslurm.runtime.layout import PointDir, publish, read_json
 from srtslurm.runtime.metrics import extract
 from srtslurm.runtime.spec import Scrape
+from srtslurm.web import Refused, request
 
 _SUM = "What is 17 times 23? Give the number."
 _FILLER = "The river runs past the old mill, and the day goes on. "

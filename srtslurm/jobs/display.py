@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from srtslurm.errors import UserError
 from srtslurm.jobs import control
@@ -32,11 +32,6 @@ def tell(text: str) -> None:
 
 def points_of(jobs: dict[str, JobStatus]) -> dict[str, PointStatus]:
     return {name: point for job in jobs.values() for name, point in job.points.items()}
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def problems(points: dict[str, PointStatus]) -> Iterator[str]:

@@ -85,27 +85,6 @@ def examine_site(cluster: Cluster) -> list[Finding]:
     ]
 
 
-def flag_checks(points: Sequence[PlannedPoint]) -> list[PlannedPoint]:
-    """One-node points that only parse flags, one for each distinct command line. Packed, they are one short job."""
-    distinct = {repr(point.flag_check.steps): (point, point.flag_check) for point in points if point.flag_check}
-    return [
-        dataclasses.replace(
-            point,
-            plan=dataclasses.replace(plan, name=point.facts.name),
-            facts=dataclasses.replace(point.facts, nodes=1, concurrencies=[]),
-            allocation=dataclasses.replace(
-                point.allocation,
-                nodes=(1,),
-                time_limit_s=min(point.allocation.time_limit_s, max(120, 1800 // len(distinct))),
-                directives={name: value for name, value in point.allocation.directives.items() if name != "segment"},
-            ),
-            load_s=0,
-            measure_s=60,
-        )
-        for point, plan in distinct.values()
-    ]
-
-
 def _merged(findings: Sequence[Finding]) -> list[Finding]:
     """One line for a cause that many points share, such as a wrong account."""
     subjects: dict[tuple[str, str], list[str]] = {}

@@ -4,12 +4,12 @@ import hashlib
 import json
 import os
 import time
-import urllib.request
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from srtslurm import web
 from srtslurm.errors import UserError
 from srtslurm.jobs import control, display, staging
 from srtslurm.jobs.status import Run
@@ -91,13 +91,9 @@ def _base(url: str) -> str:
 
 
 def _models(url: str) -> list[dict[str, Any]]:
-    request = urllib.request.Request(f"{url}/v1/models")
-    if key := os.environ.get("OPENAI_API_KEY", "").strip():
-        request.add_unredirected_header("Authorization", f"Bearer {key}")
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=15) as response:
-            return [dict(model) for model in json.load(response)["data"]]
-    except (OSError, ValueError, LookupError, TypeError) as error:
+        return [dict(model) for model in json.loads(web.request(f"{url}/v1/models", timeout_s=15))["data"]]
+    except (UserError, ValueError, LookupError, TypeError) as error:
         raise UserError(f"{url}/v1/models does not list models: {error}; check the URL and OPENAI_API_KEY") from None
 
 

@@ -1,12 +1,12 @@
 """Requests made around a measurement, to start profilers and empty caches."""
 
-import json
 import threading
 import time
 from collections.abc import Iterable
 from typing import Any
 
-from srtslurm.loadgen.target import api_key
+from srtslurm import web
+from srtslurm.errors import UserError
 
 TIMEOUT_S = 600  # a profiler answers once it has written its trace
 
@@ -49,15 +49,7 @@ class Hooks:
             self._threads.pop().join()
 
     def _post(self, hook: dict[str, Any]) -> None:
-        import http.client
-        import urllib.request
-
         try:
-            body = json.dumps(hook.get("body") or {}).encode()
-            request = urllib.request.Request(hook["url"], body, {"Content-Type": "application/json"})
-            if key := api_key():
-                request.add_unredirected_header("Authorization", f"Bearer {key}")
-            # A site's proxy cannot reach the job's nodes.
-            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=TIMEOUT_S).close()
-        except (OSError, ValueError, http.client.HTTPException) as error:
+            web.request(hook["url"], hook.get("body") or {}, TIMEOUT_S)
+        except UserError as error:
             self.errors.append(f"POST {hook['url']}: {error}")

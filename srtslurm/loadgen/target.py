@@ -1,6 +1,5 @@
 """The server under test: where it is, and the bytes of a request to it."""
 
-import os
 import socket
 import ssl
 from urllib.parse import quote, urlsplit
@@ -9,13 +8,7 @@ import msgspec
 
 from srtslurm.errors import UserError
 from srtslurm.loadgen.spec import Load
-
-
-def api_key() -> str:
-    key = os.environ.get("OPENAI_API_KEY", "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise UserError("OPENAI_API_KEY holds a character that cannot be sent in a header; set it again")
-    return key
+from srtslurm.web import api_key
 
 
 class Target:

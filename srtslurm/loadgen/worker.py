@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from srtslurm.loadgen.prompts import Batch
 from srtslurm.loadgen.stream import DETAIL_BYTES, Stream
 from srtslurm.loadgen.tally import Board, Tally
-from srtslurm.loadgen.target import Target, api_key
+from srtslurm.loadgen.target import Target
+from srtslurm.web import api_key
 
 TICK_S = 0.05
 # Opening thousands of connections in one turn of the loop would keep it from timing the streams that are open.

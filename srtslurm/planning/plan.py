@@ -5,7 +5,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from srtslurm.benchmarks.base import READY, Target
-from srtslurm.engines.base import flags
 from srtslurm.planning import setup
 from srtslurm.planning.allocation import allocate
 from srtslurm.planning.clients import addresses, aim, client_steps
@@ -35,7 +34,6 @@ def plan_point(context: Context, facts: Facts, resolved: dict[str, Any]) -> Plan
         binaries=tuple(step.argv[0] for step in steps if step.name in ("etcd", "nats", "nginx") and not step.container),
         load_s=recipe.simulation.load_time_s + 1 if context.site.simulate else _TYPICAL_LOAD_S,
         measure_s=sum(3 * max(1, len(b.measured)) if context.site.simulate else b.estimate_s for b in benchmarks),
-        flag_check=_flag_check(context),
         secrets=context.secrets,
         paths=_paths(context, target),
     )
@@ -117,26 +115,3 @@ def _paths(context: Context, target: Target) -> dict[str, str]:
     inputs = [path for benchmark in context.recipe.benchmarks for path in benchmark.paths]
     paths |= {target.on_host(path): "the benchmark's input" for path in inputs}
     return paths | ({context.model_folder: "the model"} if context.model_folder else {})
-
-
-def _flag_check(context: Context) -> Plan | None:
-    steps = [
-        Step(
-            f"flags-{role.name}",
-            "check",
-            # Dynamo's own flags start with dyn-, and the engine's parser does not know them.
-            (
-                "python3",
-                "-c",
-                role.engine.parser_check,
-                *flags(role.args, [n for n in role.args if n.startswith(("dyn-", "connector"))]),
-            ),
-            (0,),
-            service=False,
-            container=context.container(context.image(role)),
-            timeout_s=600,
-        )
-        for role in context.roles
-        if role.engine.parser_check and not context.site.simulate
-    ]
-    return Plan(f"{context.recipe.name}-flags", tuple(steps), "") if steps else None

@@ -50,6 +50,7 @@ class Facts:
     settings: dict[str, Any]  # what the sweep varies, by short name: {"decode.max-running-requests": 64}
     deployment: dict[str, Any]  # every setting of the servers, by dotted path; secrets masked
     load: dict[str, Any]  # every setting of the benchmark but its concurrencies
+    evaluations: list[dict[str, Any]] = field(default_factory=list)  # each one's `concurrencies` and `load`, as above
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,5 @@ class PlannedPoint:
     binaries: tuple[str, ...] = ()  # programs that it runs outside containers
     load_s: float = 0  # rough estimates, for deciding what to pack
     measure_s: float = 0
-    flag_check: Plan | None = None  # passes the engine's flags through the image's own parser, on one node
     secrets: dict[str, str] = field(default_factory=dict, repr=False)  # the values of the plan's secret tokens
     paths: dict[str, str] = field(default_factory=dict)  # files and folders that it needs, to what each is for

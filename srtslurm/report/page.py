@@ -21,6 +21,7 @@ from srtslurm.results.load import records
 from srtslurm.results.runs import UNFINISHED
 from srtslurm.results.samples import Series
 from srtslurm.results.select import pareto, valid, workloads
+from srtslurm.text import counted
 
 LOADS_DRAWN = 100  # points; past that, the page grows heavy and nobody opens them all
 _FIGURES = {
@@ -69,7 +70,7 @@ def render(frame: pd.DataFrame) -> str:
         autoescape=True,
         trim_blocks=True,
     )
-    environment.filters.update(figure=figure, count=count, plural=words.plural, point=point_title, elide=words.elide)
+    environment.filters.update(figure=figure, count=count, plural=counted, point=point_title, elide=words.elide)
     environment.filters["load"] = words.load_title
     # The standard encoder writes NaN, which a browser refuses.
     environment.policies["json.dumps_function"] = lambda value, **_: to_json(value, indent=-1).decode()

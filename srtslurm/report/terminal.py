@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from srtslurm.report import words
-from srtslurm.report.words import count, figure, plural, point_title
+from srtslurm.report.words import count, figure, point_title
 from srtslurm.results.comparison import Comparison
 from srtslurm.results.cost import PHASES, load_costs
 from srtslurm.results.files import Record
 from srtslurm.results.load import records
+from srtslurm.text import counted, inert, table
 
 _TITLES = {
     "tput_per_gpu": "tok/s/GPU",
@@ -22,21 +23,16 @@ _TITLES = {
     "request_goodput": "good req/s",
     "accuracy_score": "accuracy",
 }
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")  # a name or a log line must not be able to drive the terminal
-
-
-def _clean(text: object) -> str:
-    return _CONTROL.sub(" ", str(text))
 
 
 def _wrap(text: str, width: int, indent: str = "") -> str:
     options = {"break_long_words": False, "break_on_hyphens": False}
-    return textwrap.fill(_clean(text), width, initial_indent=indent, subsequent_indent=indent * 2, **options)  # type: ignore[arg-type]
+    return textwrap.fill(inert(text), width, initial_indent=indent, subsequent_indent=indent * 2, **options)  # type: ignore[arg-type]
 
 
-def _grid(columns: dict[str, list[str]], left: Sequence[str], spare: Sequence[str], width: int) -> Iterator[str]:
-    """Aligned lines. To fit the width, the spare columns go first, and then the middle of the first column."""
-    cells = {title: [title, *map(_clean, values)] for title, values in columns.items() if set(values) - {"-", ""}}
+def _grid(columns: dict[str, list[str]], left: Sequence[str], spare: Sequence[str], width: int) -> str:
+    """A table. To fit the width, the spare columns go first, and then the middle of the first column."""
+    cells = {title: [title, *values] for title, values in columns.items() if set(values) - {"-", ""}}
     sizes = {title: max(map(len, values)) for title, values in cells.items()}
     first = next(iter(cells))
 
@@ -48,12 +44,8 @@ def _grid(columns: dict[str, list[str]], left: Sequence[str], spare: Sequence[st
             sizes.pop(title, None)
     sizes[first] = room = max(min(sizes[first], 12), sizes[first] - max(0, excess()))
     cells[first] = [words.elide(text, room) for text in cells[first]]
-    for line in zip(*(cells[title] for title in sizes), strict=True):
-        padded = (
-            text.ljust(size) if title in left else text.rjust(size)
-            for text, (title, size) in zip(line, sizes.items(), strict=True)
-        )
-        yield "  ".join(padded).rstrip()
+    right = [number for number, title in enumerate(sizes) if title not in left]
+    return table(zip(*(cells[title] for title in sizes), strict=True), right)
 
 
 def results_text(frame: pd.DataFrame, width: int) -> str:
@@ -69,7 +61,7 @@ def _run_lines(name: str, frame: pd.DataFrame, settings: list[str], width: int) 
         subject = "SIMULATED." if frame["simulated"].all() else "Some rows are SIMULATED."
         yield _wrap(" ".join([subject, words.SIMULATED, *words.shortened(rows)]), width)
     yield ""
-    yield from _table(rows, settings, width)
+    yield _table(rows, settings, width)
     if failed := words.failures(rows):
         yield "\nFailures"
     for row in failed:
@@ -84,7 +76,7 @@ def _run_lines(name: str, frame: pd.DataFrame, settings: list[str], width: int) 
     yield from _cost_lines(load_costs(frame), width)
 
 
-def _table(rows: list[Record], settings: list[str], width: int) -> Iterator[str]:
+def _table(rows: list[Record], settings: list[str], width: int) -> str:
     mixed = len({row["simulated"] for row in rows}) > 1
     swept = {name: ["-" if row[name] is None else str(row[name]) for row in rows] for name in settings}
     columns = {
@@ -110,7 +102,7 @@ def _cost_lines(costs: pd.DataFrame, width: int) -> Iterator[str]:
     columns |= {title: [f"{hours:,.2f}" for hours in (*costs[key], costs[key].sum())] for key, title in titles.items()}
     columns["attempts"] = [count(row["attempts"]) if row["attempts"] > 1 else "" for row in rows] + [""]
     yield ""
-    yield from _grid(columns, ("GPU-hours",), (), width)
+    yield _grid(columns, ("GPU-hours",), (), width)
 
 
 def _change(row: Record) -> str:
@@ -120,7 +112,7 @@ def _change(row: Record) -> str:
 
 def _escape(text: object) -> str:
     """Markdown would otherwise take a name for markup, a link or a mention."""
-    return re.sub(r"[\\`*\[\]<>|~&!#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _clean(text)).replace("@", "@\u200b")
+    return re.sub(r"[\\`*\[\]<>|~&!#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", inert(text)).replace("@", "@\u200b")
 
 
 def _markdown(columns: dict[str, list[str]], left: Sequence[str]) -> Iterator[str]:
@@ -133,10 +125,10 @@ def _markdown(columns: dict[str, list[str]], left: Sequence[str]) -> Iterator[st
 def comparison_text(comparison: Comparison, width: int, markdown: bool = False) -> str:
     changes, failed = records(comparison.changes), comparison.regressions
     verdict = "PASSED" if comparison.passed else "FAILED"
-    summary = f"{plural(len(failed), 'regression')} in {plural(len(changes), 'figure')}"
-    summary += f", {plural(len(comparison.missing), 'measurement')} missing"
+    summary = f"{counted(len(failed), 'regression')} in {counted(len(changes), 'figure')}"
+    summary += f", {counted(len(comparison.missing), 'measurement')} missing"
     if noisy := sum(row["verdict"] == "noise" for row in changes):
-        summary += f", {plural(noisy, 'change')} too noisy to call"
+        summary += f", {counted(noisy, 'change')} too noisy to call"
     lines = [f"### {verdict}: {summary}" if markdown else f"{verdict}: {summary}"]
     if comparison.simulated:
         lines.append(_wrap(f"SIMULATED. {words.SIMULATED}", width))
@@ -152,7 +144,7 @@ def comparison_text(comparison: Comparison, width: int, markdown: bool = False) 
     }
     if changes:
         left = ("point", "metric", "change", "verdict")
-        lines += ["", *(_markdown(columns, left) if markdown else _grid(columns, left, ("baseline",), width))]
+        lines += ["", "\n".join(_markdown(columns, left)) if markdown else _grid(columns, left, ("baseline",), width)]
     for title, items in _lists(comparison).items():
         if items:
             lines += ["", f"**{title}**\n" if markdown else title]
@@ -170,7 +162,7 @@ def _lists(comparison: Comparison) -> dict[str, list[str]]:
         )
 
     def difference(row: Record) -> str:
-        where = ", ".join(row["points"]) if len(row["points"]) < 3 else plural(len(row["points"]), "point")
+        where = ", ".join(row["points"]) if len(row["points"]) < 3 else counted(len(row["points"]), "point")
         return f"{row['setting']}: {row['baseline'] or 'unset'} -> {row['candidate'] or 'unset'} ({where})"
 
     return {

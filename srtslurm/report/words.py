@@ -23,10 +23,6 @@ def count(value: int | None) -> str:
     return "-" if value is None or pd.isna(value) else f"{round(value):,}"
 
 
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def elide(text: str, room: int = 44) -> str:
     """Long names tend to differ at their ends."""
     return text if len(text) <= room else f"{text[: room // 3]}…{text[room // 3 + 1 - room :]}"

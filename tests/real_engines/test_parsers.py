@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from srtslurm.checks.loading import load_points
+from srtslurm.checks.loading import load_sound
 from srtslurm.engines import ENGINES
+from srtslurm.planning.flag_check import parser_steps
 from srtslurm.recipe.cluster import Cluster
 from srtslurm.runtime import tokens
 
@@ -39,11 +40,11 @@ def engine_arguments(argv):
 def cases(engine, files):
     """[snippet, arguments], once for commands that differ only in their numbers."""
     found = []
-    for point in load_points(list(map(str, files)), Cluster()):
-        if point.facts.backend == engine:
+    for sound in load_sound(list(map(str, files)), Cluster()):
+        if (point := sound.planned).facts.backend == engine:
             workers = [step for step in point.plan.steps if step.worker is not None and step.service]
             found += [[ENGINES[engine].parser_check, engine_arguments(step.argv)] for step in workers]
-            found += [[step.argv[2], list(step.argv[3:])] for step in point.flag_check.steps]
+            found += [[step.argv[2], list(step.argv[3:])] for step in parser_steps(sound.context)]
     return list({re.sub(r"\d+", "", repr(case)): case for case in found}.values())
 
 

@@ -1,0 +1,41 @@
+"""Single requests to the server under test. This travels with the clients, so it needs only Python 3.9."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+from srtslurm.errors import UserError
+
+
+class Refused(UserError):
+    """The server is there, and answered with an error."""
+
+
+def api_key() -> str:
+    key = os.environ.get("OPENAI_API_KEY", "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UserError("OPENAI_API_KEY holds a character that cannot be sent in a header; set it again")
+    return key
+
+
+def request(url: str, body: dict[str, Any] | None = None, timeout_s: float = 1800) -> str:
+    """A POST of `body` as JSON, or a GET. The longest prompts take minutes to read, and a profiler to save."""
+    import http.client
+    import urllib.error
+    import urllib.request
+
+    data = None if body is None else json.dumps(body).encode()
+    call = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+    if key := api_key():
+        call.add_unredirected_header("Authorization", f"Bearer {key}")
+    try:
+        # A site's proxy cannot reach the job's nodes.
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(call, timeout=timeout_s) as answer:
+            return str(answer.read().decode(errors="replace"))
+    except urllib.error.HTTPError as error:
+        said = error.read(4096).decode(errors="replace")
+        raise Refused(f"HTTP {error.code}: {(said.replace(key, '***') if key else said)[:400]}") from None
+    except (OSError, http.client.HTTPException) as error:
+        raise UserError(f"{url} did not answer ({error})") from None
