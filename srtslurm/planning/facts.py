@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from srtslurm.benchmarks.base import Benchmark
 from srtslurm.fields import Model
 from srtslurm.planning.context import Context
 from srtslurm.planning.records import Facts, RoleFacts
@@ -69,6 +70,10 @@ def _deployment(context: Context) -> dict[str, Any]:
     return flat | ({"setup_script": recipe.setup_script} if recipe.setup_script else {})
 
 
+def _load(benchmark: Benchmark) -> dict[str, Any]:
+    return _flatten({}, "", benchmark.model_dump(mode="json", exclude={"concurrencies"}))
+
+
 def _role(role: Sized | None) -> RoleFacts:
     if not role:
         return RoleFacts()
@@ -105,7 +110,8 @@ def describe(context: Context, origin: Origin) -> Facts:
         profiled=recipe.profiling.type != "none" and not context.site.simulate,
         settings={name: value for name, value in origin.parameters.items() if name != "topology"},
         deployment=_deployment(context),
-        load=_flatten({}, "", benchmark.model_dump(mode="json", exclude={"concurrencies"})),
+        load=_load(benchmark),
+        evaluations=[{"concurrencies": list(each.measured), "load": _load(each)} for each in recipe.benchmarks[1:]],
     )
     for name in map(short_name, origin.axes):
         if name not in ("name", "topology", "concurrencies"):

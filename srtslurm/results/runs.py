@@ -74,7 +74,11 @@ def _read_point(folder: str, state: Record, problems: Problems) -> list[Point]:
     """The point under its benchmark, and then under each load among its evaluations."""
     try:
         facts = read_record(f"{folder}/point.json")
-        labels, settings, planned = _fact_labels(facts) | {"path": folder}, dict(facts["settings"]), _planned(facts)
+        labels, settings = _fact_labels(facts) | {"path": folder}, dict(facts["settings"])
+        planned = {labels["benchmark"]: (labels, _planned(facts))}
+        for each in facts.get("evaluations", ()):
+            if _LOAD_FOLDER.fullmatch(kind := each["load"]["type"]):
+                planned[kind] = _evaluation_labels(kind, each["load"]), _planned(each)
     except BAD_FILE as error:
         name, cause = Path(folder).name, problems.add(f"{folder}/point.json", error)
         labels = {"group": name, "zip_index": 0, "name": name, "path": folder, "point_status": "unreadable"}
@@ -87,17 +91,16 @@ def _read_point(folder: str, state: Record, problems: Problems) -> list[Point]:
     except BAD_FILE as error:
         labels |= {"point_status": "unreadable", "point_error": problems.add(f"{folder}/state.json", error)}
     _add_engine_figures(rows, labels, meters, problems)
-    first = Point(labels, settings=settings)
-    loads = {labels["benchmark"]: first}
+    loads = {kind: Point(labels | own, settings=settings) for kind, (own, _) in planned.items()}
     for row in rows:
         place = row.pop("folder")
         kind = _load_type(place, labels["benchmark"], state)
-        if kind not in loads:
+        if kind not in loads:  # a user's command, whose results are all that describes it
             lengths = {"isl": row["sent_isl"], "osl": row["sent_osl"]} | name_labels(place, "")
-            own = lengths | {"benchmark": kind, "evaluation": True, "dataset": row.get("dataset_path")}
-            loads[kind] = Point(labels | own, settings=settings)
+            loads[kind] = Point(labels | _evaluation_labels(kind, row | lengths), settings=settings)
         loads[kind].rows.append(row)
-    _add_planned_rows(first, planned)
+    for kind, (_, measurements) in planned.items():
+        _add_planned_rows(loads[kind], measurements)
     return list(loads.values())
 
 
@@ -114,7 +117,7 @@ def _load_type(folder: str, first: str, state: Record) -> str:
 def _fact_labels(facts: Record) -> Record:
     labels, load = {key: facts[key] for key in _FACTS}, facts["load"]
     labels["benchmark"] = str(labels["benchmark"])
-    labels["dataset"] = load.get("trace_file") or load.get("mooncake_workload") or load.get("dataset_path")
+    labels["dataset"] = _dataset(load)
     if prefix := load.get("env.MODEL_PREFIX") or facts["deployment"].get("environment.MODEL_PREFIX"):
         labels["model_prefix"] = prefix
     if server := facts["settings"].get("server"):
@@ -127,6 +130,14 @@ def _fact_labels(facts: Record) -> Record:
         if shape["workers"]:
             labels |= {f"{role}_{key}": shape[key] for key in _ROLE_FACTS}
     return labels
+
+
+def _evaluation_labels(kind: str, load: Record) -> Record:
+    return {"benchmark": kind, "evaluation": True, "isl": load["isl"], "osl": load["osl"], "dataset": _dataset(load)}
+
+
+def _dataset(load: Record) -> str | None:
+    return load.get("trace_file") or load.get("mooncake_workload") or load.get("dataset_path")
 
 
 def _planned(facts: Record) -> list[tuple[int, float]]:

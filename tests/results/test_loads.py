@@ -39,6 +39,17 @@ def test_no_load_stands_in_for_another(run):
     assert list(zip(missing["benchmark"], missing["prefix_ratio"], strict=True)) == [("sa-bench", 0), ("router", 0.9)]
 
 
+def test_a_later_load_has_rows_before_it_has_measured(run):
+    load = {"type": "router", "isl": 14000, "osl": 200, "prefix_ratios": [0.1, 0.9]}
+    evaluations = [{"concurrencies": [], "load": {"type": "gsm8k"}}, {"concurrencies": [8], "load": load}]
+    route(run.point(planned=[8], evaluations=evaluations), {0.1: 2})
+    rows = load_results(run).query("evaluation")
+    assert rows[["benchmark", "isl", "prefix_ratio", "status"]].to_numpy().tolist() == [
+        ["router", 14000, 0.1, "ok"],
+        ["router", 14000, 0.9, "missing"],
+    ]
+
+
 def test_a_users_command_may_write_as_sa_bench_does(run):
     run.point(benchmark="custom")
     assert list(load_results(run)["benchmark"]) == ["custom"] * 2
