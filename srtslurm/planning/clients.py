@@ -6,7 +6,7 @@ from srtslurm.benchmarks.base import READY, Target
 from srtslurm.benchmarks.client import defer_failures, wait_for_setup
 from srtslurm.engines.base import PUBLIC_PORT
 from srtslurm.planning.context import Context, slurm_options
-from srtslurm.planning.servers import Servers
+from srtslurm.planning.servers import Servers, metrics_url
 from srtslurm.runtime import tokens
 from srtslurm.runtime.spec import Step
 
@@ -47,7 +47,7 @@ def addresses(servers: Servers) -> dict[str, str]:
         assert process.worker
         address = tokens.ip(process.nodes[0]), process.system or process.http
         leaders.setdefault(process.role, {}).setdefault(process.worker.index, address)
-        metrics.append(f"http://{':'.join(address)}/metrics")
+        metrics.append(metrics_url(servers.engines[process.role], process))
     for role, workers in leaders.items():
         env[f"SRT_{role.upper()}_IPS"] = ",".join(host for host, _ in workers.values())
         env[f"SRT_{role.upper()}_ENDPOINTS"] = ",".join(map(":".join, workers.values()))

@@ -16,7 +16,7 @@ from srtslurm.planning.profiling import profiler_for
 from srtslurm.planning.roles import Sized
 from srtslurm.planning.services import Services
 from srtslurm.runtime import tokens
-from srtslurm.runtime.spec import Call, Container, Probe, Restart, Scrape, Step
+from srtslurm.runtime.spec import API_KEY, Call, Container, Probe, Restart, Scrape, Step
 
 SERVING = "serving"  # the step that ends once every worker is registered and a token has come through
 
@@ -172,11 +172,15 @@ def worker_steps(servers: Servers, services: Services, after: tuple[str, ...]) -
     return steps
 
 
+def metrics_url(engine: Engine, process: Process) -> str:
+    route = f"{process.system}/metrics" if process.system else process.http + engine.metrics_path
+    return f"http://{tokens.ip(process.nodes[0])}:{route}"
+
+
 def _observation(engine: Engine, process: Process) -> dict[str, Any]:
     """How a worker shows that it is ready and how busy it is, and how its caches are emptied."""
     url = f"http://{tokens.ip(process.nodes[0])}:{process.system or process.http}"
-    path = "/metrics" if process.system else engine.metrics_path
-    scrape = Scrape(url + path, engine.sums, engine.means) if engine.sums else None
+    scrape = Scrape(metrics_url(engine, process), engine.sums, engine.means) if engine.sums else None
     if not process.leads:
         return {"scrape": scrape} if process.own_metrics else {}
     if process.scheme != "http" and not process.system:
@@ -212,7 +216,8 @@ def frontend_steps(servers: Servers, services: Services, after: tuple[str, ...])
     check = Step(
         SERVING, "check", (), (public,), False, after=needs, probes=tuple(probes), timeout_s=context.health.timeout_s
     )
-    return [*steps, check]
+    given = context.recipe.environment | context.recipe.benchmark.env
+    return [*steps, replace(check, env=context.env({API_KEY: given[API_KEY]} if API_KEY in given else {}))]
 
 
 def _router_step(servers: Servers, services: Services, index: int, router: Process, after: tuple[str, ...]) -> Step:

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import collections
+import os
 import time
 from collections.abc import Awaitable, Collection, Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
-from srtslurm.runtime import preflight, probes, tokens
+from srtslurm.runtime import command, preflight, probes, tokens
 from srtslurm.runtime.allocation import Allocation, Setting
 from srtslurm.runtime.failure import Failure, say
 from srtslurm.runtime.journal import Journal
 from srtslurm.runtime.packing import ancestors, same_worker
 from srtslurm.runtime.process import Process
-from srtslurm.runtime.spec import Probe, Step
+from srtslurm.runtime.spec import API_KEY, Probe, Step
 
 _BLAME_S = 0.5
 
@@ -84,6 +85,8 @@ class Deployment:
                 failure.step = failure.step or step.name
                 if not await self._recover(step, process, failure):
                     self.lost.add(step.name)
+                    # Even one that never started is listed, or a sum over its kind would pass for whole.
+                    self._journal.state.steps.setdefault(step.name, {"role": step.role, "started": None, "ready": None})
                     break
             process = None
         self._settle(step)
@@ -169,11 +172,12 @@ class Deployment:
     async def _poll(self, step: Step, probe: Probe) -> None:
         start, what = time.monotonic(), probe.label or probe.target
         self._journal.waiting(step.name, what)
+        key = (os.environ | command.environment(step, self._setting.values)).get(API_KEY, "").strip()
         while True:
             # Workers that the point may outlive are not waited for.
             wanted = replace(probe, count=max(min(1, probe.count), probe.count - len(self.lost & probe.members.keys())))
             try:
-                answered, why = True, await probes.shortfall(wanted)
+                answered, why = True, await probes.shortfall(wanted, key)
             except probes.NoAnswer as error:
                 answered, why = False, str(error)
             if not why:

@@ -8,8 +8,8 @@ import os
 from typing import Any
 from urllib.parse import urlsplit
 
-from srtslurm.runtime.failure import some
-from srtslurm.runtime.spec import Probe
+from srtslurm.runtime.failure import Failure, some
+from srtslurm.runtime.spec import API_KEY, Probe
 
 # A first generation may compile kernels, and some engines' health routes generate too.
 _TIMEOUT_S = {"tcp": 5, "http": 30, "count": 30, "generate": 600}
@@ -19,9 +19,9 @@ class NoAnswer(Exception):
     pass
 
 
-async def request(url: str, body: Any = None, timeout_s: float = 30) -> tuple[int, bytes]:
+async def request(url: str, body: Any = None, timeout_s: float = 30, key: str = "") -> tuple[int, bytes]:
     try:
-        return await asyncio.wait_for(_exchange(url, body), timeout_s)
+        return await asyncio.wait_for(_exchange(url, body, key), timeout_s)
     except asyncio.TimeoutError:
         raise NoAnswer(f"no answer within {timeout_s:g} s") from None
     except OSError as error:
@@ -30,7 +30,7 @@ async def request(url: str, body: Any = None, timeout_s: float = 30) -> tuple[in
         raise NoAnswer("the answer was cut short or is not HTTP") from error
 
 
-async def _exchange(url: str, body: Any) -> tuple[int, bytes]:
+async def _exchange(url: str, body: Any, key: str) -> tuple[int, bytes]:
     parts = urlsplit(url)
     secure = parts.scheme == "https"
     reader, writer = await asyncio.open_connection(parts.hostname, parts.port or (443 if secure else 80), ssl=secure)
@@ -40,6 +40,8 @@ async def _exchange(url: str, body: Any) -> tuple[int, bytes]:
         data = b"" if body is None else json.dumps(body).encode()
         target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
         head = f"{'GET' if body is None else 'POST'} {target} HTTP/1.1\r\nHost: {parts.netloc}\r\nConnection: close\r\n"
+        if key:
+            head += f"Authorization: Bearer {key}\r\n"
         if data:
             head += f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n"
         writer.write(head.encode() + b"\r\n" + data)
@@ -61,10 +63,12 @@ async def _content(reader: asyncio.StreamReader, headers: dict[str, str]) -> byt
     return b"".join(chunks)
 
 
-async def shortfall(probe: Probe) -> str:
+async def shortfall(probe: Probe, key: str = "") -> str:
     """Why a probe does not pass, or nothing if it does. Raises NoAnswer if no server is there to say."""
     url = f"tcp://{probe.target}" if probe.kind == "tcp" else probe.target
-    status, content = await request(url, probe.body, _TIMEOUT_S[probe.kind])
+    status, content = await request(url, probe.body, _TIMEOUT_S[probe.kind], key * (probe.kind == "generate"))
+    if probe.kind == "generate" and status == 401:  # no amount of waiting would change that
+        raise Failure("the server wants another API key", f"set {API_KEY} to it in the recipe's environment")
     excerpt = " ".join(content[:200].decode(errors="replace").split())
     if status != probe.status:
         return f"answers {status} {excerpt}".rstrip()

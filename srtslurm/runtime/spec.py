@@ -8,6 +8,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+API_KEY = "OPENAI_API_KEY"
+
 
 @dataclass(frozen=True)
 class Container:
@@ -35,7 +37,8 @@ class Probe:
     http      `target` is a URL, and answers `status`
     log       `target` is a regular expression, and the step has printed a match
     count     `target` answers JSON whose list `items` has at least `count` entries that fit `where`
-    generate  a POST of `body` to `target` answers with at least one generated token
+    generate  a POST of `body` to `target` answers with at least one generated token; it carries API_KEY, from
+              the step's `env` or else the job's
     """
 
     kind: str

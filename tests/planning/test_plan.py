@@ -264,3 +264,22 @@ def test_nats_may_hold_its_largest_message(plan, payload_mb, pending_mb):
 @pytest.mark.parametrize(("tag", "release"), [("v0.5.8", "0.8.0"), ("v0.5.12-cu130", "1.2.1"), ("v1.0.1", "1.6.1")])
 def test_the_default_dynamo_fits_the_image(plan, tag, release):
     assert plan.steps(model={"container": f"lmsysorg/sglang:{tag}"})["install-dynamo-prefill-0"].argv[-1] == release
+
+
+@pytest.mark.parametrize(("frontend", "path"), [("trtllm_serve", "/prometheus/metrics"), ("dynamo", "/metrics")])
+def test_clients_are_told_the_metrics_that_we_scrape(plan, frontend, path):
+    steps = plan.steps(engine="trtllm", frontend=frontend)
+    urls = [step.scrape.url for step in steps.values() if step.worker is not None]
+    assert steps["benchmark"].env["AIPERF_SERVER_METRICS_URLS"].split(",") == urls
+    assert all(url.endswith(f">>{path}") for url in urls)
+
+
+def test_the_serving_check_is_given_the_api_key_as_a_secret(plan):
+    point = plan.point(environment={"OPENAI_API_KEY": "open-sesame"})
+    (check,) = (step for step in point.plan.steps if step.name == "serving")
+    assert check.env == {"OPENAI_API_KEY": tokens.secret("OPENAI_API_KEY")}
+
+
+def test_later_loads_are_among_the_facts(plan):
+    (later,) = plan.point(evaluations=[{"type": "router", "prefix_ratios": [0.5]}]).facts.evaluations
+    assert (later["concurrencies"], later["load"]["type"], later["load"]["prefix_ratios"]) == ([20], "router", [0.5])

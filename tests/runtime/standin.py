@@ -30,6 +30,8 @@ def serve(port):
                     print("asked", *words[:2], flush=True)
                 metrics = f'# HELP load x\nload{{a="x y"}} 2\nload{{a="z"}} 3 17\nloaded 100\nrequests {count}\n'
                 status, body = answers.get(words[1], (200, metrics))
+                if words[0] == "POST" and os.environ.get("KEY", words[0]) not in words:
+                    status, body = 401, ""
                 body = (body if isinstance(body, str) else json.dumps(body)).encode()
                 head = f"HTTP/1.1 {status} X\r\nTransfer-Encoding: chunked\r\n\r\n{len(body):x}\r\n"
                 connection.sendall(head.encode() + body + b"\r\n0\r\n\r\n")

@@ -81,6 +81,17 @@ def test_a_router_that_is_up_but_not_serving(local, answer, fields, words):
     assert not state["url"]
 
 
+@pytest.mark.parametrize("source", ["recipe", "submitter", None])
+def test_a_server_that_wants_a_key_gets_it_or_fails_at_once(local, source):
+    router = local.server("router", 8000, env={"KEY": "sesame"}, answers={"/x": (200, {"choices": [{"text": "a"}]})})
+    env = {"OPENAI_API_KEY": tokens.secret("key")} if source == "recipe" else {}
+    gate = local.gate(Probe("generate", local.url(8000, "/x"), body={}), after=("router",), env=env)
+    exported = {"OPENAI_API_KEY": "sesame" if source == "submitter" else ""}
+    state = local(router, gate, secrets={"key": "sesame"}, env=exported, status="ok" if source else "failed")
+    assert source or "OPENAI_API_KEY" in state["failure"]["fix"]
+    assert "sesame" not in local.log() + json.dumps(state)
+
+
 def test_a_task_that_overruns(local):
     failure = local(local.shell("install", "echo fetching; sleep 600", timeout_s=0.3), status="failed")["failure"]
     assert failure["error"].startswith("did not finish within 0.3 s")
@@ -184,8 +195,9 @@ def test_losing_a_monitor_spoils_nothing(local):
 
 def test_a_monitor_that_cannot_start_fails_alone(local):
     monitor = Step("monitor", "service", ("no-such-exporter",), (0,), critical=False)
-    local(monitor, local.benchmark(1, go_after=("monitor",)))
+    state = local(monitor, local.benchmark(1, go_after=("monitor",)))
     assert "no-such-exporter is not on this node" in local.log()
+    assert state["steps"]["monitor"]["started"] is None
 
 
 def test_stubborn_steps_are_killed_together(rig):
