@@ -49,11 +49,10 @@ class TensorRTLLM(Engine):
         "requests_total": r"trtllm_request_success_total\b",
     }
     means: ClassVar = {"kv_usage": r"trtllm_kv_cache_utilization\b", "prefix_hit_rate": r"trtllm_kv_cache_hit_rate\b"}
-    # No log facts: the first KV cache that it reports is a small one, made only to measure memory.
     log_facts: ClassVar = {"kv_cache_tokens": r"for max tokens in paged KV cache \((\d+)\)"}
     fatal: ClassVar = {
         r"Executor worker returned error|MPI_ABORT was invoked": "read the first traceback in the step's log",
-        r"Extra inputs are not permitted \[type=": "this TensorRT-LLM does not know a key in the role's args",
+        r"Extra inputs are not permitted \[type=|LLM got invalid argument": "this image does not know a key in args",
     }
     vocabulary: ClassVar = {
         "tp": "tensor_parallel_size",
@@ -157,7 +156,7 @@ class TensorRTLLM(Engine):
 
     def _server(self, pool: Pool, serving: Serving, config: str) -> list[str]:
         argv = ["trtllm-serve", serving.model, "--config", config]
-        for name in _PARALLELISM:  # trtllm-serve sizes its MPI world from these before it reads the file
+        for name in _PARALLELISM:
             argv += [f"--{name}", str(pool.args[name])] if pool.args.get(name) else []
         return [*argv, "--served_model_name", self.served_model_name] if self.served_model_name else argv
 

@@ -39,5 +39,6 @@ class TensorRTLLMServe(Frontend):
         # Block style leaves the port's token unquoted, so that it reads as a number once filled in.
         files = {"trtllm_serve.yaml": yaml.dump(config, Dumper=yaml.CSafeDumper, default_flow_style=False)}
         args = {"request_timeout": 86400, **self.args}  # left alone, it ends every request after 180 seconds
-        argv = ["trtllm-serve", "disaggregated", "--config", f"{tokens.FILES}/trtllm_serve.yaml", *flags(args)]
+        # The long form is --config_file up to 1.3.0rc3 at least, and --config later.
+        argv = ["trtllm-serve", "disaggregated", "-c", f"{tokens.FILES}/trtllm_serve.yaml", *flags(args)]
         return Process(argv, (node,), ports=[port], files=files, http=port)

@@ -10,6 +10,10 @@ from srtslurm.planning.roles import Sized
 from srtslurm.recipe.sections import ProfiledRole, Profiling
 from srtslurm.runtime import tokens
 
+_SETUP = 'mkdir -p "$0"; export PROFILED_RANK=${SLURM_PROCID:-${OMPI_COMM_WORLD_RANK:-0}}'
+# nsys exits when --duration is up, which would end the step. The worker inherits the pipe, so cat waits for it.
+_OUTLIVE_NSYS = 'set -o pipefail; trap : TERM; "$@" {held}>&1 >&2 | cat'
+
 
 @dataclass(frozen=True)
 class Profiler:
@@ -23,7 +27,7 @@ class Profiler:
 
     def attach(self, processes: list[Process], dynamo: Dynamo | None) -> list[dict[str, Any]]:
         """Wraps the chosen processes, and returns the requests that start their recording."""
-        calls = []
+        calls, env = [], self.profile.env
         ranks: dict[int, int] = {}
         for process in processes:
             index = process.worker.index if process.worker else 0
@@ -31,10 +35,14 @@ class Profiler:
             selected = self.chosen.capture_scope == "selected"
             if selected and index != self.chosen.worker_index:
                 continue
-            process.env |= self.profile.env
+            process.env |= env
+            name, run = f"worker{index}-{rank}", 'exec "$@"'
             if self.settings.type != "torch" and (not selected or rank == self.chosen.worker_rank):
-                process.argv[:0] = self._nsys(f"{self.folder}/worker{index}-{rank}-%q{{SLURM_PROCID}}", bool(dynamo))
-            process.argv[:0] = ["sh", "-c", 'mkdir -p "$0" && exec "$@"', self.folder]
+                process.argv[:0] = self._nsys(f"{self.folder}/{name}-%q{{PROFILED_RANK}}", bool(dynamo))
+                run = _OUTLIVE_NSYS
+            # Where a variable names one trace file, the ranks would write over each other.
+            own = [f'{key}="$0/{name}-$PROFILED_RANK.json"' for key, path in env.items() if path.endswith(".json")]
+            process.argv[:0] = ["bash", "-ec", "; ".join([_SETUP, *own, run]), self.folder]
             if process.leads and self.profile.start is not None:
                 route = f"{process.system}{dynamo.profile_route}" if dynamo else f"{process.http}/start_profile"
                 calls.append({"url": f"http://{tokens.ip(process.nodes[0])}:{route}", "body": self.profile.start})
