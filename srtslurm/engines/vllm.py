@@ -271,7 +271,7 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         if name.lower() not in _CONNECTORS:
             return name if name.startswith("{") else ""
         config, one_way = _CONNECTORS[name.lower()], "kv_producer" if pool.role == "prefill" else "kv_consumer"
-        # vLLM 0.32 deprecates kv_both for NIXL, and 0.36 refuses it with pipelines. Published Dynamo runs used it.
+        # vLLM 0.23 warns of kv_both for NIXL, and 0.36 refuses it with pipelines. Published Dynamo runs used it.
         if name == "nixl" and pool.role != "agg" and (pool.shape.pp > 1 or not serving.dynamo):
             config = {**config, "kv_role": one_way}
         if name == "moriio" and serving.registry:
