@@ -60,7 +60,7 @@ def follow(run: Run, announce: Announce | None) -> Iterator[dict[str, JobStatus]
 
 def resume(run: Run) -> list[str]:
     """Make due every job that has ended with something missing, and return their names."""
-    if run.manifest.get("dry_run"):
+    if run.manifest["dry_run"]:
         raise UserError(f"{run.folder.path} is a dry run's output; start the sweep with `srtslurm submit`")
     jobs = _confirmed(run)
     _require_answers(jobs)

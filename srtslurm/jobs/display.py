@@ -49,7 +49,7 @@ def summary(run: Run, jobs: dict[str, JobStatus]) -> str:
     counts = Counter(point.status for point in points_of(jobs).values())
     text = ", ".join(f"{count} {status}" for status, count in counts.items())
     text += " (simulated)" if run.manifest["simulated"] else ""
-    if run.manifest.get("dry_run"):
+    if run.manifest["dry_run"]:
         return f"{text}; this is a dry run's output, and nothing was submitted"
     missing = any(not job.ok and not job.active for job in jobs.values())
     return f"{text}; {command(run, 'resume')} runs what is missing" if missing else text

@@ -64,7 +64,7 @@ class Run:
             raise UserError(f"cannot read {folder.manifest}: {error}") from None
         if self.manifest.get("format") != FORMAT:
             raise UserError(f"{folder.path} has format {self.manifest.get('format')}, not {FORMAT}; upgrade srtslurm")
-        self.members: dict[str, list[str]] = self.manifest.get("members") or {n: [n] for n in self.manifest["points"]}
+        self.members: dict[str, list[str]] = self.manifest["members"]
         self.jobs = list(self.members if jobs is None else jobs)
         self.local = self.manifest["launcher"] == "local"
 

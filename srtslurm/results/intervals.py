@@ -5,66 +5,76 @@ import re
 from statistics import NormalDist
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from srtslurm.results.files import Problems, Record
-from srtslurm.results.load import requests_file
+from srtslurm.results.load import read_table, requests_file
 
 BLOCKS = 10
 # Of the nine steps between ten blocks, the two largest are left out. On normal noise the rest average this many
 # standard deviations, and the estimate is as good as one with this many degrees of freedom.
 STEP_SIGMAS, FREEDOM = 0.82, 5
-_COLUMNS = ["start_s", "ttft_ms", "tpot_ms", "e2el_ms", "input_tokens", "output_tokens"]
+_COLUMNS = ["ttft_ms", "tpot_ms", "e2el_ms", "input_tokens", "output_tokens"]
 _LATENCY = re.compile(r"(mean|median|p[\d.]+)_(ttft|tpot|e2el)_ms")
+
+Requests = dict[str, NDArray[np.float64]]  # columns, in the order of sending
 
 
 def is_throughput(metric: str) -> bool:
     return metric.endswith(("tput_per_gpu", "throughput"))
 
 
-def read_requests(row: Record, problems: Problems) -> pd.DataFrame | None:
+def read_requests(row: Record, problems: Problems) -> Requests | None:
     if path := requests_file(row["result_file"]):
         with problems.reading(path):
-            return pd.read_parquet(path, columns=_COLUMNS).sort_values("start_s")
+            table = read_table(path)
+            order = np.argsort(table["start_s"].to_numpy(), kind="stable")
+            return {name: table[name].to_numpy()[order].astype(float) for name in _COLUMNS}
     return None
 
 
-def standard_error(ours: pd.DataFrame | None, theirs: pd.DataFrame | None, metric: str) -> float:
+def standard_error(ours: Requests | None, theirs: Requests | None, metric: str) -> float:
     """Of the logarithm of the ratio between two measurements' figures; NaN where it cannot be told.
 
     Requests that run together are alike, so the spread is that of consecutive blocks of them. Each block is held
     against the same block of the other run, because ramp-up and drain differ from the middle by design, not chance.
     It is taken from the smaller steps between blocks: a stall, or a slowdown from half-way, must not excuse itself.
     """
-    if ours is None or theirs is None or min(len(ours), len(theirs)) < BLOCKS:
+    if ours is None or theirs is None or min(len(ours["e2el_ms"]), len(theirs["e2el_ms"])) < BLOCKS:
         return math.nan
     with np.errstate(all="ignore"):
         steps = np.abs(np.diff(np.log(_by_block(theirs, metric) / _by_block(ours, metric))))
     return float(np.sort(steps)[:-2].mean() / STEP_SIGMAS / math.sqrt(BLOCKS))
 
 
-def _by_block(requests: pd.DataFrame, metric: str) -> NDArray[np.float64]:
-    block = np.arange(len(requests)) * BLOCKS // len(requests)
+def _by_block(requests: Requests, metric: str) -> NDArray[np.float64]:
+    block = np.arange(count := len(requests["e2el_ms"])) * BLOCKS // count
     if latency := _LATENCY.fullmatch(metric.replace("interactivity", "median_tpot_ms")):
-        values, stat = requests[f"{latency[2]}_ms"].groupby(block), latency[1].replace("median", "p50")
-        return (values.mean() if stat == "mean" else values.quantile(float(stat[1:]) / 100)).to_numpy(dtype=float)
+        values, stat = requests[f"{latency[2]}_ms"], latency[1].replace("median", "p50")
+        block, values = block[~np.isnan(values)], values[~np.isnan(values)]
+        sizes = np.bincount(block, minlength=BLOCKS)
+        if not sizes.all():
+            return np.full(BLOCKS, np.nan)
+        if stat == "mean":
+            return np.asarray(np.bincount(block, values) / sizes)
+        ranks = np.cumsum(sizes) - sizes + (sizes - 1) * float(stat[1:]) / 100  # each block's, in the blocks end to end
+        return np.asarray(np.interp(ranks, np.arange(len(values)), values[np.lexsort((values, block))]))
     if is_throughput(metric):  # at a fixed concurrency, it goes with tokens per second waited
         sent, made, waited = (
-            np.bincount(block, requests[name].fillna(0)) for name in ("input_tokens", "output_tokens", "e2el_ms")
+            np.bincount(block, np.nan_to_num(requests[name])) for name in ("input_tokens", "output_tokens", "e2el_ms")
         )
         work = {"input": sent, "output": made, "request": np.bincount(block)}.get(metric.split("_")[0], sent + made)
         return np.asarray(work / waited)
     return np.full(BLOCKS, np.nan)
 
 
-def unseen_error(row: Record, requests: pd.DataFrame | None, metric: str) -> float:
+def unseen_error(row: Record, requests: Requests | None, metric: str) -> float:
     """What blocks cannot show, as a share of the figure: the client's lag, and the last requests' lengths."""
     lag_ms = row["loop_lag_p99_ms" if re.match(r"p\d", metric) else "loop_lag_mean_ms"] or 0
     span_ms = row[metric] if "ttft" in metric else row["median_e2el_ms"]
     error = lag_ms / span_ms if span_ms else 0
     if is_throughput(metric) and requests is not None and row["duration_s"] and row["median_tpot_ms"]:
-        error += 3 * requests["output_tokens"].std() * row["median_tpot_ms"] / 1000 / row["duration_s"]
+        error += 3 * np.nanstd(requests["output_tokens"]) * row["median_tpot_ms"] / 1000 / row["duration_s"]
     return error
 
 

@@ -1,12 +1,15 @@
 """Find the results under some paths, and load them into frames."""
 
+import functools
 import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from srtslurm.errors import UserError
 from srtslurm.results import foreign, runs
@@ -180,34 +183,57 @@ def requests_file(result_file: str | None) -> Path | None:
     return path if path.exists() else None
 
 
+def read_table(path: Path) -> pa.Table:
+    """pandas.read_parquet spends several times as long on each small file."""
+    import pyarrow.parquet as pq
+
+    with pq.ParquetFile(path) as file:
+        return file.read(use_threads=False)
+
+
 _KEYS = [*INDEX, "run", "name", "benchmark", "prefix_ratio", "status", "simulated"]
+_REQUESTS = pa.schema(
+    dict.fromkeys(("start_s", "ttft_ms", "tpot_ms", "e2el_ms"), pa.float64())
+    | {"input_tokens": pa.int64(), "output_tokens": pa.int64(), "error": pa.string()}
+)
 
 
 def load_requests(source: Source) -> pd.DataFrame:
     """A row for every request of every measurement, under the same index as load_results."""
-    problems, tables = Problems(), []
-    for row in records(as_frame(source)):
+    keys, problems = flat(as_frame(source))[[*_KEYS, "result_file"]], Problems()
+    tables, sizes = [_REQUESTS.empty_table()], [0] * len(keys)
+    for number, row in enumerate(records(keys)):
         if path := requests_file(row["result_file"]):
             with problems.reading(path):
-                tables.append(pd.read_parquet(path).assign(**{key: row[key] for key in _KEYS}))
+                table = read_table(path)
+                pa.unify_schemas([_REQUESTS, table.schema], promote_options="permissive")  # or it costs the others too
+                tables.append(table)
+                sizes[number] = len(table)
     warn(problems)
-    empty = ["start_s", "ttft_ms", "e2el_ms", "tpot_ms", "input_tokens", "output_tokens", "error", *_KEYS]
-    return (pd.concat(tables) if tables else pd.DataFrame(columns=empty)).set_index(INDEX)
+    return _labelled(pa.concat_tables(tables, promote_options="permissive").to_pandas(), keys, sizes)
 
 
 def load_metrics(source: Source) -> pd.DataFrame:
     """A row for every sample of every step during a measurement, with a column for each metric."""
-    problems, lines = Problems(), []
-    points: dict[str, Series] = {}
-    for row in records(as_frame(source)):
-        if row["path"] not in points:
-            points[row["path"]] = Series(row["path"], problems)
-        steps, keys, start = points[row["path"]].during(row), {key: row[key] for key in _KEYS}, row["start_time"]
-        lines += [
-            keys | {"time": one.time, "elapsed_s": one.time - start, "step": one.step, "role": one.role} | one.values
-            for step in steps
-            for one in step
-        ]
+    frame, problems = flat(as_frame(source)), Problems()
+    keys, parts = frame[[*_KEYS, "path", "start_time", "end_time"]], []
+    series = functools.cache(lambda path: Series(path, problems))
+    for row in records(keys):
+        parts.append([one for step in series(row["path"]).during(row) for one in step])
     warn(problems)
-    frame = pd.DataFrame(lines, columns=None if lines else [*_KEYS, "time", "elapsed_s", "step", "role"])
-    return frame.assign(time=pd.to_datetime(frame["time"], unit="s", utc=True)).set_index(INDEX)
+    samples, sizes = [one for part in parts for one in part], list(map(len, parts))
+    times = np.array([one.time for one in samples], float)
+    columns = {
+        "time": pd.to_datetime(times, unit="s", utc=True),
+        "elapsed_s": times - np.repeat(keys["start_time"].to_numpy(), sizes),
+        "step": [one.step for one in samples],
+        "role": [one.role for one in samples],
+    }
+    values = pd.DataFrame([one.values for one in samples])
+    return _labelled(pd.DataFrame(columns).join(values), keys, sizes)
+
+
+def _labelled(details: pd.DataFrame, keys: pd.DataFrame, sizes: list[int]) -> pd.DataFrame:
+    """Each row of `keys` stands for that many of `details`. Repeating an index is quicker than making one."""
+    labels = keys[_KEYS].set_index(INDEX).take(np.repeat(np.arange(len(keys)), sizes))
+    return pd.concat([details.set_axis(labels.index), labels], axis=1)

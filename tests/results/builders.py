@@ -53,6 +53,7 @@ class Run:
     def save(self, **changes):
         manifest = {"format": FORMAT, "version": "0.1.0", "created": "2027-01-15T08:00:00+00:00", "launcher": "local"}
         manifest |= {"simulated": self.simulated, "tags": [], "points": self.names, "jobs": self.names}
+        manifest |= {"members": {name: [name] for name in self.names}, "dry_run": False, "max_queued_jobs": 1}
         write(RunDir(self.path).manifest, manifest | changes)
 
     def point(self, index=0, planned=(4, 8), measured=None, status="ok", speed=1.0, state=None, **changes):

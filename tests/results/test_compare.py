@@ -1,11 +1,12 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from srtslurm import compare, load_results
 from srtslurm.errors import UserError
-from srtslurm.results.intervals import student
+from srtslurm.results.intervals import BLOCKS, _by_block, student
 from tests.results.builders import Run, client_result, write
 
 FLAG = "roles.decode.args.max-running-requests"
@@ -145,3 +146,14 @@ def test_markdown_keeps_a_name_as_text(run, other, invoke):
     other.point(speed=0.5, name="a|b <img> [x](y) @team")
     text = invoke("compare", run, other, "--format", "markdown", status=1).stdout
     assert text.startswith("### FAILED") and "| a\\|b \\<img\\> \\[x\\](y) @\u200bteam |" in text
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(("stat", "share"), [("mean", None), ("median", 0.5), ("p99.9", 0.999)])
+def test_blocks_have_the_figures_that_pandas_gives(seed, stat, share):
+    rng = np.random.default_rng(seed)
+    values = rng.exponential(20, rng.integers(100, 400))
+    values[rng.random(len(values)) < 0.1] = np.nan  # failed requests
+    blocks = pd.Series(values).groupby(np.arange(len(values)) * BLOCKS // len(values))
+    found = _by_block({"e2el_ms": values}, f"{stat}_e2el_ms")
+    assert found == pytest.approx((blocks.quantile(share) if share else blocks.mean()).to_numpy())

@@ -7,10 +7,11 @@ import subprocess
 import sys
 import warnings
 
+import pandas as pd
 import pytest
 
 import srtslurm
-from srtslurm import ResultsWarning, load_results
+from srtslurm import ResultsWarning, load_requests, load_results
 from srtslurm.clients.restore import WINDOW
 from srtslurm.errors import UserError
 from srtslurm.report.terminal import results_text
@@ -303,3 +304,13 @@ def test_the_table_fits_the_terminal_and_gives_causes(run, invoke, columns):
     text = invoke("results", run, status=1, columns=columns).stdout
     assert max(map(len, text.splitlines())) <= columns and "\x1b" not in text
     assert "lowlat[1] at 4, 8, failed: decode_0 on n3" in text and "fix: lower mem-fraction-static" in text
+
+
+def test_records_of_the_wrong_type_cost_only_their_own_rows(run):
+    point = run.point(measured=[])
+    for concurrency in (4, 8):
+        run.measure_requests(point, concurrency, pd.Series([20.0] * 12))
+    pd.DataFrame({"ttft_ms": ["soon"]}).to_parquet(next(point.logs.glob("*/requests_concurrency_8*")))
+    with pytest.warns(ResultsWarning, match="requests_concurrency_8"):
+        requests = load_requests(run)
+    assert list(requests.index.get_level_values("concurrency")) == [4] * 12
