@@ -4,6 +4,7 @@ import asyncio
 import gc
 import heapq
 import os
+import signal
 from dataclasses import dataclass
 from time import monotonic, process_time
 
@@ -45,7 +46,7 @@ class Worker:
         self._gaps_seen = 0
         self._lags: list[float] = []
         self._waiting: list[tuple[int, float]] = []  # a heap of claimed requests, and when each may start
-        self._launched = 0.0
+        self._launched = self._next_tick = 0.0
         self._active: dict[Stream, float] = {}  # to when it was due
         self._idle: list[Stream] = []
         self._reused: set[Stream] = set()
@@ -60,13 +61,23 @@ class Worker:
         self._waiting = [(index, self._due(index)) for index in first_requests]
         self._loop.set_exception_handler(self._on_crash)
         self._loop.call_soon(self._launch)
-        self._loop.call_soon(self._tick, monotonic())
+        self._start_ticking()
         self._loop.run_forever()
+        signal.setitimer(signal.ITIMER_REAL, 0)
         if self._crash:
             raise self._crash
         self._fold()
         self._tally.cpu_s = self._tally.busiest_cpu_s = process_time() - cpu
         return self._tally
+
+    def _start_ticking(self) -> None:
+        """Ticks arrive through a pipe, and so wait their turn as tokens do. The loop's own timers would overstate
+        the lag: while 1,024 sockets are ready at each poll, libuv polls up to 48 times before it looks at them."""
+        reader, writer = os.pipe()
+        signal.signal(signal.SIGALRM, lambda *_: os.write(writer, b"."))
+        self._loop.add_reader(reader, self._tick, reader)
+        self._next_tick = monotonic() + TICK_S
+        signal.setitimer(signal.ITIMER_REAL, TICK_S, TICK_S)
 
     def _on_crash(self, _: object, context: dict[str, BaseException]) -> None:
         """The loop would log a bug and carry on, a request short."""
@@ -155,11 +166,13 @@ class Worker:
             printable = "".join(c if c.isprintable() else " " for c in detail[:DETAIL_BYTES])
             self._tally.examples[stream.error] = " ".join(printable.split())
 
-    def _tick(self, due: float) -> None:
+    def _tick(self, pipe: int) -> None:
+        os.read(pipe, 4096)
         now = monotonic()
-        lag = max(now - due, 0)
-        # A long pause stands for all the ticks that it swallowed.
-        self._lags += [lag - missed * TICK_S for missed in range(int(lag / TICK_S) + 1)]
+        lag = now - self._next_tick
+        while self._next_tick <= now:  # a long pause stands for all the ticks that it swallowed
+            self._lags.append(now - self._next_tick)
+            self._next_tick += TICK_S
         if os.getppid() != self._parent:
             os._exit(1)
         if len(self._gaps) > self._gaps_seen or lag > 1:  # after a pause of our own, tokens may be waiting unread
@@ -171,9 +184,7 @@ class Worker:
             self._check_stall(now)
         if self._board.closed:
             self._waiting.clear()
-        if self._active or self._waiting:
-            self._loop.call_later(TICK_S, self._tick, monotonic() + TICK_S)
-        else:
+        if not (self._active or self._waiting):
             self._loop.stop()
 
     def _check_stall(self, now: float) -> None:

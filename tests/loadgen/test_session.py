@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import uvloop
 
 import srtslurm
 from srtslurm.errors import UserError
@@ -270,3 +271,20 @@ def test_a_client_that_was_held_up_is_not_ok(server, step, tmp_path):
     os.kill(child, signal.SIGCONT)
     assert process.wait() == 1
     assert read_json(tmp_path / "out/results_concurrency_4.json")["status"] == "client_limited"
+
+
+def test_lag_is_how_long_a_ready_socket_waits_and_not_a_timer(measure, monkeypatch):
+    """With over 1,024 ready at each poll, the loop goes on reading them and lets its timers wait for 48 polls."""
+    new_loop = uvloop.new_event_loop
+
+    def crowded_loop():
+        loop, (reader, writer) = new_loop(), os.pipe()
+        os.write(writer, b".")
+        loop.add_reader(reader, time.sleep, 0.005)
+        for _ in range(1100):
+            loop.add_reader(os.dup(reader), int)
+        return loop
+
+    monkeypatch.setattr(uvloop, "new_event_loop", crowded_loop)
+    result = measure(concurrencies=[1], num_prompts=1, num_warmup=0, length_check=False, simulated=True)[1]
+    assert result["completed"] == 1 and 0 < result["loop_lag_mean_ms"] < result["start_lag_mean_ms"] / 8
