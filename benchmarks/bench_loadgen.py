@@ -158,11 +158,10 @@ def events():
         short, long = (measure(client, 100, 20, 32, osl, 256, 256) for osl in (64, 1088))
         return (long["truth"]["events"] - short["truth"]["events"]) / (long["cpu_s"] - short["cpu_s"]) / 1000
 
-    mine, rust = medians([ours, rust_client()], thousands_per_cpu_s, repeats=5)
-    compare("events", mine, "Rust", rust, "k per CPU s", 1.5, higher_is_better=True)
     if client := aiperf():
         measure(client, 1, 1, 8, 2, 1, 1)  # its first run compiles its modules
-    (python,) = medians([client], thousands_per_cpu_s, repeats=1)
+    mine, rust, python = medians([ours, rust_client(), client], thousands_per_cpu_s, repeats=5)
+    compare("events", mine, "Rust", rust, "k per CPU s", 1.5, higher_is_better=True)
     compare("events", mine, "aiperf", python, "k per CPU s", 6, higher_is_better=True)
 
 
