@@ -1,5 +1,6 @@
 """Accuracy, through lm-eval: its own tasks, and the data sets that recipes name."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -81,8 +82,8 @@ class _Accuracy(Benchmark):
         usual = self.usual.get("max_tokens", 16384)
         return self.max_tokens or min(usual, (target.shape.context or 2 * usual) // 2)
 
-    def _task(self, target: Target) -> dict[str, Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def _task(self, target: Target) -> dict[str, Any]: ...
 
 
 def _options(**values: object) -> list[str]:

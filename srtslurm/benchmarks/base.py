@@ -1,5 +1,6 @@
 """What every benchmark provides, and what it is told about the deployment."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
@@ -78,8 +79,8 @@ class Benchmark(Model):
     local_clients: ClassVar[bool] = False  # its clients may use localhost, so the endpoint listens on every address
     sends_lengths: ClassVar[bool] = False  # isl and osl are what it sends, rather than labels
 
-    def steps(self, target: Target) -> list[Step]:
-        raise NotImplementedError
+    @abstractmethod
+    def steps(self, target: Target) -> list[Step]: ...
 
     def problems(self, target: Target) -> Iterator[Problem]:
         yield from ()

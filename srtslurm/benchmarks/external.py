@@ -1,6 +1,7 @@
 """Loads that another project's client sends: traces through aiperf, and SGLang's own benchmark."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Literal
 
@@ -39,8 +40,8 @@ class _External(Benchmark):
         spec = Replay(**common(self.type, target), before=target.before, **self._replay(target))
         return client_steps(self.type, "replay", spec, target)
 
-    def _replay(self, target: Target) -> dict[str, Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def _replay(self, target: Target) -> dict[str, Any]: ...
 
     def _runs(self, argv: Callable[[int], list[str]]) -> list[dict[str, Any]]:
         return [{"folder": f"concurrency_{each}", "concurrency": each, "argv": argv(each)} for each in self.measured]

@@ -1,6 +1,7 @@
 """What every engine provides, and the records that it is given and gives back."""
 
 import re
+from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -188,10 +189,10 @@ class Engine(Model):
         return kebab(args)
 
     def shape(self, args: Flags) -> Shape:
-        raise NotImplementedError
+        return Shape()
 
-    def launch(self, pool: Pool, serving: Serving) -> list[Process]:
-        raise NotImplementedError
+    @abstractmethod
+    def launch(self, pool: Pool, serving: Serving) -> list[Process]: ...
 
     def served_name(self, args: Flags) -> str | None:
         names = args.get("served-model-name")

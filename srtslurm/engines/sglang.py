@@ -82,6 +82,7 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
         if isinstance(listed, list) and listed:
             graph_max = number({"cuda-graph-bs": listed[-1]}, "cuda-graph-bs")
         speculative = args.get("speculative-algorithm") or args.get("speculative-algo")
+        drafter = "draft_model" if "speculative-draft-model-path" in args else "mtp"
         return Shape(
             gpus=None if "config" in args else tp * pp * replicas,
             tp=tp,
@@ -93,11 +94,7 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
             graph_max=None if args.get("disable-cuda-graph") else graph_max,
             context=number(args, "context-length"),
             stream_interval=number(args, "stream-interval") or 1,
-            spec_decoding="none"
-            if not speculative
-            else "draft_model"
-            if "speculative-draft-model-path" in args
-            else "mtp",
+            spec_decoding=drafter if speculative else "none",
         )
 
     def problems(self, pool: Pool, serving: Serving) -> Iterator[Problem]:

@@ -65,6 +65,7 @@ def _deployed(context: Context) -> tuple[Plan, Target]:
         scrapes=[step.scrape for step in workers if step.scrape and step.role == context.roles.decoding.name],
         before=servers.profile_calls,
     )
+    usual_s = 0.25 if context.site.simulate else Plan.scrape_interval_s
     plan = Plan(
         recipe.name,
         (*first, *setup.prepare_containers(context, steps + client_steps(context, target), _names(first))),
@@ -72,11 +73,7 @@ def _deployed(context: Context) -> tuple[Plan, Target]:
         hold=recipe.benchmark.holds and all(step.service for step in services.early + services.late),
         teardown=tuple(teardown),
         identity={} if context.site.simulate else _identity(context),
-        scrape_interval_s=recipe.telemetry.collect_interval_ms / 1000
-        if power
-        else 0.25
-        if context.site.simulate
-        else 2,
+        scrape_interval_s=recipe.telemetry.collect_interval_ms / 1000 if power else usual_s,
     )
     return plan, target
 

@@ -1,5 +1,6 @@
 """The HTTP routes that workers and the router share."""
 
+from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 from srtslurm.simulator.faults import Faults
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
 CONTROLS = ("/flush_cache", "/reset_prefix_cache", "/start_profile", "/stop_profile")
 
 
-class Server:
+class Server(ABC):
     """The routes. A subclass says whether it is ready, and produces the tokens."""
 
     def __init__(self, model: str, faults: Faults) -> None:
@@ -23,17 +24,17 @@ class Server:
     def connect(self) -> Connection:
         return Connection(self.handle, None)
 
-    async def start(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    async def start(self) -> None: ...
 
-    def ready(self) -> bool:
-        raise NotImplementedError
+    @abstractmethod
+    def ready(self) -> bool: ...
 
-    def generate(self, reply: "Reply") -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def generate(self, reply: "Reply") -> None: ...
 
-    def metrics(self) -> dict[str, float]:
-        raise NotImplementedError
+    @abstractmethod
+    def metrics(self) -> dict[str, float]: ...
 
     def count_request(self) -> None:
         self.requests += 1

@@ -10,6 +10,7 @@ import itertools
 import math
 import random
 import time
+from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -52,7 +53,7 @@ class Job:
     cancelled: bool = False
 
 
-class Engine:
+class Engine(ABC):
     """The clock and the counters that both kinds of engine share."""
 
     def __init__(self, shape: Shape) -> None:
@@ -64,8 +65,8 @@ class Engine:
         self.busy_s = 0.0
         self.waiting: deque[Job] = deque()
 
-    def submit(self, job: Job) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def submit(self, job: Job) -> None: ...
 
     def _duration(self, seconds: float) -> float:
         return seconds * self.random.uniform(1 - NOISE, 1 + NOISE) / self.shape.speed

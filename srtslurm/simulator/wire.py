@@ -5,6 +5,7 @@ A link carries all of a worker's requests as short rows, so a request costs one 
 
 import asyncio
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, cast
@@ -87,7 +88,7 @@ class Connection(asyncio.Protocol):
         self.respond({"error": {"message": message, "code": status}}, status)
 
 
-class Link(asyncio.Protocol):
+class Link(asyncio.Protocol, ABC):
     """Rows of numbers, sent in batches as lines of JSON."""
 
     def __init__(self, delay_s: float) -> None:
@@ -104,8 +105,8 @@ class Link(asyncio.Protocol):
             for row in json.loads(line):
                 self.receive(row)
 
-    def receive(self, row: list[Any]) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def receive(self, row: list[Any]) -> None: ...
 
     def send(self, *row: float) -> None:
         if not self.outgoing:
