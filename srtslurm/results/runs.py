@@ -216,5 +216,6 @@ def _add_planned_rows(point: Point, planned: list[tuple[int, float]]) -> None:
         if (concurrency, ratio) not in measured and (concurrency, None) not in measured:
             rows.append({"concurrency": concurrency, "prefix_ratio": ratio, "status": status, "error": error})
     # A search plans no concurrencies. Until it has an answer, one row stands for the probes that it has yet to make.
-    if not planned and (not rows or (status != "ok" and all(row["status"] == "ok" for row in rows))):
+    open_ended = labels["benchmark"] != "mooncake-router"  # it plans none either, but measures once
+    if not planned and (not rows or (open_ended and status != "ok" and all(row["status"] == "ok" for row in rows))):
         rows.append({"concurrency": None, "status": status, "error": error})

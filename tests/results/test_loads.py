@@ -50,6 +50,15 @@ def test_a_later_load_has_rows_before_it_has_measured(run):
     ]
 
 
+@pytest.mark.parametrize("measured", [False, True])
+def test_a_timed_trace_has_one_row_whatever_fails_after_it(run, measured):
+    later = {"concurrencies": [], "load": {"type": "mooncake-router", "isl": None, "osl": None}}
+    point = run.point(planned=[8], status="failed", evaluations=[later])
+    if measured:
+        write(point.logs / "mooncake-router/results_concurrency_8.json", client_result(8))
+    assert list(load_results(run).query("evaluation")["status"]) == ["ok" if measured else "failed"]
+
+
 def test_a_users_command_may_write_as_sa_bench_does(run):
     run.point(benchmark="custom")
     assert list(load_results(run)["benchmark"]) == ["custom"] * 2
