@@ -27,15 +27,16 @@ def request(url: str, body: dict[str, Any] | None = None, timeout_s: float = 180
     import urllib.request
 
     data = None if body is None else json.dumps(body).encode()
-    call = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-    if key := api_key():
-        call.add_unredirected_header("Authorization", f"Bearer {key}")
+    key = api_key()
     try:
+        call = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+        if key:
+            call.add_unredirected_header("Authorization", f"Bearer {key}")
         # A site's proxy cannot reach the job's nodes.
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(call, timeout=timeout_s) as answer:
             return str(answer.read().decode(errors="replace"))
     except urllib.error.HTTPError as error:
         said = error.read(4096).decode(errors="replace")
         raise Refused(f"HTTP {error.code}: {(said.replace(key, '***') if key else said)[:400]}") from None
-    except (OSError, http.client.HTTPException) as error:
-        raise UserError(f"{url} did not answer ({error})") from None
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise UserError(f"{url} did not answer ({error}); see the server's logs") from None

@@ -120,9 +120,8 @@ class Review:
                 continue  # once its errors are put right, it will be skipped
             level = "error" if problem.level == "unfit" else problem.level
             message = f"{problem.cause}; {problem.fix}"
-            if re.search(
-                "is a list, not (?!a mapping)", problem.cause
-            ):  # other formats share that wording, but have no zips
+            # Added here, since other formats share the validator's wording but have no zip groups.
+            if re.search("is a list, not (?!a mapping)", problem.cause):
                 message += ", or to try each, move the list to a zip_override_NAME section"
             self._add(level, self._where(verdict.point, problem), message).points.append(verdict.point.name)
 

@@ -188,8 +188,8 @@ class Engine(Model):
         """A role's `args` in the one spelling that the other methods expect."""
         return kebab(args)
 
-    def shape(self, args: Flags) -> Shape:
-        return Shape()
+    @abstractmethod
+    def shape(self, args: Flags) -> Shape: ...
 
     @abstractmethod
     def launch(self, pool: Pool, serving: Serving) -> list[Process]: ...

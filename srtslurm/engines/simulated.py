@@ -4,9 +4,9 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator
 
-from srtslurm.engines.base import Engine, Pool, Process, Serving, flags
+from srtslurm.engines.base import Engine, Pool, Process, Serving, Shape, flags
 from srtslurm.errors import UserError
-from srtslurm.fields import Model
+from srtslurm.fields import Flags, Model
 from srtslurm.runtime import tokens
 from srtslurm.simulator.faults import parse_fault
 
@@ -50,6 +50,9 @@ class Simulated(Engine):
     }
     means: ClassVar = {"kv_usage": r"sim_kv_usage\b"}
     log_facts: ClassVar = {"kv_cache_tokens": r"KV cache: ([\d,]+) tokens"}
+
+    def shape(self, args: Flags) -> Shape:
+        return Shape()  # it has no settings of its own: a pool brings the real engine's shape
 
     def launch(self, pool: Pool, serving: Serving) -> list[Process]:
         shape, first = pool.shape, pool.workers[0]

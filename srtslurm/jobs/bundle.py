@@ -26,7 +26,15 @@ from srtslurm.recipe.cluster import Cluster
 from srtslurm.runtime.layout import FORMAT, RunDir, write_json
 from srtslurm.runtime.spec import Job
 
-SHIPPED = ("__init__.py", "errors.py", "web.py", "runtime/*.py", "loadgen/*.py", "simulator/*.py", "clients/*.py")
+SHIPPED = (
+    "__init__.py",
+    "errors.py",
+    "web.py",
+    "runtime/**/*.py",
+    "loadgen/**/*.py",
+    "simulator/**/*.py",
+    "clients/**/*.py",
+)
 MAIN = b"""import runpy, sys
 runpy.run_module("srtslurm." + sys.argv.pop(1), run_name="__main__", alter_sys=True)
 """

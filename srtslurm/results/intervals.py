@@ -5,6 +5,7 @@ import re
 from statistics import NormalDist
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from srtslurm.results.files import Problems, Record
@@ -74,7 +75,7 @@ def unseen_error(row: Record, requests: Requests | None, metric: str) -> float:
     span_ms = row[metric] if "ttft" in metric else row["median_e2el_ms"]
     error = lag_ms / span_ms if span_ms else 0
     if is_throughput(metric) and requests is not None and row["duration_s"] and row["median_tpot_ms"]:
-        error += 3 * np.nanstd(requests["output_tokens"]) * row["median_tpot_ms"] / 1000 / row["duration_s"]
+        error += 3 * pd.Series(requests["output_tokens"]).std() * row["median_tpot_ms"] / 1000 / row["duration_s"]
     return error
 
 

@@ -75,7 +75,7 @@ def _read_point(folder: str, state: Record, problems: Problems) -> list[Point]:
     try:
         facts = read_record(f"{folder}/point.json")
         labels, settings = _fact_labels(facts) | {"path": folder}, dict(facts["settings"])
-        planned = {labels["benchmark"]: (labels, _planned(facts))}
+        planned: dict[str, tuple[Record, list[tuple[int, float]]]] = {labels["benchmark"]: ({}, _planned(facts))}
         for each in facts.get("evaluations", ()):
             if _LOAD_FOLDER.fullmatch(kind := each["load"]["type"]):
                 planned[kind] = _evaluation_labels(kind, each["load"]), _planned(each)

@@ -93,7 +93,7 @@ def summarize(steps: list[list[Sample]], labels: Record, meters: set[str]) -> Re
     elif lengths := [length for step in decodes for length in _values(step, "accept_length") if length]:
         columns["accept_length"] = fmean(lengths)  # the gauge reads 0 until a draft has been checked
     watts = _means(_inner([step for step in steps if step[0].step in meters]), "power_w")
-    if meters and len(watts) == len(meters):
+    if meters and len(watts) == len(meters) and len(watts) * labels["gpus_per_node"] >= labels["total_gpus"]:
         columns["power_w"] = sum(watts)
     return columns
 

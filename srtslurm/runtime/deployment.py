@@ -172,7 +172,9 @@ class Deployment:
     async def _poll(self, step: Step, probe: Probe) -> None:
         start, what = time.monotonic(), probe.label or probe.target
         self._journal.waiting(step.name, what)
-        key = (os.environ | command.environment(step, self._setting.values)).get(API_KEY, "").strip()
+        key = ""
+        if probe.kind == "generate":
+            key = (os.environ | command.environment(step, self._setting.values)).get(API_KEY, "").strip()
         while True:
             # Workers that the point may outlive are not waited for.
             wanted = replace(probe, count=max(min(1, probe.count), probe.count - len(self.lost & probe.members.keys())))

@@ -66,7 +66,7 @@ async def _content(reader: asyncio.StreamReader, headers: dict[str, str]) -> byt
 async def shortfall(probe: Probe, key: str = "") -> str:
     """Why a probe does not pass, or nothing if it does. Raises NoAnswer if no server is there to say."""
     url = f"tcp://{probe.target}" if probe.kind == "tcp" else probe.target
-    status, content = await request(url, probe.body, _TIMEOUT_S[probe.kind], key * (probe.kind == "generate"))
+    status, content = await request(url, probe.body, _TIMEOUT_S[probe.kind], key)
     if probe.kind == "generate" and status == 401:  # no amount of waiting would change that
         raise Failure("the server wants another API key", f"set {API_KEY} to it in the recipe's environment")
     excerpt = " ".join(content[:200].decode(errors="replace").split())

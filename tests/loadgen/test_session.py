@@ -174,6 +174,7 @@ def test_hooks_surround_the_measurement(server, measure):
     paths = [path.split("/")[-1] for path, _ in server.log]
     assert paths == [*["completions"] * 3, "start", *["completions"] * 3, "undo", "stop"]
     assert measure(before=[hook("broken")])[4]["status"] == "hook_failed"
+    assert measure(before=[{"url": "not a URL"}])[4]["status"] == "hook_failed"
 
 
 def test_limits_are_checked_before_anything_is_sent(measure, server, monkeypatch):
