@@ -11,7 +11,7 @@ TOKENIZER_FILES := config.json generation_config.json tokenizer.json tokenizer_c
 # Jobs start many short Python processes, which would each compile their libraries again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: docs demo test test-slurm test-slow test-engines lint check bench
+.PHONY: docs golden demo test test-slurm test-slow test-engines lint check bench
 
 demo: .venv/.installed
 	@run=$$($(BIN)/srtslurm submit configs/gb300-fp4-glm5-8k1k.yaml --local --simulate) && $(BIN)/srtslurm results "$$run"
@@ -35,6 +35,9 @@ lint: .venv/.installed-dev
 
 docs: .venv/.installed
 	$(BIN)/python docs/make_reference.py
+
+golden: .venv/.installed-dev
+	REWRITE_GOLDEN=1 $(BIN)/pytest --quiet tests/planning/test_golden.py
 
 check: lint test
 	$(BIN)/pytest -m slow tests/jobs/test_install.py

@@ -96,7 +96,7 @@ def shared():
     """The folder of published recipes and results that lies beside the repository."""
     path = ROOT.parent / "shared"
     if not path.is_dir():
-        pytest.skip(f"{path} is absent")
+        unavailable(f"{path} is absent")
     return path
 
 
