@@ -43,7 +43,7 @@ check: lint test
 	$(BIN)/pytest -m slow tests/jobs/test_install.py
 
 bench: .venv/.installed-dev
-	@status=0; for script in benchmarks/bench_*.py; do echo "== $$script"; $(BIN)/python $$script || status=1; done; exit $$status
+	@status=0; for script in perf/bench_*.py; do echo "== $$script"; $(BIN)/python $$script || status=1; done; exit $$status
 
 $(UV):
 	$(PYTHON) -m venv .venv

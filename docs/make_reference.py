@@ -14,8 +14,8 @@ from srtslurm.cli.app import build
 from srtslurm.engines import ENGINES
 from srtslurm.frontends import FRONTENDS
 from srtslurm.frontends.base import Frontend
-from srtslurm.recipe.cluster import Cluster
 from srtslurm.recipe.model import Recipe
+from srtslurm.site.cluster import Cluster
 
 NOTICE = "<!-- Written by make_reference.py; run `make docs` after changing the source. -->\n"
 

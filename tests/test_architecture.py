@@ -10,8 +10,8 @@ from tests.conftest import ROOT
 
 # A package may import only those before it.
 ORDER = [
-    *("errors", "text", "web", "runtime", "loadgen", "simulator", "clients", "fields", "sweep", "engines", "frontends"),
-    *("benchmarks", "recipe", "planning", "checks", "imports", "jobs", "results", "report", "cli"),
+    *("errors", "text", "web", "rundir", "runtime", "loadgen", "simulator", "evals", "fields", "engines", "frontends"),
+    *("benchmarks", "recipe", "site", "planning", "convert", "jobs", "results", "report", "cli"),
 ]
 SOURCES = {
     path.relative_to(ROOT / "srtslurm"): ast.parse(path.read_bytes()) for path in (ROOT / "srtslurm").rglob("*.py")
@@ -44,12 +44,14 @@ def test_every_package_has_its_place():
 
 
 def test_the_supervisor_needs_only_the_standard_library():
-    for path, tree in within("runtime", "errors", "web"):
+    for path, tree in within("rundir", "runtime", "errors", "web"):
         assert {name.partition(".")[0] for name in imports(tree)} <= {*sys.stdlib_module_names, "srtslurm"}, path
 
 
 def test_planning_has_no_way_to_read_the_world():
     for path, tree in within("planning", "engines", "frontends", "benchmarks"):
+        if "checks" in path.parts:
+            continue
         roots = {name.partition(".")[0] for name in imports(tree)}
         assert not roots & {"os", "time", "datetime", "random", "socket", "subprocess", "shutil", "uuid"}, path
 

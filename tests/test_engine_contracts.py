@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from srtslurm.runtime import tokens
+from srtslurm.rundir import tokens
 from tests.planning.recipes import Planner, flag
 
 # Like `nsys profile --kill=none --duration=N`, it names its report and leaves while the program runs on.

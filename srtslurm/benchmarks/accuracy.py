@@ -8,10 +8,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from srtslurm.benchmarks.base import Benchmark, Target
 from srtslurm.benchmarks.client import Listed, client_steps, common, seen_by_client
-from srtslurm.clients.spec import Evaluation
 from srtslurm.errors import Problem
+from srtslurm.evals.spec import Evaluation
 from srtslurm.fields import Count
-from srtslurm.runtime.spec import Step
+from srtslurm.rundir.steps import Step
 
 Category = Literal[
     "single_document_qa",
@@ -119,7 +119,7 @@ class Gsm8k(_Accuracy):
 
 
 class _MultipleChoice(_Accuracy):
-    """lm-eval's own tasks for these need log-probabilities or stop at a line's end, so clients.questions has ours."""
+    """lm-eval's own tasks for these need log-probabilities or stop at a line's end, so evals.questions has ours."""
 
     dataset_path: str | None = Field(None, description="A copy of the data set: CSV, JSON, JSON Lines or Parquet.")
 

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from srtslurm.engines.base import Process, Shape
+from srtslurm.engines.base import ServerProcess, Shape
 from srtslurm.errors import Problem
 from srtslurm.fields import Concurrencies, Count, Environment, Model
-from srtslurm.runtime.spec import Container, Scrape, Step
+from srtslurm.rundir.steps import Container, Scrape, Step
 
 READY = "ready"  # the step that ends once the deployment has generated a token
 
@@ -29,7 +29,7 @@ class Target:
     gpus: dict[str, int]  # those that work, by role
     shape: Shape  # of a worker that decodes
     capacity: int | None  # requests that all such workers run at once
-    workers: list[Process]  # those that take requests
+    workers: list[ServerProcess]  # those that take requests
     direct_workers: bool = False  # each has its engine's own HTTP server
     ready: str = READY  # the step to wait for: the deployment, or the benchmark before this one
     scrapes: list[Scrape] = field(default_factory=list)  # the metrics of the workers that decode

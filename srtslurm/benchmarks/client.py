@@ -1,4 +1,4 @@
-"""Steps for the benchmarks that srtslurm.clients carries out."""
+"""Steps for the benchmarks that srtslurm.evals carries out."""
 
 import json
 from dataclasses import replace
@@ -7,17 +7,17 @@ from typing import Any
 from pydantic import BeforeValidator
 
 from srtslurm.benchmarks.base import Target, host_safe
-from srtslurm.clients.spec import Client
-from srtslurm.runtime import tokens
-from srtslurm.runtime.spec import Step
+from srtslurm.evals.spec import Client
+from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Step
 
 # A list may also be written as one value, or as words with spaces or commas between them.
 Listed = BeforeValidator(lambda v: str(v).replace(",", " ").split() if isinstance(v, str | int | float) else v)
-_REPORTERS = {"clients.accuracy", "clients.verify"}
+_REPORTERS = {"evals.accuracy", "evals.verify"}
 
 
 def common(kind: str, target: Target) -> dict[str, Any]:
-    """The fields of clients.spec.Client."""
+    """The fields of evals.spec.Client."""
     return vars(Client(target.url, target.served_name, f"{tokens.LOGS}/{kind}", tokens.SCRATCH, target.simulated))
 
 
@@ -31,7 +31,7 @@ def client_steps(kind: str, module: str, spec: Client, target: Target, *, on_hos
     argv = [
         "python3" if container else tokens.PYTHON,
         tokens.ZIPAPP,
-        f"clients.{module}",
+        f"evals.{module}",
         f"{tokens.FILES}/{kind}.json",
     ]
     details = {
@@ -40,7 +40,7 @@ def client_steps(kind: str, module: str, spec: Client, target: Target, *, on_hos
         "files": {f"{kind}.json": json.dumps(vars(spec))},
     }
     # A container does not see the earlier attempts, so this is a step of its own.
-    restore = [tokens.PYTHON, tokens.ZIPAPP, "clients.restore", tokens.POINT, kind]
+    restore = [tokens.PYTHON, tokens.ZIPAPP, "evals.restore", tokens.POINT, kind]
     return [
         target.task(f"{kind}-restore", restore, role="setup", after=target.prepared),
         target.task(f"{kind}-setup", [*argv, "setup"], role="setup", after=(f"{kind}-restore",), **details),
@@ -68,6 +68,6 @@ def defer_failures(steps: list[Step], target: Target) -> list[Step]:
     names = [step.name for step in steps if step.role == "benchmark" and _REPORTERS.intersection(step.argv)]
     if not names or names == [steps[-1].name]:
         return steps
-    argv = [tokens.PYTHON, tokens.ZIPAPP, "clients.report", *(f"{tokens.LOGS}/{name}" for name in names)]
+    argv = [tokens.PYTHON, tokens.ZIPAPP, "evals.report", *(f"{tokens.LOGS}/{name}" for name in names)]
     verdict = target.task("evaluations", argv, after=(steps[-1].name,))
     return [*(replace(step, critical=False) if step.name in names else step for step in steps), verdict]

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from srtslurm.benchmarks.base import Benchmark, Target
-from srtslurm.runtime.spec import Step
+from srtslurm.rundir.steps import Step
 
 
 class Custom(Benchmark):

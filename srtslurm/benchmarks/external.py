@@ -11,12 +11,12 @@ from srtslurm.benchmarks.base import Benchmark, Target
 from srtslurm.benchmarks.client import client_steps, common, seen_by_client
 from srtslurm.benchmarks.router import load_steps
 from srtslurm.benchmarks.sa_bench import Rate, SaBench
-from srtslurm.clients.spec import Replay
 from srtslurm.engines.base import flags, kebab
 from srtslurm.errors import Problem
+from srtslurm.evals.spec import Replay
 from srtslurm.fields import Count, Flags
-from srtslurm.runtime import tokens
-from srtslurm.runtime.spec import Step
+from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Step
 
 _MOONCAKE = "https://raw.githubusercontent.com/kvcache-ai/Mooncake/main/FAST25-release"
 _WIRING = ("url", "concurrency", "artifact-dir", "output-artifact-dir", "profile-export-prefix", "input-file")

@@ -12,8 +12,8 @@ from srtslurm.benchmarks.client import Listed
 from srtslurm.benchmarks.sa_bench import SaBench
 from srtslurm.errors import Problem
 from srtslurm.fields import Count
-from srtslurm.runtime import tokens
-from srtslurm.runtime.spec import Step
+from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Step
 
 
 def load_steps(name: str, bench: SaBench, target: Target, **changes: Any) -> list[Step]:

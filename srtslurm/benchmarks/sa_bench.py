@@ -13,8 +13,8 @@ from srtslurm.benchmarks.base import Benchmark, Target
 from srtslurm.errors import Problem, UserError
 from srtslurm.fields import Model
 from srtslurm.loadgen.spec import MAX_REQUESTS, Load, check_load
-from srtslurm.runtime import tokens
-from srtslurm.runtime.spec import Step
+from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Step
 from srtslurm.simulator.load import shorten
 
 Rate = Annotated[

@@ -7,11 +7,11 @@ from pydantic import Field
 
 from srtslurm.benchmarks.base import Benchmark, Target
 from srtslurm.benchmarks.client import Listed, client_steps, common
-from srtslurm.clients.spec import Verification
 from srtslurm.errors import Problem
+from srtslurm.evals.spec import Verification
 from srtslurm.fields import Count
-from srtslurm.runtime import tokens
-from srtslurm.runtime.spec import Step
+from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Step
 
 Check = Literal["long_context", "reasoning", "no_thinking", "tool_call", "kv_cache", "acceptance_length"]
 

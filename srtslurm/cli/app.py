@@ -69,7 +69,7 @@ def main() -> None:
         finally:
             print(end="", flush=True)  # so that a failure to write is met here
     except UserError as error:
-        from srtslurm.sweep.secrets import redact
+        from srtslurm.recipe.secrets import redact
 
         sys.exit(redact(str(error)))
     except OSError as error:

@@ -26,9 +26,9 @@ def import_(
     \b
       srtslurm import vllm-recipe models/zai-org/GLM-5.2.yaml --hardware mi325x --feature spec_decoding > glm.yaml
     """
-    from srtslurm.imports.vllm_choice import Wish
-    from srtslurm.imports.vllm_format import read
-    from srtslurm.imports.vllm_recipe import convert
+    from srtslurm.convert.vllm_choice import Wish
+    from srtslurm.convert.vllm_format import read
+    from srtslurm.convert.vllm_recipe import convert
 
     imported = convert(read(file), Wish(hardware, variant, strategy, feature or (), without or (), nodes))
     print(imported.text, end="")

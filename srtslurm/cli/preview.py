@@ -5,8 +5,8 @@ import re
 import textwrap
 from typing import Any
 
-from srtslurm.checks.examine import Sound
 from srtslurm.fields import as_text
+from srtslurm.planning.checks.examine import ValidPoint
 from srtslurm.planning.records import Facts
 from srtslurm.recipe.model import ROLES
 from srtslurm.text import counted, table
@@ -18,7 +18,7 @@ _SHOWN = {f"{role}.{count}" for role in ROLES for count in ("workers", "nodes")}
 _ROOM = 72  # for the last column
 
 
-def as_json(point: Sound) -> str:
+def as_json(point: ValidPoint) -> str:
     facts, steps = point.facts, point.planned.plan.steps
     keys = ("file", "name", "group", "zip_index", "topology", "nodes", "backend", "frontend", "benchmark", "isl", "osl")
     line: dict[str, Any] = {key: getattr(facts, key) for key in keys}
@@ -44,10 +44,10 @@ class Table:
     def __init__(self, pack: bool) -> None:
         self.pack = pack
         self.rows: list[tuple[list[str], dict[str, str]]] = []
-        self.points: list[Sound] = []
+        self.points: list[ValidPoint] = []
         self.gpu_hours = 0.0
 
-    def add(self, point: Sound) -> None:
+    def add(self, point: ValidPoint) -> None:
         facts = point.facts
         hours = facts.nodes * facts.gpus_per_node * point.context.time_limit_s / 3600
         cells = [facts.name, facts.topology, str(facts.nodes), str(facts.total_gpus), f"{hours:,.0f}", _load(facts)]

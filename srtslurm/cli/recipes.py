@@ -22,11 +22,11 @@ def check(
     \b
       srtslurm check configs/ --strict
     """
-    from srtslurm.checks.review import Review, is_cluster_file, recipe_files
-    from srtslurm.recipe.site import load_cluster, survey
-    from srtslurm.sweep.edits import parse_edits
+    from srtslurm.planning.checks.review import Review, is_cluster_file, recipe_files
+    from srtslurm.recipe.edits import parse_edits
+    from srtslurm.site.site import inspect_site, load_cluster
 
-    review = Review(survey(load_cluster()), parse_edits(sets or (), unsets or ()))
+    review = Review(inspect_site(load_cluster()), parse_edits(sets or (), unsets or ()))
     files = recipe_files(paths)
     clusters = [file for file in files if is_cluster_file(file)]
     for file in clusters:
@@ -58,16 +58,16 @@ def dry_run(
       srtslurm dry-run configs/gb300-fp4-glm5-8k1k.yaml
       srtslurm dry-run 'sweep.yaml:zip_override_lowlat[0]' --set benchmark.isl=4096 --json
     """
-    from srtslurm.checks.loading import as_one_run
-    from srtslurm.checks.review import Review
     from srtslurm.cli import preview
-    from srtslurm.recipe.site import load_cluster, survey
-    from srtslurm.sweep.edits import parse_edits
+    from srtslurm.planning.checks.loading import as_one_run
+    from srtslurm.planning.checks.review import Review
+    from srtslurm.recipe.edits import parse_edits
+    from srtslurm.site.site import inspect_site, load_cluster
 
     if not (targets := [*(targets or ()), *(files or ())]):
         raise typer.BadParameter("name a recipe file")
     cluster = load_cluster()
-    review = Review(survey(cluster, simulate=simulate, local=local), parse_edits(sets or (), unsets or ()))
+    review = Review(inspect_site(cluster, simulate=simulate, local=local), parse_edits(sets or (), unsets or ()))
     table, kept = preview.Table(pack), []
     for point in review.run(targets):
         if as_json:
@@ -95,10 +95,10 @@ def migrate(
     \b
       srtslurm migrate old.yaml > new.yaml
     """
-    from srtslurm.checks.migration import migrate as rewrite
-    from srtslurm.recipe.site import load_cluster, survey
+    from srtslurm.convert.migrate import migrate as rewrite
+    from srtslurm.site.site import inspect_site, load_cluster
 
-    text, points = rewrite(file, survey(load_cluster()))
+    text, points = rewrite(file, inspect_site(load_cluster()))
     if output:
         output.write_text(text, encoding="utf-8")
     else:
@@ -112,7 +112,7 @@ def schema(cluster: Annotated[bool, typer.Option("--cluster", help="Describe srt
     \b
       srtslurm schema > recipe.schema.json
     """
-    from srtslurm.recipe.json_schema import cluster_schema, recipe_schema
+    from srtslurm.convert.json_schema import cluster_schema, recipe_schema
 
     print(json.dumps(cluster_schema() if cluster else recipe_schema(), indent=1))
 

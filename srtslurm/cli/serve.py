@@ -25,7 +25,7 @@ def serve(
     """
     from srtslurm.jobs import control, display, serving
     from srtslurm.jobs.submission import Request
-    from srtslurm.recipe import load_cluster
+    from srtslurm.site.site import load_cluster
 
     cluster = load_cluster()
     sets = [*(sets or ()), "benchmark=manual", "evaluations=[]"]

@@ -25,17 +25,17 @@ def doctor(
     \b
       srtslurm doctor configs/gb300-fp4-glm5-8k1k.yaml --check-flags
     """
-    from srtslurm.checks.loading import as_one_run, load_sound
     from srtslurm.jobs import bundle, display, slurm
     from srtslurm.jobs.doctor import examine, examine_site
     from srtslurm.jobs.status import Run
+    from srtslurm.planning.checks.loading import as_one_run, load_valid_points
     from srtslurm.planning.flag_check import flag_checks
-    from srtslurm.recipe import load_cluster
+    from srtslurm.site.site import load_cluster
 
     if not files and (check_flags or local or sets or unsets):
         raise typer.BadParameter("these options are about a recipe; name its file")
     cluster = load_cluster()
-    sound = list(load_sound(files or (), cluster, sets=sets or (), unsets=unsets or (), local=local))
+    sound = list(load_valid_points(files or (), cluster, sets=sets or (), unsets=unsets or (), local=local))
     points = as_one_run([each.planned for each in sound])
     if not local:
         slurm.require()
@@ -64,7 +64,7 @@ def setup(
       srtslurm setup --arch aarch64
     """
     from srtslurm.jobs import display, slurm, staging
-    from srtslurm.recipe import load_cluster
+    from srtslurm.site.site import load_cluster
 
     cluster = load_cluster()
     arch = arch or cluster.architecture or slurm.architecture(cluster.default_partition) or platform.machine()

@@ -38,7 +38,7 @@ def submit(
     """
     from srtslurm.jobs import display
     from srtslurm.jobs.submission import Request
-    from srtslurm.recipe import load_cluster
+    from srtslurm.site.site import load_cluster
 
     cluster, edits = load_cluster(), _edits(sets, setup_script)
     request = Request(files, edits, unsets or (), local, simulate, pack, server, not no_preflight, output, tags)
@@ -66,7 +66,7 @@ def apply(
     """
     from srtslurm.jobs import display
     from srtslurm.jobs.submission import Request
-    from srtslurm.recipe import load_cluster
+    from srtslurm.site.site import load_cluster
 
     cluster = load_cluster().model_copy(update={"output_dir": str(output)} if output else {})
     request = Request(

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from srtslurm.engines.dynamo import Dynamo
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.fields import Flags, Model, as_text
-from srtslurm.runtime import tokens
+from srtslurm.rundir import tokens
 
 PUBLIC_PORT = 8000
 MODEL_PATH = "<model>"  # as a served name: whatever the workers are given as the model
@@ -109,7 +109,7 @@ class Serving:
 
 
 @dataclass
-class Process:
+class ServerProcess:
     """One launch of a worker or a router."""
 
     argv: list[str]
@@ -192,7 +192,7 @@ class Engine(Model):
     def shape(self, args: Flags) -> Shape: ...
 
     @abstractmethod
-    def launch(self, pool: Pool, serving: Serving) -> list[Process]: ...
+    def launch(self, pool: Pool, serving: Serving) -> list[ServerProcess]: ...
 
     def served_name(self, args: Flags) -> str | None:
         names = args.get("served-model-name")

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field, model_validator
 
 from srtslurm.fields import Model, Words
-from srtslurm.runtime import tokens
+from srtslurm.rundir import tokens
 
 _PIP = "python3 -m pip install --break-system-packages --quiet"
 

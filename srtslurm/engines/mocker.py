@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat
 
-from srtslurm.engines.base import MODEL_PATH, Engine, Pool, Process, Serving, Shape, flags, kebab, number
+from srtslurm.engines.base import MODEL_PATH, Engine, Pool, ServerProcess, Serving, Shape, flags, kebab, number
 from srtslurm.fields import Count, Flags
 
 _SWITCHES = ("enable-prefix-caching", "enable-chunked-prefill")
@@ -42,7 +42,7 @@ class Mocker(Engine):
         ranks = number(args, "data-parallel-size") or 1
         return Shape(dp=ranks, max_batch=(number(args, "max-num-seqs") or 1) * ranks)
 
-    def launch(self, pool: Pool, serving: Serving) -> list[Process]:
+    def launch(self, pool: Pool, serving: Serving) -> list[ServerProcess]:
         assert serving.dynamo
         command = ["python3", "-m", "dynamo.mocker", "--model-path", serving.model]
         command += [*pool.mode_flags, *flags(pool.args)]
@@ -51,6 +51,6 @@ class Mocker(Engine):
             ports = serving.ports.take(number(pool.args, "num-workers") or 1) if pool.role == "prefill" else []
             argv = [*command, "--bootstrap-ports", ",".join(ports)] if ports else list(command)
             processes.append(
-                Process(argv, worker.nodes[:1], worker, worker.gpus, ports=ports, wrapper=serving.dynamo.wrapper)
+                ServerProcess(argv, worker.nodes[:1], worker, worker.gpus, ports=ports, wrapper=serving.dynamo.wrapper)
             )
         return processes

@@ -9,8 +9,8 @@ from pydantic import Field
 from srtslurm.engines.base import (
     Engine,
     Pool,
-    Process,
     Profile,
+    ServerProcess,
     Serving,
     Shape,
     dynamo_too_old,
@@ -20,7 +20,7 @@ from srtslurm.engines.base import (
 )
 from srtslurm.errors import Problem
 from srtslurm.fields import Flags
-from srtslurm.runtime import tokens
+from srtslurm.rundir import tokens
 
 _WIRING = frozenset(
     {"model", "model-path", "served-model-name", "host", "port", "nccl-port", "dist-init-addr", "nnodes", "node-rank"}
@@ -112,7 +112,7 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
         start = {"output_dir": folder, "start_step": start_step, "num_steps": steps, "activities": activities}
         return Profile(env={"SGLANG_TORCH_PROFILER_DIR": folder}, start=start)
 
-    def launch(self, pool: Pool, serving: Serving) -> list[Process]:
+    def launch(self, pool: Pool, serving: Serving) -> list[ServerProcess]:
         module = "dynamo.sglang" if serving.dynamo else "sglang.launch_server"
         command = ["python3", "-m", module, "--model-path", serving.model, "--served-model-name", serving.served_name]
         command += pool.mode_flags
@@ -143,7 +143,7 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
                 if rank == 0:
                     ports += filter(None, [bootstrap, *rendezvous])
                 processes.append(
-                    Process(
+                    ServerProcess(
                         argv + settings,
                         (node,),
                         worker,

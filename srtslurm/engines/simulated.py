@@ -4,10 +4,10 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator
 
-from srtslurm.engines.base import Engine, Pool, Process, Serving, Shape, flags
+from srtslurm.engines.base import Engine, Pool, ServerProcess, Serving, Shape, flags
 from srtslurm.errors import UserError
 from srtslurm.fields import Flags, Model
-from srtslurm.runtime import tokens
+from srtslurm.rundir import tokens
 from srtslurm.simulator.faults import parse_fault
 
 COMMAND = (tokens.PYTHON, tokens.ZIPAPP, "simulator")
@@ -54,7 +54,7 @@ class Simulated(Engine):
     def shape(self, args: Flags) -> Shape:
         return Shape()  # it has no settings of its own: a pool brings the real engine's shape
 
-    def launch(self, pool: Pool, serving: Serving) -> list[Process]:
+    def launch(self, pool: Pool, serving: Serving) -> list[ServerProcess]:
         shape, first = pool.shape, pool.workers[0]
         settings = {
             "role": pool.role,
@@ -71,5 +71,5 @@ class Simulated(Engine):
             host, http = serving.listen(worker.nodes[0])
             argv = [*command, "--host", host, "--port", http, "--seed", str(worker.index)]
             argv += self.simulation.fault_flags(pool.role) if worker is first else []
-            processes.append(Process(argv, worker.nodes[:1], worker, worker.gpus, ports=[http], http=http))
+            processes.append(ServerProcess(argv, worker.nodes[:1], worker, worker.gpus, ports=[http], http=http))
         return processes

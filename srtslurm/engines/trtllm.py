@@ -8,10 +8,10 @@ from typing import Any, ClassVar, Literal
 import yaml
 from pydantic import Field, NonNegativeInt
 
-from srtslurm.engines.base import Engine, Pool, Process, Profile, Serving, Shape, number
+from srtslurm.engines.base import Engine, Pool, Profile, ServerProcess, Serving, Shape, number
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.fields import Flags
-from srtslurm.runtime import tokens
+from srtslurm.rundir import tokens
 
 _GRACE_GPUS = ("gb200", "gb300", "vrnvl72")  # their GPU memory shows as further NUMA nodes, which the host must not use
 _PARALLELISM = ("tensor_parallel_size", "moe_expert_parallel_size", "pipeline_parallel_size")
@@ -112,7 +112,7 @@ class TensorRTLLM(Engine):
         env = {"TLLM_PROFILE_START_STOP": f"{start_step}-{start_step + steps}", "TLLM_LLMAPI_ENABLE_NVTX": "1"}
         return Profile(env={**env, "TLLM_TORCH_PROFILE_TRACE": f"{folder}/trace.json"} if kind == "torch" else env)
 
-    def launch(self, pool: Pool, serving: Serving) -> list[Process]:
+    def launch(self, pool: Pool, serving: Serving) -> list[ServerProcess]:
         name = f"trtllm_{pool.role}.yaml"
         files, config = {name: _as_yaml(json.dumps(pool.args))}, f"{tokens.FILES}/{name}"
         processes = []
@@ -120,7 +120,7 @@ class TensorRTLLM(Engine):
             host, http = serving.listen(worker.nodes[0])
             command = self._dynamo(pool, serving, config) if serving.dynamo else self._server(pool, serving, config)
             processes.append(
-                Process(
+                ServerProcess(
                     [*self._binding(pool.role, serving), "trtllm-llmapi-launch", *command]
                     + ([] if serving.dynamo else ["--host", host, "--port", http]),
                     worker.nodes,

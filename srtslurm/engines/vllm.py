@@ -10,8 +10,8 @@ from pydantic import Field
 from srtslurm.engines.base import (
     Engine,
     Pool,
-    Process,
     Profile,
+    ServerProcess,
     Serving,
     Shape,
     Worker,
@@ -22,7 +22,7 @@ from srtslurm.engines.base import (
 )
 from srtslurm.errors import Problem, RecipeError, did_you_mean
 from srtslurm.fields import Flags, as_text
-from srtslurm.runtime import tokens
+from srtslurm.rundir import tokens
 
 _WIRING = frozenset(
     {"model", "served-model-name", "host", "port", "disaggregation-mode", "connector", "kv-transfer-config"}
@@ -175,7 +175,7 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         config = {**profiler, "delay_iterations": start_step, "max_iterations": steps}
         return Profile(args={"profiler-config": config}, start={})
 
-    def launch(self, pool: Pool, serving: Serving) -> list[Process]:
+    def launch(self, pool: Pool, serving: Serving) -> list[ServerProcess]:
         names = pool.args.get("served-model-name")
         served = ["--served-model-name", *(map(as_text, names) if isinstance(names, list) else [serving.served_name])]
         if serving.dynamo:
@@ -226,8 +226,8 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
             for rank, node in enumerate(worker.nodes)
         ]
 
-    def _process(self, pool: Pool, worker: Worker, part: _Part, serving: Serving, command: list[str]) -> Process:
-        process = Process([*command, *part.flags], (part.node,), worker, part.gpus, leads=part.leads)
+    def _process(self, pool: Pool, worker: Worker, part: _Part, serving: Serving, command: list[str]) -> ServerProcess:
+        process = ServerProcess([*command, *part.flags], (part.node,), worker, part.gpus, leads=part.leads)
         process.wrapper = serving.dynamo.wrapper if serving.dynamo else ()
         process.env["VLLM_NIXL_SIDE_CHANNEL_HOST"] = tokens.ip(part.node)
         if part.leads and not serving.dynamo:
@@ -262,7 +262,7 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         needs_neighbours = "mega" in as_text(pool.args.get("moe-backend"))
         return not (needs_neighbours or (serving.dynamo and (serving.dynamo.version or (0, 0)) >= (1, 4)))
 
-    def _transfer(self, pool: Pool, process: Process, serving: Serving) -> str:
+    def _transfer(self, pool: Pool, process: ServerProcess, serving: Serving) -> str:
         if given := pool.args.get("kv-transfer-config"):
             return as_text(given)
         if pool.role == "agg" and not serving.dynamo and "connector" not in {*pool.args, *self.model_fields_set}:

@@ -6,12 +6,12 @@ from typing import ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from srtslurm.engines.base import Engine, Process, Serving
+from srtslurm.engines.base import Engine, ServerProcess, Serving
 from srtslurm.errors import Problem
 from srtslurm.fields import Environment, Flags, Model
-from srtslurm.runtime.spec import Probe
+from srtslurm.rundir.steps import Probe
 
-Workers = dict[str, Process]  # those that take requests, by step name
+Workers = dict[str, ServerProcess]  # those that take requests, by step name
 
 
 class FrontendPlacement(Model):
@@ -47,7 +47,7 @@ class Frontend(Model):
         """Whether the one worker serves clients itself."""
         return False
 
-    def launch(self, workers: Workers, node: int, host: str, port: str, serving: Serving) -> Process:
+    def launch(self, workers: Workers, node: int, host: str, port: str, serving: Serving) -> ServerProcess:
         raise NotImplementedError
 
     def probes(self, url: str, workers: Workers, serving: Serving) -> list[Probe]:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import ClassVar, Literal
 
-from srtslurm.engines.base import Process, Serving, flags, kebab
+from srtslurm.engines.base import ServerProcess, Serving, flags, kebab
 from srtslurm.errors import Problem
 from srtslurm.frontends.base import Frontend, Workers, by_role
-from srtslurm.runtime import tokens
-from srtslurm.runtime.spec import Probe
+from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Probe
 
 _COMPONENTS = {"prefill": ["prefill"], "decode": ["backend", "decode", "tensorrt_llm"]}
 _RENAMED_IN_1_0 = {"store-kv": "discovery-backend", "router-ttl": "router-ttl-secs"}
@@ -31,9 +31,11 @@ class DynamoFrontend(Frontend):
         if version and version >= (1, 6) and serving.dynamo and serving.dynamo.request_plane == "http":
             yield Problem("dynamo.request_plane", "Dynamo 1.6 has no http plane", "use tcp")
 
-    def launch(self, workers: Workers, node: int, host: str, port: str, serving: Serving) -> Process:
+    def launch(self, workers: Workers, node: int, host: str, port: str, serving: Serving) -> ServerProcess:
         argv = ["python3", "-m", "dynamo.frontend", "--http-host", host, "--http-port", port]
-        return Process([*argv, *flags(kebab(self.args), ("http-host", "http-port"))], (node,), ports=[port], http=port)
+        return ServerProcess(
+            [*argv, *flags(kebab(self.args), ("http-host", "http-port"))], (node,), ports=[port], http=port
+        )
 
     def probes(self, url: str, workers: Workers, serving: Serving) -> list[Probe]:
         # /health is 200 with no workers at all, and lists every endpoint of each: count those that generate.

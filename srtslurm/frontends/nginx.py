@@ -1,13 +1,15 @@
 """nginx, which spreads clients over several routers."""
 
-from srtslurm.engines.base import Process
+from srtslurm.engines.base import ServerProcess
 from srtslurm.frontends.base import Frontend
-from srtslurm.runtime import tokens
+from srtslurm.rundir import tokens
 
 _TEMPORARY = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
 
 
-def launch(frontend: Frontend, routers: list[Process], node: int, host: str, port: str, binary: str) -> Process:
+def launch(
+    frontend: Frontend, routers: list[ServerProcess], node: int, host: str, port: str, binary: str
+) -> ServerProcess:
     session = "$http_" + frontend.nginx_session_affinity_header.lower().replace("-", "_")
     affinity = frontend.nginx_session_affinity
     lines = [
@@ -47,4 +49,4 @@ def launch(frontend: Frontend, routers: list[Process], node: int, host: str, por
     ]
     files = {"nginx.conf": "".join(f"{line}\n" for line in lines if line)}
     argv = [binary, "-e", "stderr", "-c", f"{tokens.FILES}/nginx.conf"]
-    return Process(argv, (node,), ports=[port], files=files, http=port)
+    return ServerProcess(argv, (node,), ports=[port], files=files, http=port)

@@ -1,8 +1,8 @@
 """What the SGLang router and its fork, the vLLM router, have in common."""
 
-from srtslurm.engines.base import Process, Serving, flags, kebab
+from srtslurm.engines.base import ServerProcess, Serving, flags, kebab
 from srtslurm.frontends.base import Frontend, Workers, by_role, listed_workers
-from srtslurm.runtime.spec import Probe
+from srtslurm.rundir.steps import Probe
 
 
 class StaticRouter(Frontend):
@@ -11,12 +11,12 @@ class StaticRouter(Frontend):
     def probes(self, url: str, workers: Workers, serving: Serving) -> list[Probe]:
         return listed_workers(url, workers)
 
-    def process(self, command: list[str], node: int, host: str, port: str, serving: Serving) -> Process:
+    def process(self, command: list[str], node: int, host: str, port: str, serving: Serving) -> ServerProcess:
         metrics = serving.ports.one()
         wiring = {"host": host, "port": port, "prometheus-host": host, "prometheus-port": metrics}
         # Left alone, it looks for its workers only every 30 seconds.
         args = {"worker-startup-check-interval": 1, **kebab(self.args), **wiring}
-        return Process([*command, *flags(args)], (node,), ports=[port, metrics], http=port)
+        return ServerProcess([*command, *flags(args)], (node,), ports=[port, metrics], http=port)
 
 
 def worker_flags(workers: Workers, disaggregation: str) -> list[str]:

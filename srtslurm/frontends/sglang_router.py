@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from srtslurm.engines.base import Process, Serving
+from srtslurm.engines.base import ServerProcess, Serving
 from srtslurm.engines.sglang import SGLang
 from srtslurm.frontends.base import Workers
 from srtslurm.frontends.routers import StaticRouter, worker_flags
@@ -13,6 +13,6 @@ class SGLangRouter(StaticRouter):
 
     engines = (SGLang,)
 
-    def launch(self, workers: Workers, node: int, host: str, port: str, serving: Serving) -> Process:
+    def launch(self, workers: Workers, node: int, host: str, port: str, serving: Serving) -> ServerProcess:
         command = ["python3", "-m", "sglang_router.launch_router", *worker_flags(workers, "--pd-disaggregation")]
         return self.process(command, node, host, port, serving)

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from srtslurm.engines.base import Process, Serving
+from srtslurm.engines.base import ServerProcess, Serving
 from srtslurm.engines.simulated import COMMAND, Simulation
 from srtslurm.frontends.base import Frontend, Workers, listed_workers
-from srtslurm.runtime.spec import Probe
+from srtslurm.rundir.steps import Probe
 
 
 class SimulatedRouter(Frontend):
@@ -15,11 +15,11 @@ class SimulatedRouter(Frontend):
     replicates = False
     starts_last = False
 
-    def launch(self, workers: Workers, node: int, host: str, port: str, serving: Serving) -> Process:
+    def launch(self, workers: Workers, node: int, host: str, port: str, serving: Serving) -> ServerProcess:
         argv = [*COMMAND, "router", "--host", host, "--port", port, f"--model={serving.served_name}"]
         for process in workers.values():
             argv += [f"--{process.role}", f"http://{process.address}"]
-        return Process([*argv, *self.simulation.fault_flags("router")], (node,), ports=[port], http=port)
+        return ServerProcess([*argv, *self.simulation.fault_flags("router")], (node,), ports=[port], http=port)
 
     def probes(self, url: str, workers: Workers, serving: Serving) -> list[Probe]:
         return listed_workers(url, workers)

@@ -6,10 +6,10 @@ from typing import Any, Literal
 import yaml
 from pydantic import Field
 
-from srtslurm.engines.base import Process, Serving, flags
+from srtslurm.engines.base import ServerProcess, Serving, flags
 from srtslurm.engines.trtllm import TensorRTLLM
 from srtslurm.frontends.base import Frontend, Workers, by_role
-from srtslurm.runtime import tokens
+from srtslurm.rundir import tokens
 
 
 class TensorRTLLMServe(Frontend):
@@ -24,7 +24,7 @@ class TensorRTLLMServe(Frontend):
     def is_direct(self, roles: Collection[str]) -> bool:
         return "agg" in roles
 
-    def launch(self, workers: Workers, node: int, host: str, port: str, serving: Serving) -> Process:
+    def launch(self, workers: Workers, node: int, host: str, port: str, serving: Serving) -> ServerProcess:
         def servers(role: str, router: dict[str, Any]) -> dict[str, Any]:
             urls = [process.address for process in by_role(workers)[role].values()]
             return {"num_instances": len(urls), "urls": urls, **({"router": router} if router else {})}
@@ -41,4 +41,4 @@ class TensorRTLLMServe(Frontend):
         args = {"request_timeout": 86400, **self.args}  # left alone, it ends every request after 180 seconds
         # The long form is --config_file up to 1.3.0rc3 at least, and --config later.
         argv = ["trtllm-serve", "disaggregated", "-c", f"{tokens.FILES}/trtllm_serve.yaml", *flags(args)]
-        return Process(argv, (node,), ports=[port], files=files, http=port)
+        return ServerProcess(argv, (node,), ports=[port], files=files, http=port)

@@ -2,11 +2,11 @@
 
 from typing import Literal
 
-from srtslurm.engines.base import Process, Serving
+from srtslurm.engines.base import ServerProcess, Serving
 from srtslurm.engines.vllm import VLLM
 from srtslurm.frontends.base import Workers
 from srtslurm.frontends.routers import StaticRouter, worker_flags
-from srtslurm.runtime.spec import Probe
+from srtslurm.rundir.steps import Probe
 
 
 class VLLMRouter(StaticRouter):
@@ -18,7 +18,7 @@ class VLLMRouter(StaticRouter):
         # Workers that announce themselves never show at /workers (0.1.17), but /health waits for them.
         return [Probe("http", f"{url}/health")] if serving.registry else super().probes(url, workers, serving)
 
-    def launch(self, workers: Workers, node: int, host: str, port: str, serving: Serving) -> Process:
+    def launch(self, workers: Workers, node: int, host: str, port: str, serving: Serving) -> ServerProcess:
         if not serving.registry:
             command = ["vllm-router", *worker_flags(workers, "--vllm-pd-disaggregation")]
             return self.process(command, node, host, port, serving)

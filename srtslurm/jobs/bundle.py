@@ -20,11 +20,11 @@ import yaml
 from srtslurm import __version__
 from srtslurm.errors import UserError
 from srtslurm.jobs import packing, script, staging
-from srtslurm.jobs.ledger import Ledger
 from srtslurm.planning.records import PlannedPoint
-from srtslurm.recipe.cluster import Cluster
-from srtslurm.runtime.layout import FORMAT, RunDir, write_json
-from srtslurm.runtime.spec import Job
+from srtslurm.rundir.layout import FORMAT, RunDir, write_json
+from srtslurm.rundir.ledger import Ledger
+from srtslurm.rundir.steps import Job
+from srtslurm.site.cluster import Cluster
 
 SHIPPED = (
     "__init__.py",
@@ -33,7 +33,8 @@ SHIPPED = (
     "runtime/**/*.py",
     "loadgen/**/*.py",
     "simulator/**/*.py",
-    "clients/**/*.py",
+    "evals/**/*.py",
+    "rundir/**/*.py",
 )
 MAIN = b"""import runpy, sys
 runpy.run_module("srtslurm." + sys.argv.pop(1), run_name="__main__", alter_sys=True)

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from srtslurm.errors import UserError
 from srtslurm.jobs import local, slurm
-from srtslurm.jobs.ledger import CLAIM_S, Submission
 from srtslurm.jobs.status import JobStatus, Run
-from srtslurm.runtime.layout import JobDir
+from srtslurm.rundir.layout import JobDir
+from srtslurm.rundir.ledger import CLAIM_S, Submission
 
 Announce = Callable[[str, str], None]  # is told the name and id of each job submitted
 

@@ -16,9 +16,9 @@ from srtslurm.jobs import bundle, packing, script, slurm, staging
 from srtslurm.jobs.display import say
 from srtslurm.jobs.local import search_path
 from srtslurm.planning.records import PlannedPoint
-from srtslurm.recipe.cluster import Cluster
+from srtslurm.rundir.layout import RunDir
 from srtslurm.runtime.failure import some
-from srtslurm.runtime.layout import RunDir
+from srtslurm.site.cluster import Cluster
 
 REGISTRY_DEADLINE_S = 6
 ELF_MACHINES = {62: "x86_64", 183: "aarch64"}

@@ -9,8 +9,8 @@ import sys
 import threading
 from pathlib import Path
 
-from srtslurm.jobs.ledger import Submission
-from srtslurm.runtime.layout import JobDir, RunDir
+from srtslurm.rundir.layout import JobDir, RunDir
+from srtslurm.rundir.ledger import Submission
 
 
 def search_path(tools: Path, architecture: str) -> str:

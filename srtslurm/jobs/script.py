@@ -11,9 +11,9 @@ import jinja2
 from srtslurm.errors import UserError
 from srtslurm.fields import clock
 from srtslurm.jobs import packing, slurm, staging
-from srtslurm.planning.records import Allocation, PlannedPoint
-from srtslurm.recipe.cluster import Cluster
-from srtslurm.runtime.layout import RunDir
+from srtslurm.planning.records import AllocationRequest, PlannedPoint
+from srtslurm.rundir.layout import RunDir
+from srtslurm.site.cluster import Cluster
 
 PACKAGE = Path(__file__).parent.parent
 
@@ -46,7 +46,7 @@ def render(run: RunDir, points: Sequence[PlannedPoint], cluster: Cluster, title:
         raise UserError(f"{where}: {error}; correct the template in {cluster.templates}") from None
 
 
-def _component(allocation: Allocation, nodes: int, limit_s: int) -> dict[str, str]:
+def _component(allocation: AllocationRequest, nodes: int, limit_s: int) -> dict[str, str]:
     options = {"nodes": str(nodes), "time": clock(limit_s)}
     if slurm.knows_segment() if allocation.segment is None else allocation.segment:
         options["segment"] = str(nodes)

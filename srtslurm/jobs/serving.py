@@ -14,8 +14,8 @@ from srtslurm.errors import UserError
 from srtslurm.jobs import control, display, staging
 from srtslurm.jobs.status import Run
 from srtslurm.planning.records import PlannedPoint
-from srtslurm.recipe.cluster import Cluster
-from srtslurm.runtime.layout import publish, read_json
+from srtslurm.rundir.layout import publish, read_json
+from srtslurm.site.cluster import Cluster
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from srtslurm.errors import UserError
-from srtslurm.recipe.cluster import Cluster
-from srtslurm.runtime.layout import publish
+from srtslurm.rundir.layout import publish
+from srtslurm.site.cluster import Cluster
 
 LIBRARIES = ("httptools", "jinja2", "msgspec", "numpy", "pyarrow", "tokenizers", "uvloop")
 PROGRAMS = ("etcd", "nats-server", "nginx")  # conda-forge's packages have the same names

@@ -11,9 +11,9 @@ from typing import Any
 
 from srtslurm.errors import UserError
 from srtslurm.jobs import local
-from srtslurm.jobs.ledger import CLAIM_S, Ledger, Submission
 from srtslurm.jobs.slurm import ENDINGS
-from srtslurm.runtime.layout import FORMAT, RunDir, read_json
+from srtslurm.rundir.layout import FORMAT, RunDir, read_json
+from srtslurm.rundir.ledger import CLAIM_S, Ledger, Submission
 
 State = dict[str, Any]  # a point's state.json; empty if it has none
 STARTED = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT")

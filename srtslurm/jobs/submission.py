@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from srtslurm.checks import load_points
 from srtslurm.jobs import bundle, doctor, serving, slurm
 from srtslurm.jobs.status import Run
+from srtslurm.planning.checks import load_points
 from srtslurm.planning.records import PlannedPoint
-from srtslurm.recipe.cluster import Cluster
+from srtslurm.site.cluster import Cluster
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from submitit.slurm.slurm import SlurmInfoWatcher, SlurmJob
 
 from srtslurm.jobs import slurm
-from srtslurm.jobs.ledger import Submission
+from srtslurm.rundir.ledger import Submission
 
 GONE = {"State": "GONE"}
 

@@ -9,7 +9,7 @@ from typing import Any
 from srtslurm.errors import UserError
 from srtslurm.loadgen import own_process
 from srtslurm.loadgen.spec import Load
-from srtslurm.runtime.layout import PHASE_MARK, read_json
+from srtslurm.rundir.layout import PHASE_MARK, read_json
 
 
 def run(load: Load) -> int:

@@ -19,7 +19,7 @@ from srtslurm.loadgen.steady import Steady
 from srtslurm.loadgen.tally import Board
 from srtslurm.loadgen.target import Target
 from srtslurm.loadgen.worker import Phase
-from srtslurm.runtime.layout import PointDir
+from srtslurm.rundir.layout import PointDir
 
 WARMUP_PATIENCE = 5  # an engine may compile kernels on its first requests
 CHECK_TOKENS = 8

@@ -1,12 +1,12 @@
 """What to ask Slurm for."""
 
 from srtslurm.planning.context import Context, slurm_options
-from srtslurm.planning.records import Allocation
+from srtslurm.planning.records import AllocationRequest
 
 _CLIENT_CPUS = 16
 
 
-def allocate(context: Context, tasks_per_node: int) -> Allocation:
+def allocate(context: Context, tasks_per_node: int) -> AllocationRequest:
     recipe, cluster = context.recipe, context.site.cluster
     given = context.directives
     # Left to its defaults, Slurm gives each task one core, and the engines would be measured starving.
@@ -28,7 +28,7 @@ def allocate(context: Context, tasks_per_node: int) -> Allocation:
         }
     named = {"account": recipe.slurm.account, "partition": recipe.slurm.partition}
     directives = {name: value for name, value in ours.items() if value} | given | {k: v for k, v in named.items() if v}
-    return Allocation(
+    return AllocationRequest(
         nodes=(1,) if context.site.server else context.layout.components,
         time_limit_s=context.time_limit_s,
         directives=slurm_options(directives),

@@ -7,8 +7,8 @@ from srtslurm.benchmarks.client import defer_failures, wait_for_setup
 from srtslurm.engines.base import PUBLIC_PORT
 from srtslurm.planning.context import Context, slurm_options
 from srtslurm.planning.servers import Servers, metrics_url
-from srtslurm.runtime import tokens
-from srtslurm.runtime.spec import Step
+from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Step
 
 
 def aim(context: Context) -> Target:

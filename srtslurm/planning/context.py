@@ -10,14 +10,14 @@ from functools import cached_property
 from srtslurm.engines.base import MODEL_PATH, Pool, Ports, Registry, Serving
 from srtslurm.engines.dynamo import Dynamo, Source
 from srtslurm.planning.placement import Layout
-from srtslurm.planning.roles import Roles, Sized
+from srtslurm.planning.roles import Roles, SizedRole
+from srtslurm.recipe.document import PLACEHOLDER
 from srtslurm.recipe.model import Recipe
+from srtslurm.recipe.secrets import REFERENCE
 from srtslurm.recipe.sections import HealthCheck
-from srtslurm.recipe.site import Site
-from srtslurm.runtime import tokens
-from srtslurm.runtime.spec import Container
-from srtslurm.sweep.document import PLACEHOLDER
-from srtslurm.sweep.secrets import REFERENCE
+from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Container
+from srtslurm.site.site import Site
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ class Context:
         wide = any(benchmark.local_clients for benchmark in self.recipe.benchmarks)
         return tokens.ANY_ADDRESS if wide else tokens.ip(node)
 
-    def pool(self, role: Sized) -> Pool:
+    def pool(self, role: SizedRole) -> Pool:
         given = role.spec.kv_events
         events = {"publisher": "zmq", "topic": "kv-events", **(given if isinstance(given, dict) else {})}
         return Pool(
@@ -157,7 +157,7 @@ class Context:
         first = next(iter(self.roles))
         return self.site.image(self.recipe.model.container or first.spec.container or first.defaults.image)
 
-    def image(self, role: Sized) -> str:
+    def image(self, role: SizedRole) -> str:
         return self.site.image(role.spec.container or self.recipe.model.container or role.defaults.image)
 
     def image_or_models(self, name: str | None) -> str:

@@ -7,8 +7,8 @@ from srtslurm.benchmarks.base import Benchmark
 from srtslurm.fields import Model
 from srtslurm.planning.context import Context
 from srtslurm.planning.records import Facts, RoleFacts
-from srtslurm.planning.roles import Sized
-from srtslurm.sweep.document import Key
+from srtslurm.planning.roles import SizedRole
+from srtslurm.recipe.document import Key
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _load(benchmark: Benchmark) -> dict[str, Any]:
     return _flatten({}, "", benchmark.model_dump(mode="json", exclude={"concurrencies"}))
 
 
-def _role(role: Sized | None) -> RoleFacts:
+def _role(role: SizedRole | None) -> RoleFacts:
     if not role:
         return RoleFacts()
     s = role.shape

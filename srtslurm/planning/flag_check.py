@@ -6,7 +6,7 @@ from dataclasses import replace
 from srtslurm.engines.base import flags
 from srtslurm.planning.context import Context
 from srtslurm.planning.records import PlannedPoint
-from srtslurm.runtime.spec import Plan, Step
+from srtslurm.rundir.steps import Plan, Step
 
 _DYNAMO_FLAGS = ("dyn-", "connector")  # the engine's parser does not know these
 

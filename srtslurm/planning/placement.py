@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from srtslurm.engines.base import Worker
 from srtslurm.errors import Problem, RecipeError
-from srtslurm.planning.roles import Roles, Sized
+from srtslurm.planning.roles import Roles, SizedRole
 from srtslurm.recipe.model import Recipe
 
 MAX_NODES = 1024
@@ -39,7 +39,7 @@ class _Filler:
         self.node, self.used = self.node + bool(self.used), 0
         return self.node
 
-    def place(self, role: Sized) -> tuple[Worker, ...]:
+    def place(self, role: SizedRole) -> tuple[Worker, ...]:
         span, local = max(1, role.gpus // self.size), min(role.gpus, self.size)
         if role.workers * role.gpus > MAX_NODES * self.size:
             cause = f"{role.name} needs more than the limit of {MAX_NODES} nodes"
@@ -108,7 +108,7 @@ def _place_workers(recipe: Recipe, roles: Roles, first: int) -> tuple[dict[str, 
     return workers, filler.node
 
 
-def _require(role: Sized, subject: str, needed: int, stated: int) -> None:
+def _require(role: SizedRole, subject: str, needed: int, stated: int) -> None:
     key = f"roles.{role.name}.nodes"
     if needed > stated:
         cause = f"{subject} {needed} nodes, not {stated}"

@@ -13,7 +13,7 @@ from srtslurm.planning.power import power_steps
 from srtslurm.planning.records import Facts, PlannedPoint
 from srtslurm.planning.servers import SERVING, frontend_steps, launch_workers, worker_steps
 from srtslurm.planning.services import plan_services, tied_to
-from srtslurm.runtime.spec import Plan, Probe, Step
+from srtslurm.rundir.steps import Plan, Probe, Step
 
 _TYPICAL_LOAD_S = 600
 

@@ -1,8 +1,8 @@
 """Steps that expose the working GPUs' power, for the supervisor to sample."""
 
 from srtslurm.planning.context import Context
-from srtslurm.runtime import tokens
-from srtslurm.runtime.spec import Probe, Scrape, Step
+from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Probe, Scrape, Step
 
 
 def power_steps(context: Context) -> list[Step]:

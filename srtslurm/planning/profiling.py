@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from srtslurm.engines.base import Pool, Process, Profile
+from srtslurm.engines.base import Pool, Profile, ServerProcess
 from srtslurm.engines.dynamo import Dynamo
 from srtslurm.planning.context import Context
-from srtslurm.planning.roles import Sized
+from srtslurm.planning.roles import SizedRole
 from srtslurm.recipe.sections import ProfiledRole, Profiling
-from srtslurm.runtime import tokens
+from srtslurm.rundir import tokens
 
 _SETUP = 'mkdir -p "$0"; export PROFILED_RANK=${SLURM_PROCID:-${OMPI_COMM_WORLD_RANK:-0}}'
 # nsys exits when --duration is up, which would end the step. The worker inherits the pipe, so cat waits for it.
@@ -25,7 +25,7 @@ class Profiler:
     def configure(self, pool: Pool) -> Pool:
         return replace(pool, args=pool.args | self.profile.args)
 
-    def attach(self, processes: list[Process], dynamo: Dynamo | None) -> list[dict[str, Any]]:
+    def attach(self, processes: list[ServerProcess], dynamo: Dynamo | None) -> list[dict[str, Any]]:
         """Wraps the chosen processes, and returns the requests that start their recording."""
         calls, env = [], self.profile.env
         ranks: dict[int, int] = {}
@@ -60,7 +60,7 @@ class Profiler:
         return [*argv, *settings.extra_nsys_args, "--force-overwrite=true", f"--output={output}"]
 
 
-def profiler_for(context: Context, role: Sized) -> Profiler | None:
+def profiler_for(context: Context, role: SizedRole) -> Profiler | None:
     settings, folder = context.recipe.profiling, f"{tokens.LOGS}/profiles/{role.name}"
     if settings.type == "none" or context.site.simulate or (settings.by_role and role.name not in settings.by_role):
         return None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from srtslurm.runtime.spec import Plan
+from srtslurm.rundir.steps import Plan
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Facts:
 
 
 @dataclass(frozen=True)
-class Allocation:
+class AllocationRequest:
     nodes: tuple[int, ...]  # one count for each component of a heterogeneous job
     time_limit_s: int
     # sbatch options without dashes, the recipe's over the cluster's: account, partition, gpus-per-node, exclusive...
@@ -67,7 +67,7 @@ class Allocation:
 class PlannedPoint:
     facts: Facts
     plan: Plan
-    allocation: Allocation
+    allocation: AllocationRequest
     recipe: dict[str, Any]  # resolved, in schema 2, secrets masked
     served_name: str = ""
     architecture: str = ""  # the nodes' `uname -m`, where known

@@ -9,15 +9,15 @@ from srtslurm.engines import DEFAULT_ENGINE, ENGINES
 from srtslurm.engines.base import Engine, Shape
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.fields import Flags
-from srtslurm.recipe.hardware import EngineDefaults, Hardware, row_name
 from srtslurm.recipe.model import ROLES, Recipe, Role, parse_topology
-from srtslurm.recipe.site import Site
+from srtslurm.site.hardware import EngineDefaults, Hardware, row_name
+from srtslurm.site.site import Site
 
 _PARALLELISM = re.compile(r"parallel.size|^[tdp]p(-size)?$")
 
 
 @dataclass(frozen=True)
-class Sized:
+class SizedRole:
     name: str
     spec: Role
     engine: Engine
@@ -43,16 +43,16 @@ class Sized:
 
 @dataclass(frozen=True)
 class Roles:
-    by_name: dict[str, Sized]
+    by_name: dict[str, SizedRole]
     gpu_type: str
     hardware: Hardware
     gpus_per_node: int
 
-    def __iter__(self) -> Iterator[Sized]:
+    def __iter__(self) -> Iterator[SizedRole]:
         return iter(self.by_name.values())
 
     @property
-    def decoding(self) -> Sized:
+    def decoding(self) -> SizedRole:
         return self.by_name.get("decode") or self.by_name["agg"]
 
     @property
@@ -111,7 +111,7 @@ def _disagreements(recipe: Recipe, counts: dict[str, int], specs: dict[str, Role
 
 def _size(
     name: str, spec: Role, engine: Engine | None, counts: dict[str, int], hardware: Hardware, per_node: int
-) -> Sized:
+) -> SizedRole:
     engine = engine or ENGINES[DEFAULT_ENGINE].default()
     defaults = hardware.engines.get(engine.type) or EngineDefaults.default()
     try:
@@ -136,4 +136,4 @@ def _size(
     if gpus > per_node and gpus % per_node:
         cause = f"a {name} worker's {gpus} GPUs do not divide into nodes of {per_node}"
         raise RecipeError(Problem(f"roles.{name}.gpus", cause, f"use a multiple of {per_node}", "unfit"))
-    return Sized(name, spec, engine, defaults, args, shape, workers, gpus)
+    return SizedRole(name, spec, engine, defaults, args, shape, workers, gpus)

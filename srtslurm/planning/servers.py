@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from srtslurm.benchmarks.base import host_safe
-from srtslurm.engines.base import PUBLIC_PORT, Engine, Pool, Process, Serving
+from srtslurm.engines.base import PUBLIC_PORT, Engine, Pool, ServerProcess, Serving
 from srtslurm.engines.dynamo import Dynamo
 from srtslurm.engines.simulated import Simulated
 from srtslurm.frontends import nginx
@@ -13,10 +13,10 @@ from srtslurm.frontends.base import Frontend
 from srtslurm.frontends.simulated import SimulatedRouter
 from srtslurm.planning.context import Context, slurm_options
 from srtslurm.planning.profiling import profiler_for
-from srtslurm.planning.roles import Sized
+from srtslurm.planning.roles import SizedRole
 from srtslurm.planning.services import Services
-from srtslurm.runtime import tokens
-from srtslurm.runtime.spec import API_KEY, Call, Container, Probe, Restart, Scrape, Step
+from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import API_KEY, Call, Container, Probe, Restart, Scrape, Step
 
 SERVING = "serving"  # the step that ends once every worker is registered and a token has come through
 
@@ -40,11 +40,11 @@ class Servers:
     frontend: Frontend
     serving: Serving
     engines: dict[str, Engine] = field(default_factory=dict)
-    processes: dict[str, Process] = field(default_factory=dict)  # the workers', by step name
+    processes: dict[str, ServerProcess] = field(default_factory=dict)  # the workers', by step name
     profile_calls: list[dict[str, Any]] = field(default_factory=list)
 
     @cached_property
-    def leaders(self) -> dict[str, Process]:
+    def leaders(self) -> dict[str, ServerProcess]:
         return {name: process for name, process in self.processes.items() if process.leads}
 
     @property
@@ -66,7 +66,7 @@ def launch_workers(context: Context) -> Servers:
     return servers
 
 
-def _launch_role(servers: Servers, role: Sized, pool: Pool) -> None:
+def _launch_role(servers: Servers, role: SizedRole, pool: Pool) -> None:
     context, serving = servers.context, servers.serving
     engine = Simulated(simulation=context.recipe.simulation) if context.site.simulate else role.engine
     profiler = profiler_for(context, role)
@@ -85,7 +85,7 @@ def _launch_role(servers: Servers, role: Sized, pool: Pool) -> None:
         servers.profile_calls += profiler.attach(processes, serving.dynamo)
 
 
-def _join_dynamo(context: Context, dynamo: Dynamo, role: Sized, processes: list[Process]) -> None:
+def _join_dynamo(context: Context, dynamo: Dynamo, role: SizedRole, processes: list[ServerProcess]) -> None:
     # These have fixed defaults, which workers on one node would fight over.
     fixed = ["DYN_HTTP_RPC_PORT"] if dynamo.request_plane == "http" else []
     if kvbm := any(name.startswith("DYN_KVBM_") for name in (*role.spec.env, *context.recipe.environment)):
@@ -172,12 +172,12 @@ def worker_steps(servers: Servers, services: Services, after: tuple[str, ...]) -
     return steps
 
 
-def metrics_url(engine: Engine, process: Process) -> str:
+def metrics_url(engine: Engine, process: ServerProcess) -> str:
     route = f"{process.system}/metrics" if process.system else process.http + engine.metrics_path
     return f"http://{tokens.ip(process.nodes[0])}:{route}"
 
 
-def _observation(engine: Engine, process: Process) -> dict[str, Any]:
+def _observation(engine: Engine, process: ServerProcess) -> dict[str, Any]:
     """How a worker shows that it is ready and how busy it is, and how its caches are emptied."""
     url = f"http://{tokens.ip(process.nodes[0])}:{process.system or process.http}"
     scrape = Scrape(metrics_url(engine, process), engine.sums, engine.means) if engine.sums else None
@@ -220,7 +220,9 @@ def frontend_steps(servers: Servers, services: Services, after: tuple[str, ...])
     return [*steps, replace(check, env=context.env({API_KEY: given[API_KEY]} if API_KEY in given else {}))]
 
 
-def _router_step(servers: Servers, services: Services, index: int, router: Process, after: tuple[str, ...]) -> Step:
+def _router_step(
+    servers: Servers, services: Services, index: int, router: ServerProcess, after: tuple[str, ...]
+) -> Step:
     context, frontend, dynamo = servers.context, servers.frontend, servers.serving.dynamo
     given = context.env(context.recipe.environment | context.recipe.frontend.env)
     wiring = services.discovery | dynamo.env(router.nodes[0]) if dynamo else {}
@@ -247,7 +249,7 @@ def _router_step(servers: Servers, services: Services, index: int, router: Proce
     )
 
 
-def _nginx_step(context: Context, routers: list[Process], node: int, after: tuple[str, ...]) -> Step:
+def _nginx_step(context: Context, routers: list[ServerProcess], node: int, after: tuple[str, ...]) -> Step:
     frontend, cluster = context.recipe.frontend, context.site.cluster
     if frontend.nginx_raise_ulimit is None:
         frontend = frontend.model_copy(update={"nginx_raise_ulimit": cluster.nginx_raise_ulimit})

@@ -6,12 +6,12 @@ import re
 import zlib
 from dataclasses import dataclass, field, replace
 
-from srtslurm.engines.base import Process, Worker
+from srtslurm.engines.base import ServerProcess, Worker
 from srtslurm.planning.context import Context, slurm_options
+from srtslurm.recipe.document import PLACEHOLDER
 from srtslurm.recipe.services import INFRASTRUCTURE, Readiness, Service
-from srtslurm.runtime import tokens
-from srtslurm.runtime.spec import Probe, Step
-from srtslurm.sweep.document import PLACEHOLDER
+from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Probe, Step
 
 _ETCD, _NATS = tokens.port(2379), tokens.port(4222)
 _MOONCAKE = tuple(map(tokens.port, (8700, 8701, 8702)))  # master, metadata, metrics
@@ -29,7 +29,7 @@ class Services:
     mooncake: Service | None = None
     mooncake_host: str = ""
 
-    def wire(self, process: Process) -> None:
+    def wire(self, process: ServerProcess) -> None:
         """Points a worker at the Mooncake master, if there is one."""
         if not self.mooncake:
             return
@@ -50,7 +50,7 @@ class Services:
         }
 
 
-def plan_services(context: Context, processes: list[Process], after: tuple[str, ...], frontends: str) -> Services:
+def plan_services(context: Context, processes: list[ServerProcess], after: tuple[str, ...], frontends: str) -> Services:
     """`after` is what comes before all services, and `frontends` the step that late ones follow."""
     planned, services = Services(), _wanted(context)
     for service in services:
@@ -162,7 +162,7 @@ def _builtin(context: Context, service: Service, node: int) -> tuple[list[str], 
 
 
 def _instances(
-    context: Context, service: Service, processes: list[Process], planned: Services, after: tuple[str, ...]
+    context: Context, service: Service, processes: list[ServerProcess], planned: Services, after: tuple[str, ...]
 ) -> list[Step]:
     nodes, where = nodes_for(context, service), place(service)
     prefix = "SRT_SERVICE_" + re.sub(r"\W", "_", service.name).upper()
@@ -171,7 +171,7 @@ def _instances(
         f"{prefix}_IPS": ",".join(map(tokens.ip, nodes)),
         f"{prefix}_NODE_COUNT": str(len(nodes)),
     }
-    instances: list[tuple[int, Process | None]] = [(node, None) for node in context.distinct(nodes)]
+    instances: list[tuple[int, ServerProcess | None]] = [(node, None) for node in context.distinct(nodes)]
     if service.placement.per == "worker":
         instances = [
             (process.nodes[0], process) for process in processes if where in ("workers", "compute", process.role)
@@ -236,7 +236,7 @@ def _probes(readiness: Readiness | None, node: int, ports: list[str]) -> tuple[P
     return (Probe("http", f"http://{address}{http.path}", status=http.status) if http else Probe("tcp", address),)
 
 
-def _placeholders(context: Context, nodes: list[int], node: int, process: Process | None) -> dict[str, str]:
+def _placeholders(context: Context, nodes: list[int], node: int, process: ServerProcess | None) -> dict[str, str]:
     layout = context.layout
     values = {
         "node": tokens.host(node),

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from srtslurm.planning.context import Context
-from srtslurm.runtime.spec import Container, Step
+from srtslurm.rundir.steps import Container, Step
 
 _SCRIPT = """\
 for script in "$2/$1" "$2/patches/$1"; do [ -f "$script" ] && exec bash "$script"; done

@@ -1,5 +1,1 @@
-"""Frozen, validated models of a recipe and of the cluster file."""
-
-from srtslurm.recipe.site import load_cluster
-
-__all__ = ["load_cluster"]
+"""From a YAML file to validated recipes: reading, `--set`, sweeps, secrets, the models and schema 1."""

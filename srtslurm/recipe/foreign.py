@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from srtslurm.errors import Problem, RecipeError
-from srtslurm.sweep.document import Key, dotted
-from srtslurm.sweep.edits import apply, get
+from srtslurm.recipe.document import Key, dotted
+from srtslurm.recipe.edits import apply, get
 
 _TYPES = {
     "atom": "ATOM",

@@ -8,8 +8,8 @@ from srtslurm.benchmarks import BENCHMARKS, DEFAULT_BENCHMARK
 from srtslurm.engines import DEFAULT_ENGINE, ENGINES
 from srtslurm.errors import Problem, did_you_mean
 from srtslurm.frontends import DEFAULT_FRONTEND, FRONTENDS
-from srtslurm.sweep.document import Key
-from srtslurm.sweep.edits import ABSENT, Edit, apply, get, in_full
+from srtslurm.recipe.document import Key
+from srtslurm.recipe.edits import ABSENT, Edit, apply, get, in_full
 
 _MODES = {"prefill": "prefill", "decode": "decode", "aggregated": "agg"}
 _TYPED: dict[str, tuple[str, dict[str, Any]]] = {

@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from srtslurm.errors import Problem, RecipeError, did_you_mean
 from srtslurm.fields import M
-from srtslurm.sweep.document import Key, dotted
+from srtslurm.recipe.document import Key, dotted
 
 _SHAPES = {
     "dict": "a mapping; write `key: value` lines beneath it",

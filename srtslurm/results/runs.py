@@ -4,15 +4,15 @@ import os
 import re
 from pathlib import Path
 
-from srtslurm.clients.restore import WINDOW
 from srtslurm.errors import UserError
+from srtslurm.evals.restore import WINDOW
 from srtslurm.results.accuracy import ACCURACY, accuracy_labels
 from srtslurm.results.advice import advise
 from srtslurm.results.files import BAD_FILE, ROLES, Point, Problems, Record, read_record, worker_labels
 from srtslurm.results.foreign import result_files
 from srtslurm.results.formats import concurrency_in, name_labels, read_results
 from srtslurm.results.samples import Series, step_labels, summarize
-from srtslurm.runtime.layout import DISRUPTED, FORMAT, RunDir, final_status
+from srtslurm.rundir.layout import DISRUPTED, FORMAT, RunDir, final_status
 
 UNFINISHED = ("pending", "queued", "running", "unknown")
 _FACTS = (

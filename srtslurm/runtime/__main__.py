@@ -8,12 +8,12 @@ import resource
 import sys
 from pathlib import Path
 
+from srtslurm.rundir.layout import JobDir, read_json
+from srtslurm.rundir.steps import job_from_dict
 from srtslurm.runtime.allocation import Allocation
 from srtslurm.runtime.ending import Ending
 from srtslurm.runtime.failure import say
-from srtslurm.runtime.layout import JobDir, read_json
 from srtslurm.runtime.point import Point
-from srtslurm.runtime.spec import job_from_dict
 
 
 async def supervise(folder: JobDir) -> bool:

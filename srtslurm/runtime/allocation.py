@@ -11,16 +11,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from srtslurm.runtime import agent, command, containers, ports, tokens
+from srtslurm.rundir import tokens
+from srtslurm.rundir.layout import JobDir, PointDir, RunDir, read_json
+from srtslurm.rundir.steps import Job, Plan, Step
+from srtslurm.runtime import agent, command, containers, ports
 from srtslurm.runtime.failure import Failure, say, some
 from srtslurm.runtime.images import Images
 from srtslurm.runtime.launchers import Local, Slurm
-from srtslurm.runtime.layout import JobDir, PointDir, RunDir, read_json
 from srtslurm.runtime.named import Named
 from srtslurm.runtime.nodes import Agents
 from srtslurm.runtime.output import redactor
 from srtslurm.runtime.process import Process
-from srtslurm.runtime.spec import Job, Plan, Step
 from srtslurm.runtime.values import Values
 
 _KILL_S = 5

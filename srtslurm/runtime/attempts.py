@@ -8,7 +8,7 @@ import re
 import shutil
 from pathlib import Path
 
-from srtslurm.runtime.layout import PointDir, publish
+from srtslurm.rundir.layout import PointDir, publish
 
 _CONCURRENCY = re.compile(r"concurrency_(\d+)(?!\d)")
 

@@ -11,10 +11,10 @@ import shlex
 from dataclasses import dataclass
 from pathlib import PurePath
 
+from srtslurm.rundir.steps import Step
 from srtslurm.runtime.agent import GPU_MASKS, OWNER
 from srtslurm.runtime.failure import Failure
 from srtslurm.runtime.launchers import Node
-from srtslurm.runtime.spec import Step
 from srtslurm.runtime.values import Values
 
 NOTE = "::srtslurm-note:: "  # then a word and its value: for the supervisor, and left out of the log

@@ -10,7 +10,7 @@ import shlex
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from srtslurm.runtime import tokens
+from srtslurm.rundir import tokens
 from srtslurm.runtime.command import Command
 from srtslurm.runtime.failure import Failure
 from srtslurm.runtime.values import INSIDE, Mount

@@ -10,13 +10,14 @@ from collections.abc import Awaitable, Collection, Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
-from srtslurm.runtime import command, preflight, probes, tokens
+from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import API_KEY, Probe, Step
+from srtslurm.runtime import command, preflight, probes
 from srtslurm.runtime.allocation import Allocation, Setting
 from srtslurm.runtime.failure import Failure, say
 from srtslurm.runtime.journal import Journal
 from srtslurm.runtime.packing import ancestors, same_worker
 from srtslurm.runtime.process import Process
-from srtslurm.runtime.spec import API_KEY, Probe, Step
 
 _BLAME_S = 0.5
 

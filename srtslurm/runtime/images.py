@@ -10,11 +10,11 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
+from srtslurm.rundir.layout import publish
+from srtslurm.rundir.steps import Step
 from srtslurm.runtime.containers import Runtime, is_path, reference, short_hash
 from srtslurm.runtime.failure import Failure, say
-from srtslurm.runtime.layout import publish
 from srtslurm.runtime.nodes import Agents
-from srtslurm.runtime.spec import Step
 
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 

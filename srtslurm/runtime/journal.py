@@ -7,8 +7,8 @@ import json
 import time
 from typing import Any
 
+from srtslurm.rundir.layout import PointDir, State, publish
 from srtslurm.runtime.failure import say, some
-from srtslurm.runtime.layout import PointDir, State, publish
 from srtslurm.runtime.metrics import Scraper
 
 _UNDER_LOAD = ("warmup", "measure")

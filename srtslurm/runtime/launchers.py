@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from srtslurm.rundir.steps import Job, Step
 from srtslurm.runtime import agent
-from srtslurm.runtime.spec import Job, Step
 
 # srun reads dozens of variables as options, and a job submitted from inside another inherits that one's. Only those
 # that say which job and cluster this is, and the site's choice of network and MPI, are passed on.

@@ -10,8 +10,8 @@ import re
 import time
 from pathlib import Path
 
+from srtslurm.rundir.steps import Scrape, Step
 from srtslurm.runtime.probes import NoAnswer, request
-from srtslurm.runtime.spec import Scrape, Step
 
 # A label's value may hold spaces and braces, and a timestamp may follow the number.
 _SAMPLE = re.compile(r"[^\s{]+(?:\{.*\})?[ \t]+(\S+)")

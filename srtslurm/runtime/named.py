@@ -6,11 +6,11 @@ import asyncio
 import collections
 from collections.abc import Awaitable, Callable, Iterable
 
+from srtslurm.rundir.steps import Plan, Step
 from srtslurm.runtime.containers import short_hash
 from srtslurm.runtime.nodes import Agents
 from srtslurm.runtime.packing import ancestors
 from srtslurm.runtime.process import Process
-from srtslurm.runtime.spec import Plan, Step
 
 Place = tuple[str, int]  # a container's name, and the agent of its node
 

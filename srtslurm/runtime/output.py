@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from srtslurm.rundir.layout import PHASE_MARK
+from srtslurm.rundir.steps import Step
 from srtslurm.runtime.command import NOTE
-from srtslurm.runtime.layout import PHASE_MARK
-from srtslurm.runtime.spec import Step
 
 _CHUNK = 1 << 18
 _NOTES = re.compile(re.escape(NOTE.encode()) + rb"(\w+) (.*)\n")

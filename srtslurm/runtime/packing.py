@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from srtslurm.runtime import tokens
-from srtslurm.runtime.spec import Plan, Step
+from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Plan, Step
 
 # A running step cannot be pointed at the next point's folder, and must not write into this one's.
 _OWN_FOLDER = re.compile(rf"{tokens.LOGS}|{tokens.POINT}|(?<![\w.>/-])/logs\b")

@@ -9,6 +9,8 @@ import time
 import traceback
 from typing import Any
 
+from srtslurm.rundir.layout import DISRUPTED, State, final_status, publish, write_json
+from srtslurm.rundir.steps import Call, Plan
 from srtslurm.runtime import attempts, command, packing, preflight, probes
 from srtslurm.runtime.allocation import Allocation, Setting, versions_key
 from srtslurm.runtime.deployment import Deployment, race
@@ -16,10 +18,8 @@ from srtslurm.runtime.ending import Ending
 from srtslurm.runtime.failure import Failure, say, some
 from srtslurm.runtime.images import mismatches
 from srtslurm.runtime.journal import Journal
-from srtslurm.runtime.layout import DISRUPTED, State, final_status, publish, write_json
 from srtslurm.runtime.metrics import Scraper
 from srtslurm.runtime.process import Process
-from srtslurm.runtime.spec import Call, Plan
 
 
 class Point:

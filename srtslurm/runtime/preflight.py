@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from srtslurm.runtime import command, containers, tokens
+from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Step
+from srtslurm.runtime import command, containers
 from srtslurm.runtime.allocation import Allocation
 from srtslurm.runtime.failure import Failure
-from srtslurm.runtime.spec import Step
 from srtslurm.runtime.values import Values, setup_advice
 
 

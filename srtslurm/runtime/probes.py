@@ -8,8 +8,8 @@ import os
 from typing import Any
 from urllib.parse import urlsplit
 
+from srtslurm.rundir.steps import API_KEY, Probe
 from srtslurm.runtime.failure import Failure, some
-from srtslurm.runtime.spec import API_KEY, Probe
 
 # A first generation may compile kernels, and some engines' health routes generate too.
 _TIMEOUT_S = {"tcp": 5, "http": 30, "count": 30, "generate": 600}

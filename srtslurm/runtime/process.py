@@ -15,9 +15,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from srtslurm.rundir.steps import Step
 from srtslurm.runtime.failure import Failure
 from srtslurm.runtime.output import Output
-from srtslurm.runtime.spec import Step
 
 _FAILED_NODE = re.compile(r"^srun: error: (\S+): tasks? ", re.M)
 _LINGER_S = 1

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from srtslurm.runtime import tokens
+from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Container, Step
 from srtslurm.runtime.failure import Failure
 from srtslurm.runtime.launchers import Node
-from srtslurm.runtime.spec import Container, Step
 
 INSIDE = {
     tokens.LOGS: "/logs",

@@ -2,7 +2,7 @@
 
 import pytest
 
-from srtslurm.recipe.detect import detect
+from srtslurm.site.detect import detect
 
 CPU, STRIX_HALO, SMALL_APU = (0, 0), (110501, 0x1586), (100306, 0x164E)
 MI300X, MI325X, MI355X = (90402, 0x74A1), (90402, 0x74A5), (90500, 0x75A3)

@@ -7,12 +7,12 @@ import subprocess
 import pytest
 import yaml
 
-from srtslurm.checks.examine import examine
-from srtslurm.recipe.cluster import Cluster
-from srtslurm.recipe.hardware import TABLE
-from srtslurm.recipe.site import Site
-from srtslurm.sweep import document
-from srtslurm.sweep.expand import expand
+from srtslurm.planning.checks.examine import examine
+from srtslurm.recipe import document
+from srtslurm.recipe.expand import expand
+from srtslurm.site.cluster import Cluster
+from srtslurm.site.hardware import TABLE
+from srtslurm.site.site import Site
 
 
 def examined(gpu_type, engine, *, image="", role=None, cluster=None, **more):

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import yaml
 
-from srtslurm.checks.examine import examine
-from srtslurm.recipe.cluster import Cluster
+from srtslurm.planning.checks.examine import examine
+from srtslurm.recipe import document
+from srtslurm.recipe.expand import expand
 from srtslurm.recipe.model import Recipe
-from srtslurm.recipe.site import Site
-from srtslurm.sweep import document
-from srtslurm.sweep.expand import expand
+from srtslurm.site.cluster import Cluster
+from srtslurm.site.site import Site
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 TRTLLM = sorted(CONFIGS.glob("*-glm5-trtllm-*.yaml"))

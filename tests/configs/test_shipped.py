@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from srtslurm.checks import load_points
-from srtslurm.recipe.cluster import Cluster
-from srtslurm.sweep import document
-from srtslurm.sweep.expand import expand
+from srtslurm.planning.checks import load_points
+from srtslurm.recipe import document
+from srtslurm.recipe.expand import expand
+from srtslurm.site.cluster import Cluster
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 FILES = [file for file in sorted(CONFIGS.glob("*.yaml")) if not file.name.startswith("srtslurm.")]

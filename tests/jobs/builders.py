@@ -7,8 +7,8 @@ from pathlib import Path
 
 import yaml
 
-from srtslurm.planning.records import Allocation, Facts, PlannedPoint, RoleFacts
-from srtslurm.runtime.spec import Plan, Step
+from srtslurm.planning.records import AllocationRequest, Facts, PlannedPoint, RoleFacts
+from srtslurm.rundir.steps import Plan, Step
 
 AWKWARD = [
     *"'\"\\$`(){}[]<>|&;#*?!~%=, \t\n",
@@ -39,7 +39,7 @@ def point(name="p", *, argv=("true",), env=None, worker="", nodes=(1,), limit_s=
     steps = [Step("task", "benchmark", tuple(argv), (0,), service=False, env=env or {})]
     if worker:
         steps.append(Step("agg-0", "agg", ("sleep", "600"), (0,), worker=0, env={"KIND": worker}))
-    allocation = Allocation(nodes, limit_s, directives or {}, segment=more.pop("segment", None))
+    allocation = AllocationRequest(nodes, limit_s, directives or {}, segment=more.pop("segment", None))
     return PlannedPoint(facts, Plan(name, tuple(steps), url=""), allocation, {"name": name}, **more)
 
 

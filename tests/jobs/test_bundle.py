@@ -9,7 +9,7 @@ import pytest
 from srtslurm.errors import UserError
 from srtslurm.jobs import bundle, control, slurm
 from srtslurm.jobs.status import Run
-from srtslurm.recipe.cluster import Cluster
+from srtslurm.site.cluster import Cluster
 from tests.jobs.builders import awkward_text, point
 
 

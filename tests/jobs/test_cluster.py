@@ -15,7 +15,7 @@ import pytest
 import srtslurm
 from srtslurm.jobs import bundle, control
 from srtslurm.jobs.status import Run, point_statuses
-from srtslurm.recipe.cluster import Cluster
+from srtslurm.site.cluster import Cluster
 from tests.conftest import ROOT
 from tests.jobs.builders import awkward_text, measurements, point, recipe, statuses, until
 

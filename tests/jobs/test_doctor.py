@@ -12,7 +12,7 @@ import pytest
 
 from srtslurm.errors import UserError
 from srtslurm.jobs import doctor, registry
-from srtslurm.recipe.cluster import Cluster
+from srtslurm.site.cluster import Cluster
 from tests.conftest import unavailable
 from tests.jobs.builders import point, until
 

@@ -8,7 +8,7 @@ import pytest
 
 from srtslurm.jobs import bundle, control
 from srtslurm.jobs.status import Run, point_statuses
-from srtslurm.recipe.cluster import Cluster
+from srtslurm.site.cluster import Cluster
 from tests.jobs.builders import measurements, point, processes, recipe, statuses, until
 
 

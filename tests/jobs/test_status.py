@@ -8,9 +8,9 @@ import pytest
 
 from srtslurm.errors import UserError
 from srtslurm.jobs import bundle, control
-from srtslurm.jobs.ledger import CLAIM_S, Ledger, Submission
 from srtslurm.jobs.status import Run, point_statuses
-from srtslurm.recipe.cluster import Cluster
+from srtslurm.rundir.ledger import CLAIM_S, Ledger, Submission
+from srtslurm.site.cluster import Cluster
 from tests.jobs.builders import point
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import servers
+from perf import servers
 from srtslurm.loadgen.session import Session
 from srtslurm.loadgen.spec import Load
 

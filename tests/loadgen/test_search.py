@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from benchmarks import curves
+from perf import curves
 from srtslurm.loadgen import search
-from srtslurm.runtime.layout import read_json
+from srtslurm.rundir.layout import read_json
 
 LIMIT = {"median_tpot_ms": 20}
 

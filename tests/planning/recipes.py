@@ -2,10 +2,10 @@
 
 import yaml
 
-from srtslurm.checks.review import Review
-from srtslurm.recipe.cluster import Cluster
-from srtslurm.recipe.site import Site
-from srtslurm.sweep.edits import merge, parse_edits
+from srtslurm.planning.checks.review import Review
+from srtslurm.recipe.edits import merge, parse_edits
+from srtslurm.site.cluster import Cluster
+from srtslurm.site.site import Site
 
 RECIPE = {
     "schema": 2,

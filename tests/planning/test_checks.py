@@ -7,7 +7,7 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from srtslurm.sweep.edits import apply, leaves
+from srtslurm.recipe.edits import apply, leaves
 from tests.planning.recipes import RECIPE, SCHEMA_1
 
 

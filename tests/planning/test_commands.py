@@ -10,11 +10,11 @@ import jsonschema
 import pytest
 import yaml
 
-from srtslurm.checks.migration import migrate
-from srtslurm.checks.review import Review
-from srtslurm.recipe.cluster import Cluster
-from srtslurm.recipe.site import Site, load_cluster
-from srtslurm.sweep.edits import parse_edits
+from srtslurm.convert.migrate import migrate
+from srtslurm.planning.checks.review import Review
+from srtslurm.recipe.edits import parse_edits
+from srtslurm.site.cluster import Cluster
+from srtslurm.site.site import Site, load_cluster
 from tests.conftest import ROOT
 from tests.planning.recipes import SCHEMA_1
 

@@ -11,7 +11,7 @@ import yaml
 
 from srtslurm.engines import ENGINES
 from srtslurm.frontends import FRONTENDS
-from srtslurm.runtime import tokens
+from srtslurm.rundir import tokens
 from tests.planning.recipes import flag
 
 SHAPES = {"1a": [2, 4, 8], "3a": [1], "2p3d": [1, 4, 8]}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from pathlib import Path
 
@@ -51,6 +52,7 @@ def test_the_plan_is_the_reviewed_one(cli, name):
     if name != "flagship":
         points = points[:1]
     text = "".join(f"{line}\n" for point in points for line in describe_point(point)).replace(str(cli.cwd), ".")
+    text = re.sub(r"(?<=SRT_WORKERS=)\w+", "", text)  # a checksum of paths in the working folder
     golden = Path(__file__).with_name("golden") / f"{name}.txt"
     if os.environ.get("REWRITE_GOLDEN"):
         golden.write_text(text)

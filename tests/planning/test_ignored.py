@@ -5,7 +5,7 @@ import re
 import pytest
 import yaml
 
-from srtslurm.sweep.edits import merge
+from srtslurm.recipe.edits import merge
 from tests.planning.recipes import RECIPE, SCHEMA_1, flag
 
 

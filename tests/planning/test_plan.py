@@ -9,7 +9,7 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from srtslurm.runtime import tokens
+from srtslurm.rundir import tokens
 from tests.planning.recipes import flag
 
 

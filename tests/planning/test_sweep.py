@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from srtslurm.errors import UserError
-from srtslurm.sweep.document import MAX_BYTES, parse, read
-from srtslurm.sweep.edits import parse_edits
-from srtslurm.sweep.expand import expand
+from srtslurm.recipe.document import MAX_BYTES, parse, read
+from srtslurm.recipe.edits import parse_edits
+from srtslurm.recipe.expand import expand
 
 BUNDLE = """\
 base: {name: b, a: {x: 1, tp-size: 2}, keep: [1, 2]}

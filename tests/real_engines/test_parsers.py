@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from srtslurm.checks.loading import load_sound
 from srtslurm.engines import ENGINES
+from srtslurm.planning.checks.loading import load_valid_points
 from srtslurm.planning.flag_check import parser_steps
-from srtslurm.recipe.cluster import Cluster
-from srtslurm.runtime import tokens
+from srtslurm.rundir import tokens
+from srtslurm.site.cluster import Cluster
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(3600)]
 
@@ -40,7 +40,7 @@ def engine_arguments(argv):
 def cases(engine, files):
     """[snippet, arguments], once for commands that differ only in their numbers."""
     found = []
-    for sound in load_sound(list(map(str, files)), Cluster()):
+    for sound in load_valid_points(list(map(str, files)), Cluster()):
         if (point := sound.planned).facts.backend == engine:
             workers = [step for step in point.plan.steps if step.worker is not None and step.service]
             found += [[ENGINES[engine].parser_check, engine_arguments(step.argv)] for step in workers]

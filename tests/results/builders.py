@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from srtslurm.planning.records import Facts, RoleFacts
-from srtslurm.runtime.layout import FORMAT, RunDir, State
+from srtslurm.rundir.layout import FORMAT, RunDir, State
 
 START = 1_800_000_000.0
 

@@ -12,8 +12,8 @@ import pytest
 
 import srtslurm
 from srtslurm import ResultsWarning, load_requests, load_results
-from srtslurm.clients.restore import WINDOW
 from srtslurm.errors import UserError
+from srtslurm.evals.restore import WINDOW
 from srtslurm.report.terminal import results_text
 from tests.results.builders import START, Run, client_result, sample, started, write
 

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import pytest
 
-from srtslurm.runtime import tokens
-from srtslurm.runtime.layout import RunDir, write_json
-from srtslurm.runtime.spec import Job, Plan, Probe, Step
+from srtslurm.rundir import tokens
+from srtslurm.rundir.layout import RunDir, write_json
+from srtslurm.rundir.steps import Job, Plan, Probe, Step
 
 ROOT = Path(__file__).resolve().parents[2]
 STANDIN = (sys.executable, "-S", str(Path(__file__).with_name("standin.py")))
@@ -42,9 +42,10 @@ def zipapp(tmp_path_factory, python):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("__main__.py", MAIN)
         archive.writestr("srtslurm/__init__.py", "")
-    tree = shutil.copytree(ROOT / "srtslurm/runtime", path.with_name("runtime"))
     add = "import sys, zipfile\nwith zipfile.PyZipFile(sys.argv[1], 'a') as z: z.writepy(sys.argv[2], 'srtslurm')"
-    subprocess.run([python, "-c", add, path, tree], check=True)
+    for package in ("rundir", "runtime"):
+        tree = shutil.copytree(ROOT / "srtslurm" / package, path.with_name(package))
+        subprocess.run([python, "-c", add, path, tree], check=True)
     return path
 
 

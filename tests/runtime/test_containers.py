@@ -13,9 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from srtslurm.runtime import containers, tokens
+from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Container, Probe
+from srtslurm.runtime import containers
 from srtslurm.runtime.command import Command
-from srtslurm.runtime.spec import Container, Probe
 
 DIGEST = "sha256:" + "ab" * 32
 ODD = "a 'b' \"c\" $(d) `e` \\ , :\né"

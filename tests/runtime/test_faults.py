@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from srtslurm.runtime import tokens
-from srtslurm.runtime.spec import Container, Probe, Restart, Scrape, Step
+from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Container, Probe, Restart, Scrape, Step
 
 
 def statuses(rig):

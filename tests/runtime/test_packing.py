@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from srtslurm.runtime import tokens
+from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Call, Plan, Step
 from srtslurm.runtime.packing import handed_on
-from srtslurm.runtime.spec import Call, Plan, Step
 
 
 def deployment(rig, name, decode="same", flush=200, end="true"):

@@ -8,8 +8,9 @@ import random
 
 import pytest
 
-from srtslurm.runtime import agent, attempts, images, launchers, metrics, ports, probes, spec
-from srtslurm.runtime.layout import PointDir, write_json
+from srtslurm.rundir import steps
+from srtslurm.rundir.layout import PointDir, write_json
+from srtslurm.runtime import agent, attempts, images, launchers, metrics, ports, probes
 
 NICS = {"lo": "127.0.0.1", "usb0": "169.254.3.1", "docker0": "172.17.0.1", "eth0": "10.0.0.5", "ib0": "10.1.0.5"}
 
@@ -67,7 +68,7 @@ def test_cut_and_foreign_files_are_not_measurements(tmp_path):
 
 def test_samples_are_matched_from_the_start_of_their_line():
     page = 'a{x="} 9"} 1e1\n# a 5\nba 7\na{y="1"} NaN\na_total{k="v"} 4 1700000000\na 2'
-    scrape = spec.Scrape("", {"a": r"a\b", "v": r'a_total\{.*k="v"', "either": "^ba|a_total"}, {"mean": r"a\b"})
+    scrape = steps.Scrape("", {"a": r"a\b", "v": r'a_total\{.*k="v"', "either": "^ba|a_total"}, {"mean": r"a\b"})
     assert metrics.extract(page, scrape) == {"a": 12, "v": 4, "either": 11, "mean": 6}
 
 
@@ -96,15 +97,15 @@ def test_an_image_is_held_against_the_recipes_by_name_or_digest():
 
 
 def test_a_job_survives_json():
-    step = spec.Step(
+    step = steps.Step(
         "a",
         "agg",
         ("x",),
         (0,),
-        container=spec.Container("i", ("a:b",)),
-        probes=(spec.Probe("count", "u", where={"k": [1]}),),
-        scrape=spec.Scrape("u"),
-        reset=(spec.Call("u", {"a": [1]}),),
+        container=steps.Container("i", ("a:b",)),
+        probes=(steps.Probe("count", "u", where={"k": [1]}),),
+        scrape=steps.Scrape("u"),
+        reset=(steps.Call("u", {"a": [1]}),),
     )
-    job = spec.Job("j", (spec.Plan("p", (step,), "u", teardown=(step,)),), (1, 2))
-    assert spec.job_from_dict(json.loads(json.dumps(dataclasses.asdict(job)))) == job
+    job = steps.Job("j", (steps.Plan("p", (step,), "u", teardown=(step,)),), (1, 2))
+    assert steps.job_from_dict(json.loads(json.dumps(dataclasses.asdict(job)))) == job

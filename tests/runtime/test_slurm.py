@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from srtslurm.runtime import tokens
-from srtslurm.runtime.spec import Container
+from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Container
 
 pytestmark = pytest.mark.slurm
 WHERE = 'echo "$(hostname) $SLURM_PROCID $CUDA_VISIBLE_DEVICES $SLURM_CPUS_ON_NODE"'

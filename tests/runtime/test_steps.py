@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from srtslurm.runtime import tokens
-from srtslurm.runtime.spec import Container, Probe, Scrape, Step
+from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Container, Probe, Scrape, Step
 
 PIECES = [
     "'",

@@ -1,5 +1,0 @@
-"""From files to planned points, with every mistake found on the way."""
-
-from srtslurm.checks.loading import load_points
-
-__all__ = ["load_points"]

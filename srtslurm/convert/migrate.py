@@ -1,0 +1,84 @@
+"""Rewrites a schema 1 file in schema 2, keeping its variants, and proves that nothing changed."""
+
+from typing import Any
+
+import yaml
+
+from srtslurm.errors import UserError
+from srtslurm.planning.checks.examine import examine, to_schema_2
+from srtslurm.planning.checks.review import Review
+from srtslurm.recipe import document
+from srtslurm.recipe.document import Document
+from srtslurm.recipe.expand import Point, expand
+from srtslurm.recipe.model import Recipe
+from srtslurm.site.site import Site
+
+Data = dict[str, Any]
+
+
+def migrate(file: str, site: Site) -> tuple[str, int]:
+    """The new text, and how many points it was proved on."""
+    review = Review(site)
+    before = [point.planned for point in review.run([file])]
+    review.require_no_errors()
+    if names := sorted({name for point in before for name in point.secrets}):
+        raise UserError(f"{file}: error: {names[0]} is a secret, and would be printed; write ${{env:{names[0]}}} there")
+    text = yaml.dump(_rewritten(document.read(file)), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+    after = [planned for point in expand(document.parse(text, file)) if (planned := examine(point, site).planned)]
+    outcomes = [[(point.plan, point.allocation, point.secrets) for point in side] for side in (before, after)]
+    if outcomes[0] != outcomes[1]:
+        raise UserError(
+            f"{file}: error: no schema 2 form with the same plans was found; keep the file, which still works"
+        )
+    return text, len(before)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _translated(point: Point) -> Data:
+    data = to_schema_2(point, [])
+    order = ["schema", "name", "sweep", *Recipe.model_fields]
+    return {name: data[name] for name in order if data.get(name) not in (None, {})}
+
+
+def _rewritten(source: Document) -> Data:
+    if "base" not in source.data:
+        return _translated(Point(source, source.data, ""))
+    base = _translated(next(expand(source, "base")))
+    new = {"schema": base.pop("schema"), "base": base}
+    for section, changes in source.data.items():
+        if section.startswith(("override_", "zip_override_")):
+            variants = [_translated(point) for point in expand(source, section)]
+            own_names = "name" in (changes or {})
+            variants = [{k: v for k, v in data.items() if k != "schema"} for data in variants]
+            variants = [data if own_names else {**data, "name": base.get("name")} for data in variants]
+            new[section] = _zipped(base, variants) if section.startswith("zip_") else _difference(base, variants[0])
+    return new
+
+
+def _difference(base: Any, variant: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(variant, dict)):
+        return variant
+    names = (name for name in {**variant, **base} if base.get(name) != variant.get(name))
+    return {name: _difference(base.get(name), variant.get(name)) for name in names}
+
+
+def _zipped(base: Data, variants: list[Data]) -> Data:
+    changes: Data = {}
+    for name in {name: 0 for data in (*variants, base) for name in data}:
+        old, values = base.get(name), [data.get(name) for data in variants]
+        if all(value == old for value in values):
+            continue
+        if isinstance(old, dict | None) and all(isinstance(value, dict) for value in values):
+            changes[name] = _zipped(old or {}, values)  # type: ignore[arg-type]
+        else:
+            alike = (
+                len(values) > 1
+                and all(value == values[0] for value in values)
+                and not isinstance(values[0], list | dict)
+            )
+            changes[name] = values[0] if alike else [_difference(old, value) for value in values]
+    return changes

@@ -1,0 +1,155 @@
+"""Runs lm-eval against the endpoint. Prompts go as text, since SGLang's router refuses token ids."""
+
+from __future__ import annotations
+
+import json
+import pkgutil
+import shutil
+import statistics
+import sys
+import tempfile
+import threading
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+from typing import Any
+
+from srtslurm.errors import UserError, did_you_mean
+from srtslurm.evals import common, report
+from srtslurm.evals.spec import Evaluation
+from srtslurm.rundir.layout import read_json
+
+_PACKAGES = ["lm-eval[api]>=0.4.13,<0.5", "transformers"]
+_HEADLINES = (  # in Magpie's order
+    *("exact_match,strict-match", "exact_match,flexible-extract", "exact_match,extract_abcd"),
+    *("acc_norm,none", "acc,none", "acc_norm", "acc", "pass@1,create_test", "pass@1,none", "pass@1"),
+)
+_TASK = """\
+task: {name}
+custom_dataset: !function questions.load
+dataset_kwargs: {settings}
+test_split: test
+output_type: generate_until
+doc_to_text: prompt
+doc_to_target: letter
+process_results: !function questions.score
+generation_kwargs: {{until: [], do_sample: false, temperature: 0}}
+metric_list: [{{metric: acc, aggregation: mean, higher_is_better: true}}]
+"""
+
+
+class _Blank(BaseHTTPRequestHandler):
+    """Gives an empty answer on either route."""
+
+    def do_POST(self) -> None:
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        logprobs: dict[str, Any] = {"token_logprobs": [], "top_logprobs": []}
+        choice = {"index": 0, "text": "", "message": {"content": ""}, "logprobs": logprobs}
+        self.wfile.write(json.dumps({"choices": [choice]}).encode())
+
+    def log_message(self, *_: Any) -> None:
+        pass
+
+
+def prepare(spec: Evaluation) -> None:
+    """Rehearse with one question, so that a missing package, task, data set or metric shows before the model is up."""
+    if spec.questions:
+        folder = _task_folder(spec)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        (folder / "questions.py").write_bytes(pkgutil.get_data("srtslurm.evals", "questions.py") or b"")
+        (folder / "task.yaml").write_text(_TASK.format(name=spec.tasks[0], settings=json.dumps(spec.questions)))
+    fix = (
+        "check the tasks' names; those that score by log-probability need use_chat_template: false; "
+        "without internet, give a copy of the data, or an HF_HOME that holds it"
+    )
+    with HTTPServer(("127.0.0.1", 0), _Blank) as server, tempfile.TemporaryDirectory(dir=spec.scratch) as output:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        trial = replace(spec, url=f"http://127.0.0.1:{server.server_port}", options=[*spec.options, "--limit=1"])
+        try:
+            _headline(spec, _tasks([_lm_eval(replace(trial, concurrency=1), Path(output), 0, fix, quiet=True)]))
+        finally:
+            server.shutdown()
+
+
+def evaluate(spec: Evaluation) -> dict[str, Any]:
+    fix = "if the server refused a request, check max_tokens against its context length"
+    files = [_lm_eval(spec, Path(spec.output, "lm_eval", str(n + 1)), n, fix) for n in range(spec.repeat)]
+    tasks = _tasks(files)
+    task, metric = _headline(spec, tasks)
+    score, error = tasks[task]["metrics"][metric], None
+    print(f"{task}: {metric} is {score:.4f}, over {tasks[task]['samples']} questions and {spec.repeat} pass(es)")
+    if spec.min_score is not None and not score >= spec.min_score:
+        error = f"{task} scored {score:.4f} ({metric}), below the min_score of {spec.min_score:g}"
+    return {
+        "task": task,
+        "metric": metric,
+        "score": score,
+        "samples": tasks[task]["samples"],
+        "source_result": str(files[-1].relative_to(spec.output)),
+        "tasks": tasks,
+        "error": error,
+        "min_score": spec.min_score,
+        "scores": [_tasks([file])[task]["metrics"][metric] for file in files],
+    }
+
+
+def _task_folder(spec: Evaluation) -> Path:
+    return Path(spec.scratch, spec.tasks[0])
+
+
+def _lm_eval(spec: Evaluation, output: Path, number: int, fix: str, quiet: bool = False) -> Path:
+    """One pass. Returns its results file."""
+    model = {
+        "model": spec.model,
+        "base_url": f"{spec.url}/v1/{'chat/' * spec.chat}completions",
+        "num_concurrent": spec.concurrency,
+        "tokenized_requests": False,
+        "tokenizer_backend": "huggingface" if spec.tokenizer else None,
+        "max_length": spec.context or 10**7,  # by default it cuts prompts to 2048 tokens
+        "timeout": 1800 + spec.generation["max_gen_toks"] // 4,
+        "seed": 1234 + number,
+        **({"tokenizer": spec.tokenizer, "trust_remote_code": True} if spec.tokenizer else {}),
+    }
+    argv = [common.program("lm_eval", spec.package, _PACKAGES, spec.scratch), "--tasks", ",".join(spec.tasks)]
+    argv += ["--model", f"local-{'chat-' * spec.chat}completions", "--model_args", json.dumps(model)]
+    argv += ["--gen_kwargs", json.dumps(spec.generation), "--output_path", str(output), "--log_samples"]
+    argv += ["--apply_chat_template"] * spec.chat + [f"--include_path={_task_folder(spec)}"] * bool(spec.questions)
+    common.execute([*argv, *spec.options], "run lm-eval", fix, quiet)
+    if not (files := sorted(output.rglob("results*.json"))):
+        raise UserError(f"lm-eval left no results; {fix}")
+    return files[-1]
+
+
+def _tasks(files: list[Path]) -> dict[str, Any]:
+    """Each task's metrics, averaged over the passes."""
+    passes, tasks = [read_json(file) for file in files], {}
+    for task, first in passes[0]["results"].items():
+        values = {name: [one["results"][task].get(name) for one in passes] for name in first if name != "sample_len"}
+        metrics = {name: statistics.fmean(each) for name, each in values.items() if all(map(_is_number, each))}
+        counts = passes[0].get("n-samples", {}).get(task, {})
+        if metrics:
+            samples = counts.get("effective", counts.get("original", first.get("sample_len")))
+            tasks[task] = {"metrics": metrics, "samples": samples}
+    return tasks
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float)) and abs(value) < float("inf")
+
+
+def _headline(spec: Evaluation, tasks: dict[str, Any]) -> tuple[str, str]:
+    if not tasks:
+        raise UserError(f"lm-eval has no score for {', '.join(spec.tasks)}; choose a task that has a metric")
+    task = next(name for name in (*spec.tasks, *tasks) if name in tasks)
+    names = [name for name in tasks[task]["metrics"] if "_stderr" not in name]
+    if spec.metric and spec.metric not in names:
+        raise UserError(f"{task} has no metric {spec.metric}; {did_you_mean(spec.metric, names)}")
+    return task, spec.metric or next(name for name in (*_HEADLINES, *names) if name in names)
+
+
+if __name__ == "__main__":
+    sys.exit(report.main(Evaluation, "lm-eval", prepare, evaluate))

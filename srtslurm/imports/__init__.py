@@ -1,1 +1,0 @@
-"""Turns other projects' files into recipes."""

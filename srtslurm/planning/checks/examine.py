@@ -1,0 +1,104 @@
+"""Takes one point from raw data to a plan, collecting every problem on the way."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from srtslurm.errors import Problem, RecipeError
+from srtslurm.planning.checks import flags, ignored, rules, wiring
+from srtslurm.planning.context import Context
+from srtslurm.planning.facts import Origin, describe
+from srtslurm.planning.placement import place
+from srtslurm.planning.plan import plan_point
+from srtslurm.planning.records import Facts, PlannedPoint
+from srtslurm.planning.roles import size_roles
+from srtslurm.recipe import foreign, schema1, secrets
+from srtslurm.recipe.expand import Point, is_scratch
+from srtslurm.recipe.model import Recipe
+from srtslurm.recipe.validation import validate
+from srtslurm.site.site import Site
+
+_KNOWN = {*Recipe.model_fields, "backend", "infra"}
+_SIZING = {"", "name", "model", "roles", "resources", "engine", "topology", "schema"}
+
+
+@dataclass(frozen=True)
+class ValidPoint:
+    """A point in which no error was found. It is labelled and planned only if that is asked for."""
+
+    context: Context
+    point: Point
+    resolved: dict[str, Any]
+
+    @cached_property
+    def facts(self) -> Facts:
+        point = self.point
+        axes = tuple(map(schema1.new_key, point.axes))
+        # A parameter that changes nothing must not label the results.
+        labels = {name: value for name, value in point.parameters.items() if name not in point.unused}
+        return describe(self.context, Origin(point.document.file, point.group, point.zip_index, axes, labels))
+
+    @cached_property
+    def planned(self) -> PlannedPoint:
+        return plan_point(self.context, self.facts, self.resolved)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    point: Point
+    problems: list[Problem]
+    sound: ValidPoint | None = None
+
+    @property
+    def planned(self) -> PlannedPoint | None:
+        return self.sound.planned if self.sound else None
+
+    @property
+    def optional(self) -> bool:
+        """A grid's corners need not all be possible."""
+        return bool(self.point.parameters.keys() - {"topology"})
+
+    @property
+    def skipped(self) -> bool:
+        levels = {problem.level for problem in self.problems}
+        return self.optional and "unfit" in levels and "error" not in levels
+
+
+def to_schema_2(point: Point, problems: list[Problem]) -> dict[str, Any]:
+    data = {name: value for name, value in point.data.items() if name in _KNOWN or not is_scratch(point.document, name)}
+    if (version := str(data.get("schema", 1))) not in ("1", "2"):
+        raise RecipeError(Problem("schema", f"there is no schema {version}", "write schema: 2"))
+    data["schema"] = int(version)
+    return foreign.strip(schema1.translate(data, problems), problems)
+
+
+def examine(point: Point, site: Site) -> Verdict:
+    problems = list(ignored.placeholders(point))
+    try:
+        data, hidden = secrets.extract(to_schema_2(point, problems))
+        problems += secrets.misplaced(data)
+        recipe = _validate(data, problems)
+        roles = size_roles(recipe, site)
+        problems += (problem for role in roles for problem in flags.review(role))
+        problems += rules.review(recipe, roles)
+        context = Context(recipe, site, roles, place(recipe, roles, site.cluster.use_het_jobs), hidden)
+    except RecipeError as error:
+        # A placeholder left unfilled is the cause of whatever else its value then fails.
+        return Verdict(point, [*problems, *(p for p in error.problems if not (point.strays and "'{" in p.cause))])
+    problems += (*wiring.review(context), *rules.review_layout(roles, context.layout))
+    problems += (*rules.review_image(context.model_image), *ignored.review(point, context))
+    if any(problem.level in ("error", "unfit") for problem in problems):
+        return Verdict(point, problems)
+    return Verdict(point, problems, ValidPoint(context, point, data))
+
+
+def _validate(data: dict[str, Any], problems: list[Problem]) -> Recipe:
+    """Sets faulty sections aside where the rest still makes sense, so that its mistakes show in the same run."""
+    try:
+        return validate(Recipe, data, schema1.old_names)
+    except RecipeError as error:
+        faulty = {problem.key.partition(".")[0] for problem in error.problems}
+        if faulty & _SIZING or not faulty <= data.keys():
+            raise
+        problems += error.problems
+    return validate(Recipe, {name: value for name, value in data.items() if name not in faulty})

@@ -1,0 +1,130 @@
+"""Changes to raw recipes: merging a variant over its base, `--set` and `--unset`. None alters its input."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar, cast
+
+from srtslurm.errors import UserError
+from srtslurm.recipe.document import Key, holds_text, parse
+from srtslurm.rundir import tokens
+
+T = TypeVar("T")
+Edit = tuple[Key, Any]  # a value of None deletes
+
+ABSENT = object()  # a null in a zip list: the point has no such key, wherever it is
+
+_TYPED = ("engine", "frontend", "benchmark")  # `engine: vllm` is short for `engine: {type: vllm}`
+_SEGMENT = re.compile(r"""\[(\d+)\]|\.?(?:"([^"]*)"|'([^']*)'|([^.\[\]"']+))""")
+
+
+def spelling(mapping: dict[str, Any], name: str) -> str:
+    """The mapping's own spelling of a key, so that `tp_size` replaces `tp-size` rather than joining it."""
+    if name in mapping:
+        return name
+    kebab = name.replace("_", "-")
+    return next((other for other in (kebab, name.replace("-", "_"), f"--{kebab}") if other in mapping), name)
+
+
+def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Mappings merge, lists and scalars replace, and null deletes."""
+    merged = dict(base)
+    for given, value in changes.items():
+        name = spelling(base, given)
+        if value is None or value is ABSENT:
+            merged.pop(name, None)
+        elif isinstance(value, dict):
+            old = in_full(name, base.get(name))
+            merged[name] = merge(old, value) if isinstance(old, dict) else _present(value)
+        else:
+            merged[name] = value
+    return merged
+
+
+def in_full(name: str, section: Any) -> Any:
+    return {"type": section} if name in _TYPED and isinstance(section, str) else section
+
+
+def _present(data: dict[str, Any]) -> dict[str, Any]:
+    """A mapping that is new to the base keeps its nulls, which mean something to TensorRT-LLM."""
+    return {name: _present(v) if isinstance(v, dict) else v for name, v in data.items() if v is not ABSENT}
+
+
+def get(data: Any, key: Key, default: Any = None) -> Any:
+    for name in key:
+        if isinstance(data, dict):
+            data = data.get(name, default)
+        elif isinstance(data, list) and isinstance(name, int) and name < len(data):
+            data = data[name]
+        else:
+            return default
+    return data
+
+
+def leaves(data: dict[str, Any], key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    for name, value in data.items():
+        if isinstance(value, dict):
+            yield from leaves(value, (*key, name))
+        else:
+            yield (*key, name), value
+
+
+def parse_edits(sets: Sequence[str], unsets: Sequence[str]) -> list[Edit]:
+    edits: list[Edit] = []
+    for argument in sets:
+        path, equals, text = argument.partition("=")
+        if not equals or ":" in path:  # what follows the key is not shown, since it may be a secret
+            raise UserError(f"--set {re.split('[ :]', path)[0]}: error: no `=` follows the key; write KEY=VALUE")
+        if tokens.PATTERN.search(argument) or re.search("[\ud800-\udfff]", argument):
+            raise UserError(f"--set {path}: error: the value is not UTF-8 or holds a reserved <<name:...>>; change it")
+        key = _parse_key(path)
+        edits.append((key, _parse_value(key, text)))
+    return edits + [(_parse_key(path), None) for path in unsets]
+
+
+def _parse_key(path: str) -> Key:
+    matches = list(_SEGMENT.finditer(path.strip()))
+    if not matches or "".join(match[0] for match in matches) != path.strip() or matches[0][1]:
+        raise UserError(
+            f"--set {path}: error: not a key; write dotted names, such as benchmark.isl or services[0].name"
+        )
+    return tuple(int(match[1]) if match[1] else match[match.lastindex or 0] for match in matches)
+
+
+def _parse_value(key: Key, text: str) -> Any:
+    """As in a file, except that a mapping stays text, so that JSON flags survive."""
+    try:
+        value = parse(text, "--set").data
+    except UserError:
+        return text
+    if value is None:
+        return None if text.strip() in ("null", "~") else text
+    if isinstance(value, str):  # unless it was quoted, YAML would only drop what looks like a comment, or fold lines
+        return value if text[0] in "\"'" else text
+    in_variables = any(holds_text(str(name)) for name in key[:-1])
+    as_typed = in_variables or (holds_text(str(key[-1])) and not isinstance(value, list))
+    return text if isinstance(value, dict) or as_typed else value
+
+
+def apply(data: T, key: Key, value: Any) -> T:
+    """The data with one value set or deleted. Raises LookupError if a list has no such item."""
+    return cast(T, _applied(data, key, value))
+
+
+def _applied(data: Any, key: Key, value: Any) -> Any:
+    name, rest = key[0], key[1:]
+    if isinstance(name, int):
+        if not isinstance(data, list) or name >= len(data):
+            if value is None:
+                return data
+            raise LookupError(f"there is no item {name}")
+        middle = [_applied(data[name], rest, value)] if rest else [] if value is None else [value]
+        return [*data[:name], *middle, *data[name + 1 :]]
+    mapping = data if isinstance(data, dict) else {}
+    name = spelling(mapping, name)
+    if value is None and name not in mapping:
+        return data
+    if value is None and not rest:
+        mapping = dict(mapping)
+        del mapping[name]
+        return mapping
+    return {**mapping, name: _applied(in_full(name, mapping.get(name)), rest, value) if rest else value}

@@ -1,0 +1,51 @@
+"""A grid's `{name}` placeholders: where they are, and filling them in."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from srtslurm.fields import as_text
+from srtslurm.recipe.document import PLACEHOLDER, Key
+
+
+class Stray(NamedTuple):
+    """A placeholder that nothing fills."""
+
+    key: Key
+    name: str
+    form: str  # whole (it is the value), part (of a value), or key
+
+
+def slots(data: Any, names: dict[str, Any], key: Key = ()) -> Iterator[tuple[Key, str]]:
+    """The texts that hold a parameter's placeholder."""
+    if isinstance(data, dict) and len(data) == 1 and next(iter(data)) in names and None in data.values():
+        yield key, f"{{{next(iter(data))}}}"  # an unquoted {name}, which YAML reads as a mapping
+    elif isinstance(data, dict | list):
+        # Last item first, so that deleting one does not move those still to be filled.
+        for name, value in data.items() if isinstance(data, dict) else reversed(list(enumerate(data))):
+            yield from slots(value, names, (*key, name))
+    elif isinstance(data, str) and any(name in names for name in PLACEHOLDER.findall(data)):
+        yield key, data
+
+
+def fill(text: str, parameters: dict[str, Any]) -> Any:
+    """A placeholder that is the whole text keeps its value's type."""
+    if (whole := PLACEHOLDER.fullmatch(text)) and whole[1] in parameters:
+        return parameters[whole[1]]
+
+    def spell(match: re.Match[str]) -> str:
+        value = parameters.get(match[1], match[0])
+        return ",".join(map(as_text, value)) if isinstance(value, list) else as_text(value)
+
+    return PLACEHOLDER.sub(spell, text)
+
+
+def strays(data: Any, names: dict[str, Any], key: Key = ()) -> Iterator[Stray]:
+    for name, value in data.items() if isinstance(data, dict) else enumerate(data):
+        if isinstance(name, str) and "{" in name:
+            yield from (Stray((*key, name), found, "key") for found in PLACEHOLDER.findall(name))
+        if isinstance(value, dict | list):
+            yield from strays(value, names, (*key, name))
+        elif isinstance(value, str) and "{" in value:
+            unknown = (match for match in PLACEHOLDER.finditer(value) if match[1] not in names)
+            yield from (Stray((*key, name), match[1], "whole" if match[0] == value else "part") for match in unknown)

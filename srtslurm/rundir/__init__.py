@@ -1,0 +1,1 @@
+"""The run directory, which is the database: its paths and its typed records. Standard library only, Python 3.9."""

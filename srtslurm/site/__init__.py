@@ -1,0 +1,1 @@
+"""Where a run is submitted from: the cluster file, the hardware table and what this machine has."""

@@ -1,0 +1,101 @@
+"""Everything about the place of submission that planning may know, gathered once."""
+
+import os
+import re
+import sys
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from srtslurm.errors import Problem, RecipeError, UserError
+from srtslurm.recipe import document, secrets
+from srtslurm.recipe.edits import merge
+from srtslurm.recipe.validation import validate
+from srtslurm.site import hardware
+from srtslurm.site.cluster import Cluster
+
+_REPORTING = ("reporting", "telemetry", "cloud", "default_gpu_exporter", "git_http_version")
+_REPLACED = {
+    "launcher": "remove it, and submit with --local to run without Slurm",
+    "docker_args": "name it container_args",
+}
+_PATHS = ("srtctl_root", "output_dir", "tools_dir", "templates")
+
+
+def load_cluster(file: str | None = None) -> Cluster:
+    """Reads $SRTSLURM_CONFIG, or else the srtslurm.yaml in this folder or the two above it. There need be none."""
+    folders = (Path.cwd(), *Path.cwd().parents)[:3]
+    nearby = (folder / name for folder in folders for name in ("srtslurm.yaml", "srtslurm.yml"))
+    if not file and (file := os.environ.get("SRTSLURM_CONFIG")) and not Path(file).exists():
+        raise UserError(f"{file}: error: no such cluster file; correct or unset SRTSLURM_CONFIG")
+    if not (file := file or next((str(path) for path in nearby if path.is_file()), None)):
+        return Cluster.default()
+    source = document.read(file)
+    sys.stderr.write("".join(f"{where}: warning: {message}\n" for where, message in source.warnings()))
+    given = (source.data or {}).items()
+    data = {name: value for name, value in given if name not in _REPORTING and (name, value) != ("launcher", "slurm")}
+    problems = [Problem(name, f"{name} is not supported", _REPLACED[name]) for name in data if name in _REPLACED]
+    problems += secrets.misplaced(data)
+    try:
+        cluster = validate(Cluster, {name: value for name, value in data.items() if name not in _REPLACED})
+    except RecipeError as error:
+        problems += error.problems
+    if faults := sorted((source.find(tuple(p.key.split(".")))[1], p.cause, p.fix) for p in problems):
+        raise UserError("\n".join(f"{file}:{line}: error: {cause}; {fix}" for line, cause, fix in faults))
+    site = Site(cluster, str(Path.cwd()), environ=dict(os.environ))
+    return cluster.model_copy(update={name: site.path(str(data[name])) for name in _PATHS if data.get(name)})
+
+
+@dataclass(frozen=True)
+class Site:
+    cluster: Cluster
+    cwd: str = "/"
+    configs: str = ""  # the folder that containers see as /configs
+    environ: dict[str, str] = field(default_factory=dict, repr=False)
+    simulate: bool = False
+    local: bool = False
+    server: str = ""  # the URL of a server that is already up, so that only clients are planned
+
+    @cached_property
+    def hardware(self) -> dict[str, hardware.Hardware]:
+        rows = dict(hardware.TABLE)
+        for name, row in self.cluster.hardware.items():
+            rows[hardware.row_name(name)] = merge(
+                rows.get(hardware.row_name(name), {}), row.model_dump(exclude_unset=True)
+            )
+        return {name: hardware.Hardware.model_validate(row) for name, row in {**rows, "": {}}.items()}
+
+    def expand(self, text: str) -> str:
+        """Fills in $VARS and ~, leaving unknown ones as they are."""
+        text = re.sub(r"^~(?=/|$)", "$HOME", text)
+        return re.sub(r"\$(\w+)|\$\{(\w+)\}", lambda match: self.environ.get(match[1] or match[2], match[0]), text)
+
+    def path(self, text: str) -> str:
+        return os.path.normpath(os.path.join(self.cwd, self.expand(text)))  # noqa: PTH118 - pathlib is slow here
+
+    def image(self, name: str) -> str:
+        image = self.expand(self.cluster.containers.get(name, name))
+        return self.path(image) if image.startswith(("/", ".")) or image.endswith((".sqsh", ".sif")) else image
+
+
+def inspect_site(cluster: Cluster, *, simulate: bool = False, local: bool = False, server: str = "") -> Site:
+    root = Path(os.path.expandvars(cluster.srtctl_root)).expanduser().absolute()
+    configs = root / "configs"
+    # srt-slurm's set-up leaves etcd and NATS there.
+    found = {name: str(configs / name) for name in ("etcd", "nats-server") if (configs / name).is_file()}
+    known: dict[str, Any] = {"binaries": found | cluster.binaries}
+    if local and not simulate and not server:
+        from srtslurm.site.detect import detect
+
+        if gpus := detect():
+            known["default_gpu_type"], known["gpus_per_node"] = gpus
+    return Site(
+        cluster.model_copy(update=known),
+        str(Path.cwd()),
+        str(configs) if configs.is_dir() else "",
+        {"SRTCTL_SOURCE_DIR": str(root), **os.environ},
+        simulate,
+        local,
+        server,
+    )

@@ -1,1 +1,0 @@
-"""A YAML file to points: reading, `--set`, and expansion."""

@@ -1,0 +1,130 @@
+"""Trace and router benchmarks, and every type under --simulate."""
+
+import json
+
+import pytest
+import yaml
+
+import srtslurm
+from srtslurm.benchmarks.client import wait_for_setup
+from srtslurm.evals.restore import WINDOW
+
+# Fails one request at concurrency 8 until a file says otherwise.
+AIPERF = """
+import json, pathlib, sys
+if "--help" not in sys.argv:
+    option = lambda name: sys.argv[sys.argv.index(name) + 1]
+    trace = pathlib.Path(option("--input-file"))
+    with trace.with_name("calls").open("a") as calls:
+        print(json.dumps(sys.argv), file=calls)
+    errors = [{"count": 1}] * (option("--concurrency") == "8" and not trace.with_name("mended").exists())
+    export = pathlib.Path(option("--artifact-dir"), "profile_export_aiperf.json")
+    times = {"start_time": "2027-01-02T17:00:00.500000", "end_time": "2027-01-02T17:01:00"}
+    export.write_text(json.dumps({"error_summary": errors, **times}))
+"""
+SECTIONS = [
+    {"type": "router", "prefix_ratios": "0.2 0.8", "concurrency": 4},
+    {"type": "trace-replay", "trace_file": "/traces/absent.jsonl", "concurrencies": [2, 3]},
+    {"type": "mooncake-router"},
+    {"type": "sglang-bench", "isl": 128, "osl": 32, "concurrencies": 5},
+    *({"type": kind, "min_score": 0.9} for kind in ("lm-eval", "gsm8k", "gpqa", "mmlu", "longbenchv2")),
+    {"type": "verify"},
+]
+RECIPE = {
+    "schema": 2,
+    "name": "all",
+    "model": {"path": "hf:org/model", "container": "image:1", "precision": "fp8"},
+    "resources": {"gpu_type": "h100"},
+    "topology": "1a",
+    "roles": {"agg": {"gpus": 1}},
+    "frontend": {"type": "sglang"},
+}
+
+
+def test_a_trace_is_replayed_with_fresh_prompts_and_only_failed_measurements_are_repeated(job, server, tmp_path):
+    job.install("aiperf", AIPERF)
+    (trace := tmp_path / "trace.jsonl").write_text('{"session_id": "a"}\n' * 3 + "{}\n" * 11 + "\n")
+    section = {"type": "trace-replay", "trace_file": str(trace), "concurrencies": "8x4", "aiperf_args": {"ui": "none"}}
+    steps = job.steps(section, before=[{"url": f"{job.url}/start_profile", "body": {}}])
+    failed, output = job.run(steps)
+    assert failed == "trace-replay" and "requests failed: 1 in concurrency_8" in output
+    (tmp_path / "mended").touch()
+    job.resume()
+    assert job.run(steps)[0] is None and len(list(job.point.logs.rglob("profile_export_aiperf.json"))) == 2
+
+    calls = [json.loads(line) for line in (tmp_path / "calls").read_text().splitlines()]
+    given = [
+        {flag: call[call.index(flag) + 1] for flag in ("--concurrency", "--random-seed", "--ui")} for call in calls
+    ]
+    assert [one["--concurrency"] for one in given] == ["8", "4", "8"] and "--no-fixed-schedule" in calls[0]
+    assert given[0]["--random-seed"] != given[1]["--random-seed"] and given[0]["--ui"] == "none"
+    assert calls[0][calls[0].index("--conversation-num") + 1] == "12"  # all of the trace
+    assert [path for path, _ in server.seen].count("/start_profile") == 3
+
+
+def replayed(job, tmp_path):
+    job.install("aiperf", AIPERF)
+    (trace := tmp_path / "trace.jsonl").write_text("{}\n" * 9)
+    steps = job.steps({"type": "trace-replay", "trace_file": str(trace), "concurrencies": [2, 4]})
+    assert job.run(steps)[0] is None
+    return steps
+
+
+def test_aiperfs_times_are_read_in_the_clients_own_zone(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("TZ", "JST-9")
+    replayed(job, tmp_path)
+    window = json.loads((job.point.logs / "trace-replay/concurrency_2" / WINDOW).read_text())
+    assert window == {"start_time": 1_798_876_800.5, "end_time": 1_798_876_860}
+
+
+def test_a_measurement_that_a_restart_touched_is_repeated(job, tmp_path):
+    steps = replayed(job, tmp_path)
+    job.point.state.write_text(json.dumps({"disruptions": [{"step": "decode-1", "event": "lost", "concurrency": 4}]}))
+    job.resume()
+    assert job.run(steps)[0] is None
+    calls = [json.loads(line) for line in (tmp_path / "calls").read_text().splitlines()]
+    assert [call[call.index("--concurrency") + 1] for call in calls] == ["2", "4", "4"]
+
+
+@pytest.mark.parametrize(("text", "said"), [(None, "container_mounts"), ("{}\n", "cannot fill"), ("{}\n{", ":2: not")])
+def test_a_bad_trace_shows_while_the_model_loads(job, tmp_path, text, said):
+    job.install("aiperf", AIPERF)
+    if text:
+        (tmp_path / "trace.jsonl").write_text(text)
+    failed, output = job.run(job.steps(SECTIONS[1] | {"trace_file": str(tmp_path / "trace.jsonl")}))
+    assert failed == "trace-replay-setup" and said in output
+
+
+def test_every_type_completes_under_simulate_and_no_score_is_invented(cli, tmp_path):
+    (tmp_path / "all.yaml").write_text(yaml.safe_dump(RECIPE | {"benchmark": SECTIONS[0], "evaluations": SECTIONS[1:]}))
+    cli("submit", "all.yaml", "--local", "--simulate", "--wait", "--output", "run")
+    frame = srtslurm.load_results(tmp_path / "run").reset_index()
+    assert sorted(frame["concurrency"]) == [2, 3, 4, 4, 5, 8] and (frame["status"] == "ok").all()
+    assert set(frame["benchmark"]) == {section["type"] for section in SECTIONS[:4]}
+    assert frame["simulated"].all() and frame["accuracy_score"].isna().all()
+    assert sorted(frame.query("concurrency == 4")["prefix_ratio"]) == [0.2, 0.8]
+    reports = [json.loads(path.read_text()) for path in (tmp_path / "run").rglob("accuracy_report.json")]
+    assert [(report["simulated"], report["score"]) for report in reports] == [(True, None)] * 6
+
+
+@pytest.mark.parametrize(
+    ("section", "said"),
+    [
+        ({"type": "trace-replay", "concurrencies": 4}, "needs trace_file"),
+        ({**SECTIONS[1], "aiperf_args": {"concurrency": 9}}, "concurrency is set from"),
+        ({"type": "sglang-bench", "isl": 8}, "needs osl and concurrencies"),
+        ({"type": "router", "concurrency": 500}, "cannot fill"),
+        ({"type": "gsm8k", "min_score": 85}, "min_score"),
+        ({"type": "gpqa", "concurrencies": [4, 8]}, "runs once"),
+    ],
+)
+def test_settings_that_cannot_be_honoured_are_reported(cli, tmp_path, section, said):
+    (tmp_path / "bad.yaml").write_text(yaml.safe_dump(RECIPE | {"benchmark": section}))
+    done = cli("check", "--strict", "bad.yaml", status=1)
+    assert said in done.stdout + done.stderr
+
+
+def test_no_measurement_starts_while_a_later_client_is_installed(job):
+    load = {"type": "sa-bench", "isl": 8, "osl": 8, "concurrencies": 1}
+    first, *_, last = wait_for_setup(job.steps(load) + job.steps({"type": "gsm8k"}, ready="benchmark"))
+    assert "gsm8k-setup" in first.go_after and "gsm8k-setup" not in first.after and "benchmark" in last.after
