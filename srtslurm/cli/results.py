@@ -39,7 +39,7 @@ def _width() -> int:
 
 
 def _emit(data: bytes, output: Path | None) -> None:
-    from srtslurm.rundir.layout import publish
+    from srtslurm.rundir.files import publish
 
     if output is None:
         sys.stdout.buffer.write(data)

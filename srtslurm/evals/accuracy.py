@@ -17,7 +17,7 @@ from typing import Any
 from srtslurm.errors import UserError, did_you_mean
 from srtslurm.evals import common, report
 from srtslurm.evals.spec import Evaluation
-from srtslurm.rundir.layout import read_json
+from srtslurm.rundir.files import read_json
 
 _PACKAGES = ["lm-eval[api]>=0.4.13,<0.5", "transformers"]
 _HEADLINES = (  # in Magpie's order

@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 
 from srtslurm.errors import UserError
 from srtslurm.evals.spec import Client
-from srtslurm.rundir.layout import read_json
+from srtslurm.rundir.files import read_json
 from srtslurm.web import Refused, request
 
 C = TypeVar("C", bound=Client)

@@ -21,7 +21,8 @@ from srtslurm.errors import UserError
 from srtslurm.evals import common
 from srtslurm.evals.restore import DONE, WINDOW
 from srtslurm.evals.spec import Replay
-from srtslurm.rundir.layout import PHASE_MARK, publish, read_json, write_json
+from srtslurm.rundir.files import publish, read_json, write_json
+from srtslurm.rundir.old import PHASE_MARK
 
 _WARMUP_REQUESTS = 5
 # aiperf's flags that say when a measurement ends.

@@ -13,7 +13,7 @@ from srtslurm.evals import common
 from srtslurm.evals.common import C
 from srtslurm.evals.restore import DONE
 from srtslurm.evals.spec import Client
-from srtslurm.rundir.layout import read_json, write_json
+from srtslurm.rundir.files import read_json, write_json
 
 REPORT = "accuracy_report.json"
 

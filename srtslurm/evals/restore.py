@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from srtslurm.rundir.layout import DISRUPTED, PointDir, final_status
+from srtslurm.rundir.layout import PointDir
+from srtslurm.rundir.old import DISRUPTED, OldPoint, final_status
 
 DONE = ".done"  # in a folder whose work needs no repeating
 WINDOW = ".window.json"  # beside another tool's export: when its requests ran
@@ -14,7 +15,7 @@ WINDOW = ".window.json"  # beside another tool's export: when its requests ran
 
 def restore(point: PointDir, name: str) -> None:
     for attempt in map(PointDir, point.attempts.glob("*")):
-        disruptions = attempt.read_state().get("disruptions", [])
+        disruptions = OldPoint(attempt.path).read_state().get("disruptions", [])
         for folder in [marker.parent for marker in (attempt.logs / name).rglob(DONE)]:
             place = point.logs / folder.relative_to(attempt.logs)
             if not place.exists() and not _disrupted(folder, disruptions):

@@ -14,7 +14,9 @@ from srtslurm.errors import UserError
 from srtslurm.evals import report
 from srtslurm.evals.common import chat
 from srtslurm.evals.spec import Verification
-from srtslurm.rundir.layout import PointDir, publish, read_json
+from srtslurm.rundir.files import publish, read_json
+from srtslurm.rundir.layout import PointDir
+from srtslurm.rundir.old import OldPoint
 from srtslurm.rundir.steps import Scrape
 from srtslurm.runtime.metrics import extract
 from srtslurm.web import Refused, request
@@ -90,7 +92,7 @@ class Checks:
 
     def kv_cache(self) -> Outcome:
         """Of the decoding worker that has least."""
-        steps = PointDir(Path(self._spec.point)).read_state().get("steps", {}).values()
+        steps = OldPoint(PointDir(Path(self._spec.point)).path).read_state().get("steps", {}).values()
         workers = [step for step in steps if step.get("role") in ("decode", "agg") and "kv_cache_tokens" in step]
         if not workers:
             return Outcome(False, "no worker's log gives the size of its KV cache")
@@ -185,7 +187,7 @@ def evaluate(spec: Verification) -> dict[str, Any]:
 
 
 def _markdown(point: PointDir, outcomes: dict[str, Outcome]) -> str:
-    facts, found = read_json(point.facts), point.read_state().get("provenance", {})
+    facts, found = read_json(point.facts), OldPoint(point.path).read_state().get("provenance", {})
     gpus = f"{facts['total_gpus']} x {facts['gpu_type'] or 'GPU'}"
     setting = {
         "Model": facts["model"],

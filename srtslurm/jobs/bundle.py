@@ -21,8 +21,10 @@ from srtslurm import __version__
 from srtslurm.errors import UserError
 from srtslurm.jobs import packing, script, staging
 from srtslurm.planning.records import PlannedPoint
-from srtslurm.rundir.layout import FORMAT, RunDir, write_json
+from srtslurm.rundir.files import write_json
+from srtslurm.rundir.layout import RunDir
 from srtslurm.rundir.ledger import Ledger
+from srtslurm.rundir.old import FORMAT
 from srtslurm.rundir.steps import Job
 from srtslurm.site.cluster import Cluster
 

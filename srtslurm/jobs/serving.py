@@ -14,7 +14,7 @@ from srtslurm.errors import UserError
 from srtslurm.jobs import control, display, staging
 from srtslurm.jobs.status import Run
 from srtslurm.planning.records import PlannedPoint
-from srtslurm.rundir.layout import publish, read_json
+from srtslurm.rundir.files import publish, read_json
 from srtslurm.site.cluster import Cluster
 
 
@@ -31,6 +31,7 @@ def start(run: Run, cluster: Cluster) -> str:
     for jobs in control.follow(run, None):
         ((name, point),) = display.points_of(jobs).items()
         if url := _url(run, name, point.status):
+            staging.root(cluster).mkdir(parents=True, exist_ok=True)
             publish(_pointer(cluster, url), os.fsencode(run.folder.path))
             return url
         if shown != (line := point.status + (f" ({point.detail})" if point.detail else "")):

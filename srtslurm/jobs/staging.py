@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from srtslurm.errors import UserError
-from srtslurm.rundir.layout import publish
+from srtslurm.rundir.files import publish
 from srtslurm.site.cluster import Cluster
 
 LIBRARIES = ("httptools", "jinja2", "msgspec", "numpy", "pyarrow", "tokenizers", "uvloop")

@@ -12,8 +12,10 @@ from typing import Any
 from srtslurm.errors import UserError
 from srtslurm.jobs import local
 from srtslurm.jobs.slurm import ENDINGS
-from srtslurm.rundir.layout import FORMAT, RunDir, read_json
+from srtslurm.rundir.files import read_json
+from srtslurm.rundir.layout import RunDir
 from srtslurm.rundir.ledger import CLAIM_S, Ledger, Submission
+from srtslurm.rundir.old import FORMAT
 
 State = dict[str, Any]  # a point's state.json; empty if it has none
 STARTED = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT")

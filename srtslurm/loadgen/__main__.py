@@ -9,7 +9,8 @@ from typing import Any
 from srtslurm.errors import UserError
 from srtslurm.loadgen import own_process
 from srtslurm.loadgen.spec import Load
-from srtslurm.rundir.layout import PHASE_MARK, read_json
+from srtslurm.rundir.files import read_json
+from srtslurm.rundir.old import PHASE_MARK
 
 
 def run(load: Load) -> int:

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from srtslurm.errors import UserError
 from srtslurm.loadgen import tokenizer as files
 from srtslurm.loadgen.tokenizer import CONVERSATION, Template
-from srtslurm.rundir.layout import publish, write_json
+from srtslurm.rundir.files import publish, write_json
 
 T = TypeVar("T")
 

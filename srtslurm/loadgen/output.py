@@ -10,7 +10,7 @@ from srtslurm.errors import UserError
 from srtslurm.loadgen.metrics import Floats, Result, input_tokens, latencies_ms
 from srtslurm.loadgen.pool import Outcome
 from srtslurm.loadgen.spec import Load
-from srtslurm.rundir.layout import publish, write_json
+from srtslurm.rundir.files import publish, write_json
 
 
 def save(load: Load, result: Result, outcome: Outcome, weights: Floats | None) -> None:

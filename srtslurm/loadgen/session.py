@@ -20,6 +20,7 @@ from srtslurm.loadgen.tally import Board
 from srtslurm.loadgen.target import Target
 from srtslurm.loadgen.worker import Phase
 from srtslurm.rundir.layout import PointDir
+from srtslurm.rundir.old import OldPoint
 
 WARMUP_PATIENCE = 5  # an engine may compile kernels on its first requests
 CHECK_TOKENS = 8
@@ -62,7 +63,7 @@ class Session:
     def run(self) -> dict[int, Result]:
         """Every measurement, by concurrency. Ends early if the server is dead or counts prompts differently."""
         load = self._load
-        results = PointDir(Path(load.point)).finished() if load.point else {}
+        results = OldPoint(PointDir(Path(load.point)).path).finished() if load.point else {}
         self._target.resolve()
         while not self._hopeless and (concurrency := self._next(results)):
             results[concurrency] = self._measure(concurrency)

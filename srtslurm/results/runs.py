@@ -12,7 +12,8 @@ from srtslurm.results.files import BAD_FILE, ROLES, Point, Problems, Record, rea
 from srtslurm.results.foreign import result_files
 from srtslurm.results.formats import concurrency_in, name_labels, read_results
 from srtslurm.results.samples import Series, step_labels, summarize
-from srtslurm.rundir.layout import DISRUPTED, FORMAT, RunDir, final_status
+from srtslurm.rundir.layout import RunDir
+from srtslurm.rundir.old import DISRUPTED, FORMAT, final_status
 
 UNFINISHED = ("pending", "queued", "running", "unknown")
 _FACTS = (

@@ -11,7 +11,8 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from srtslurm.rundir.layout import JobDir, publish, read_json, write_json
+from srtslurm.rundir.files import publish, read_json, write_json
+from srtslurm.rundir.layout import JobDir
 
 CLAIM_S = 60  # sbatch gets this long. After it, a submission that Slurm does not list never happened.
 

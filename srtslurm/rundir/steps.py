@@ -3,10 +3,8 @@
 Any text in them may hold the tokens of `tokens.py`. Nodes are indices into the allocation.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Optional
 
 API_KEY = "OPENAI_API_KEY"
 
@@ -26,7 +24,7 @@ class Call:
     """An HTTP request: a POST of `body` as JSON, or a GET when there is none."""
 
     url: str
-    body: dict[str, Any] | None = None
+    body: Optional[dict[str, Any]] = None
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class Probe:
     kind: str
     target: str
     status: int = 200
-    body: dict[str, Any] | None = None
+    body: Optional[dict[str, Any]] = None
     label: str = ""  # what is awaited, for messages: "decode workers"
     items: str = ""
     where: dict[str, list[Any]] = field(default_factory=dict)  # field name to its accepted values
@@ -79,11 +77,11 @@ class Step:
     """
 
     name: str  # unique in the plan; names the log file
-    role: str  # prefill, decode, agg, frontend, proxy, service, setup, check or benchmark
+    role: str  # prefill, decode, agg, frontend, proxy, service, power, setup, check or benchmark
     argv: tuple[str, ...]
     nodes: tuple[int, ...]
     service: bool = True
-    worker: int | None = None
+    worker: Optional[int] = None
     gpus: tuple[int, ...] = ()  # on each node; the plan masks them itself, in `env`
     tasks_per_node: int = 1
     mpi: str = ""  # srun's --mpi
@@ -92,21 +90,25 @@ class Step:
     files: dict[str, str] = field(default_factory=dict)  # name to text, written to tokens.FILES
     preamble: str = ""  # shell that the user asked for, run by bash ahead of argv and in its container
     wrapper: tuple[str, ...] = ()  # a command that is given argv, and runs it once it has fitted it to the image
-    container: Container | None = None
+    container: Optional[Container] = None
     srun_options: dict[str, str] = field(default_factory=dict)  # an empty value gives a bare flag
     ports: tuple[str, ...] = ()  # it listens on these, on each of its nodes
     after: tuple[str, ...] = ()  # it starts when these steps are ready
     go_after: tuple[str, ...] = ()  # it gets a line on its standard input when these are: it can prepare until then
     probes: tuple[Probe, ...] = ()
-    timeout_s: float | None = None  # to become ready; None leaves only the job's time limit
+    timeout_s: Optional[float] = None  # to become ready; None leaves only the job's time limit
     critical: bool = True  # if not, the point outlives this step's failure
     restart: Restart = Restart()
     fatal: dict[str, str] = field(default_factory=dict)  # pattern of a log line that ends the point, to the likely fix
     survivable: tuple[str, ...] = ()  # those of the patterns that do not count in a line marked as a warning
     log_facts: dict[str, str] = field(default_factory=dict)  # name to a pattern for a number; the largest counts
-    scrape: Scrape | None = None
+    scrape: Optional[Scrape] = None
     reset: tuple[Call, ...] = ()  # empties its caches, when it is kept running for the next point
     versions: tuple[str, ...] = ()  # Python distributions whose versions to record from its container
+    # The id of the load that it sends, if its role is benchmark, or else prepares. It is left out once that is done.
+    load: str = ""
+    reports: bool = False  # it sends its phases and measurements, as control.py describes
+    reuse_key: str = ""  # a packed job keeps a service running only if this is equal too
 
 
 @dataclass(frozen=True)
@@ -129,36 +131,12 @@ class Job:
     name: str
     plans: tuple[Plan, ...]
     nodes: tuple[int, ...]  # one count for each component of a heterogeneous job
+    run: str = ""  # the run's id
+    zipapp: str = "srtslurm.pyz"  # relative to the run
     launcher: str = "slurm"  # or local
     container_runtime: str = "pyxis"  # or apptainer, docker, podman, none
     container_args: tuple[str, ...] = ()  # the site's extra options for that runtime
     interface: str = ""  # empty: the one that the node's own name or default route leads to
     pythons: dict[str, str] = field(default_factory=dict)  # architecture (`uname -m`) to tokens.PYTHON
-    time_limit_s: int | None = None
+    time_limit_s: Optional[int] = None
     stop_grace_s: float = 10  # between asking a step to stop and killing it
-
-
-def job_from_dict(data: dict[str, Any]) -> Job:
-    """The inverse of `dataclasses.asdict`, after a trip through JSON."""
-    job: Job = _record(Job, data)
-    return job
-
-
-_NESTED = {
-    "plans": Plan,
-    "steps": Step,
-    "teardown": Step,
-    "container": Container,
-    "probes": Probe,
-    "restart": Restart,
-    "scrape": Scrape,
-    "reset": Call,
-}
-
-
-def _record(kind: Any, value: Any) -> Any:
-    if isinstance(value, list):
-        return tuple(_record(kind, item) for item in value)
-    if kind is None or value is None:
-        return value
-    return kind(**{name: _record(_NESTED.get(name), item) for name, item in value.items()})

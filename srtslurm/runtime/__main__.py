@@ -8,8 +8,10 @@ import resource
 import sys
 from pathlib import Path
 
-from srtslurm.rundir.layout import JobDir, read_json
-from srtslurm.rundir.steps import job_from_dict
+from srtslurm.rundir import records
+from srtslurm.rundir.layout import JobDir
+from srtslurm.rundir.old import OldPoint
+from srtslurm.rundir.steps import Job
 from srtslurm.runtime.allocation import Allocation
 from srtslurm.runtime.ending import Ending
 from srtslurm.runtime.failure import say
@@ -18,10 +20,12 @@ from srtslurm.runtime.point import Point
 
 async def supervise(folder: JobDir) -> bool:
     """Whether every point is ok."""
-    job = job_from_dict(read_json(folder.spec))
+    job = records.read(Job, folder.spec)
     allocation = Allocation(job, folder)
     ending = Ending(allocation)
-    plans = [plan for plan in job.plans if allocation.run.point(plan.name).read_state().get("status") != "ok"]
+    plans = [
+        plan for plan in job.plans if OldPoint(allocation.run.point(plan.name).path).read_state().get("status") != "ok"
+    ]
     say(f"job {allocation.launcher.job_id}: {len(plans)} of {len(job.plans)} points to run")
     kept: set[str] = set()
     good = 0

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from srtslurm.rundir import tokens
-from srtslurm.rundir.layout import JobDir, PointDir, RunDir, read_json
+from srtslurm.rundir.files import read_json
+from srtslurm.rundir.layout import JobDir, PointDir, RunDir
 from srtslurm.rundir.steps import Job, Plan, Step
 from srtslurm.runtime import agent, command, containers, ports
 from srtslurm.runtime.failure import Failure, say, some

@@ -8,7 +8,9 @@ import re
 import shutil
 from pathlib import Path
 
-from srtslurm.rundir.layout import PointDir, publish
+from srtslurm.rundir.files import publish
+from srtslurm.rundir.layout import PointDir
+from srtslurm.rundir.old import OldPoint
 
 _CONCURRENCY = re.compile(r"concurrency_(\d+)(?!\d)")
 
@@ -18,7 +20,9 @@ def set_aside(point: PointDir) -> None:
     if not point.state.exists():
         return
     kept = {
-        path: result["max_concurrency"] for path, result in point.measurements().items() if result["status"] == "ok"
+        path: result["max_concurrency"]
+        for path, result in OldPoint(point.path).results().items()
+        if result["status"] == "ok"
     }
     archive = point.attempts / str(len(list(point.attempts.glob("*/state.json"))) + 1)
     (archive / "logs").mkdir(parents=True, exist_ok=True)

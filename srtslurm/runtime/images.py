@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from srtslurm.rundir.layout import publish
+from srtslurm.rundir.files import publish
 from srtslurm.rundir.steps import Step
 from srtslurm.runtime.containers import Runtime, is_path, reference, short_hash
 from srtslurm.runtime.failure import Failure, say

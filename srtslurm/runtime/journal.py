@@ -7,7 +7,9 @@ import json
 import time
 from typing import Any
 
-from srtslurm.rundir.layout import PointDir, State, publish
+from srtslurm.rundir.files import publish
+from srtslurm.rundir.layout import PointDir
+from srtslurm.rundir.old import OldPoint, State
 from srtslurm.runtime.failure import say, some
 from srtslurm.runtime.metrics import Scraper
 
@@ -52,7 +54,7 @@ class Journal:
             self.scraper.begin(concurrency)
             say("measuring" + (f" at concurrency {concurrency}" if concurrency else ""))
         if phase in _UNDER_LOAD:
-            self._spared = list(self.point.finished()) if concurrency is None else []
+            self._spared = list(OldPoint(self.point.path).finished()) if concurrency is None else []
             for step in sorted(self.absent):
                 self.disrupt(step, "missing")
         self.changed()

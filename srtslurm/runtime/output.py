@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from srtslurm.rundir.layout import PHASE_MARK
+from srtslurm.rundir.old import PHASE_MARK
 from srtslurm.rundir.steps import Step
 from srtslurm.runtime.command import NOTE
 

@@ -9,7 +9,8 @@ import time
 import traceback
 from typing import Any
 
-from srtslurm.rundir.layout import DISRUPTED, State, final_status, publish, write_json
+from srtslurm.rundir.files import publish, write_json
+from srtslurm.rundir.old import DISRUPTED, OldPoint, State, final_status
 from srtslurm.rundir.steps import Call, Plan
 from srtslurm.runtime import attempts, command, packing, preflight, probes
 from srtslurm.runtime.allocation import Allocation, Setting, versions_key
@@ -184,7 +185,7 @@ class Point:
         """state.json has the marks already. This is for whoever copies a result away from it."""
         spoilt = []
         with contextlib.suppress(OSError):
-            for path, result in self._folder.measurements().items() if self.state.disruptions else ():
+            for path, result in OldPoint(self._folder.path).results().items() if self.state.disruptions else ():
                 if final_status(result, self.state.disruptions) == DISRUPTED:
                     spoilt.append(result["max_concurrency"])
                     error = "a worker was lost or restarted"

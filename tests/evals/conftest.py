@@ -15,7 +15,8 @@ from srtslurm.benchmarks.base import Target
 from srtslurm.engines.base import Shape
 from srtslurm.jobs import bundle
 from srtslurm.rundir import tokens
-from srtslurm.rundir.layout import PointDir, write_json
+from srtslurm.rundir.files import write_json
+from srtslurm.rundir.layout import PointDir
 from srtslurm.runtime import attempts
 
 OLDEST_PYTHON = Path(__file__).parents[2] / ".tools/python3.9/bin/python3"

@@ -5,7 +5,7 @@ import pytest
 
 from srtslurm.engines import ENGINES
 from srtslurm.engines.base import Shape
-from srtslurm.rundir.layout import write_json
+from srtslurm.rundir.files import write_json
 from srtslurm.rundir.steps import Scrape
 
 CONTEXT = 524288

@@ -2,7 +2,7 @@
 
 import pytest
 
-from srtslurm.rundir.layout import read_json
+from srtslurm.rundir.files import read_json
 
 
 @pytest.fixture

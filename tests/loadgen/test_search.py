@@ -4,7 +4,7 @@ import pytest
 
 from perf import curves
 from srtslurm.loadgen import search
-from srtslurm.rundir.layout import read_json
+from srtslurm.rundir.files import read_json
 
 LIMIT = {"median_tpot_ms": 20}
 

@@ -21,7 +21,8 @@ import srtslurm
 from srtslurm.errors import UserError
 from srtslurm.loadgen import metrics, pool
 from srtslurm.loadgen.tally import Histogram
-from srtslurm.rundir.layout import PHASE_MARK, read_json
+from srtslurm.rundir.files import read_json
+from srtslurm.rundir.old import PHASE_MARK
 
 
 def test_figures_can_be_recomputed_from_the_records(server, measure, tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 from pathlib import Path
 
@@ -48,11 +47,11 @@ def describe_point(point):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_plan_is_the_reviewed_one(cli, name):
-    points = [json.loads(line) for line in cli("dry-run", ROOT / RECIPES[name], "--json").stdout.splitlines()]
+    printed = cli("dry-run", ROOT / RECIPES[name], "--json", cwd="/").stdout  # a plan holds the working folder
+    points = [json.loads(line) for line in printed.splitlines()]
     if name != "flagship":
         points = points[:1]
-    text = "".join(f"{line}\n" for point in points for line in describe_point(point)).replace(str(cli.cwd), ".")
-    text = re.sub(r"(?<=SRT_WORKERS=)\w+", "", text)  # a checksum of paths in the working folder
+    text = "".join(f"{line}\n" for point in points for line in describe_point(point))
     golden = Path(__file__).with_name("golden") / f"{name}.txt"
     if os.environ.get("REWRITE_GOLDEN"):
         golden.write_text(text)

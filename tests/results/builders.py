@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from srtslurm.planning.records import Facts, RoleFacts
-from srtslurm.rundir.layout import FORMAT, RunDir, State
+from srtslurm.rundir.layout import RunDir
+from srtslurm.rundir.old import FORMAT, State
 
 START = 1_800_000_000.0
 

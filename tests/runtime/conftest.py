@@ -16,7 +16,9 @@ from pathlib import Path
 import pytest
 
 from srtslurm.rundir import tokens
-from srtslurm.rundir.layout import RunDir, write_json
+from srtslurm.rundir.files import write_json
+from srtslurm.rundir.layout import RunDir
+from srtslurm.rundir.old import OldPoint
 from srtslurm.rundir.steps import Job, Plan, Probe, Step
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -42,6 +44,8 @@ def zipapp(tmp_path_factory, python):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("__main__.py", MAIN)
         archive.writestr("srtslurm/__init__.py", "")
+        for name in ("errors.py", "web.py"):
+            archive.write(ROOT / "srtslurm" / name, f"srtslurm/{name}")
     add = "import sys, zipfile\nwith zipfile.PyZipFile(sys.argv[1], 'a') as z: z.writepy(sys.argv[2], 'srtslurm')"
     for package in ("rundir", "runtime"):
         tree = shutil.copytree(ROOT / "srtslurm" / package, path.with_name(package))
@@ -97,6 +101,7 @@ class Rig:
         nodes = (1 + max(node for plan in plans for step in plan.steps for node in step.nodes),)
         given = {"nodes": nodes, "launcher": "slurm" if self.cluster else "local", "container_runtime": "none"}
         job, folder = Job("j", plans, **given | fields), self.run.job("j")
+        folder.path.mkdir(parents=True, exist_ok=True)
         write_json(folder.spec, dataclasses.asdict(job))
         if secrets:
             write_json(folder.secrets, secrets, 0o600)
@@ -134,7 +139,7 @@ class Rig:
 
     @property
     def state(self):
-        return self.point.read_state()
+        return OldPoint(self.point.path).read_state()
 
     def log(self, step=None, point="p"):
         path = self.run.point(point).logs / f"{step}.log" if step else self.run.job("j").log(self.job_id)

@@ -16,7 +16,7 @@ from srtslurm.rundir.steps import Container, Probe, Restart, Scrape, Step
 
 
 def statuses(rig):
-    return {result["max_concurrency"]: result["status"] for result in rig.point.measurements().values()}
+    return {result["max_concurrency"]: result["status"] for result in OldPoint(rig.point.path).results().values()}
 
 
 def events(rig):
@@ -114,12 +114,12 @@ def test_a_worker_killed_while_measuring_and_the_attempt_after(rig):
     rig.kill("worker")
     failure = rig.finish("failed")["failure"]
     assert failure["step"] == "worker" and "SIGKILL" in failure["error"]
-    first = rig.point.finished()
+    first = OldPoint(rig.point.path).finished()
     assert list(first) == [1]
 
     hold.unlink()
     state = rig(*steps)
-    assert rig.point.finished()[1] == first[1] and statuses(rig) == {1: "ok", 10: "ok"}
+    assert OldPoint(rig.point.path).finished()[1] == first[1] and statuses(rig) == {1: "ok", 10: "ok"}
     assert (rig.point.logs / "bench/requests_concurrency_1.parquet").exists()
     samples = map(json.loads, rig.point.metrics.read_text().splitlines())
     assert {sample["concurrency"] for sample in samples if sample["time"] < state["started"]} == {1}
@@ -219,7 +219,7 @@ def test_a_signal_keeps_what_was_measured_and_still_tears_down(rig, number, stat
     rig.until_measuring(2)
     rig.signal(number)
     rig.finish(status)
-    assert list(rig.point.finished()) == [1]
+    assert list(OldPoint(rig.point.path).finished()) == [1]
     assert (rig.point.path / "torn").read_text() == "done\n"
     assert not Path(rig.log("strays").split()[0]).parent.exists()
     assert not rig.run.point("next").state.exists()
@@ -253,7 +253,7 @@ class TestUnderSlurm:
         scratch = Path(next(entry for entry in environment if entry.startswith("SCRATCH=")).partition("=")[2])
         cluster.cluster.run("scancel", cluster.job_id)
         assert cluster.finish("cancelled")["ended"]
-        assert list(cluster.point.finished()) == [1]
+        assert list(OldPoint(cluster.point.path).finished()) == [1]
         assert (cluster.point.path / "torn").read_text() == "done\n" * 2
         assert not scratch.parent.exists()
 
@@ -275,13 +275,13 @@ class TestUnderSlurm:
 
     def test_a_requeued_job_carries_on(self, cluster):
         hold = self.measuring(cluster)
-        first = cluster.point.finished()[1]
+        first = OldPoint(cluster.point.path).finished()[1]
         cluster.cluster.run("scontrol", "requeue", cluster.job_id)
         cluster.until(lambda: cluster.state["ended"])
         assert cluster.state["status"] == "preempted"
         hold.unlink()
         cluster.finish("ok")
-        assert cluster.point.finished()[1] == first and statuses(cluster) == {1: "ok", 2: "ok"}
+        assert OldPoint(cluster.point.path).finished()[1] == first and statuses(cluster) == {1: "ok", 2: "ok"}
 
     def test_one_rank_that_exits_ends_its_step(self, cluster):
         script = '[ "$SLURM_PROCID" = 3 ] && exit 0; sleep 600'

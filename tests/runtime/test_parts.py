@@ -2,14 +2,15 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import json
 import random
 
 import pytest
 
-from srtslurm.rundir import steps
-from srtslurm.rundir.layout import PointDir, write_json
+from srtslurm.rundir import records, steps
+from srtslurm.rundir.files import write_json
+from srtslurm.rundir.layout import PointDir
+from srtslurm.rundir.old import OldPoint
 from srtslurm.runtime import agent, attempts, images, launchers, metrics, ports, probes
 
 NICS = {"lo": "127.0.0.1", "usb0": "169.254.3.1", "docker0": "172.17.0.1", "eth0": "10.0.0.5", "ib0": "10.1.0.5"}
@@ -59,7 +60,7 @@ def test_cut_and_foreign_files_are_not_measurements(tmp_path):
     for number, text in enumerate(texts, 1):
         (point.logs / f"bench/results_concurrency_{number}.json").write_text(text, errors="surrogateescape")
     point.metrics.write_text('{"concurrency": 1}\n{"concurrency": 6}\n{"concur')
-    assert [result["status"] for result in point.measurements().values()] == ["ok", "disrupted", "failed"]
+    assert [result["status"] for result in OldPoint(point.path).results().values()] == ["ok", "disrupted", "failed"]
     attempts.set_aside(point)
     assert [path.name for path in point.logs.glob("*/*")] == ["results_concurrency_1.json"]
     assert point.metrics.read_text() == '{"concurrency": 1}\n'
@@ -108,4 +109,4 @@ def test_a_job_survives_json():
         reset=(steps.Call("u", {"a": [1]}),),
     )
     job = steps.Job("j", (steps.Plan("p", (step,), "u", teardown=(step,)),), (1, 2))
-    assert steps.job_from_dict(json.loads(json.dumps(dataclasses.asdict(job)))) == job
+    assert records.decode(steps.Job, json.loads(records.encode(job))) == job

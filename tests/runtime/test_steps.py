@@ -65,7 +65,7 @@ def test_a_point_is_served_measured_and_recorded(rig):
     assert state["steps"]["worker"]["ready"] <= state["steps"]["router"]["started"]
     assert state["url"].startswith("http://") and not state["waiting_for"] and not state["failure"]
     assert state["provenance"]["nodes"]
-    assert sorted(rig.point.finished()) == [4, 8]
+    assert sorted(OldPoint(rig.point.path).finished()) == [4, 8]
     assert "asked POST /v1" in rig.log("router")
     assert "stopped politely" in rig.log("worker") and "::srtslurm" not in rig.log("worker")
     assert (rig.point.logs / f"sweep_{rig.job_id}.log").read_text() == rig.log()

@@ -1,0 +1,94 @@
+"""The one reader of a run's manifest and batches, and the one way to add a batch."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from srtslurm.errors import UserError
+from srtslurm.rundir import records
+from srtslurm.rundir.facts import Facts
+from srtslurm.rundir.files import publish_new
+from srtslurm.rundir.layout import RunDir
+from srtslurm.rundir.manifest import FORMAT, Batch, Manifest
+from srtslurm.rundir.points import read_facts
+from srtslurm.rundir.records import DamagedFileError
+from srtslurm.rundir.steps import Job
+
+
+class NewerFormatError(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: RunDir
+    manifest: Manifest
+    batches: list[Batch]  # in order; the first is the manifest
+    damaged: list[DamagedFileError] = field(default_factory=list)  # their batches were rebuilt from the points
+
+    def members(self) -> dict[str, list[str]]:
+        """Each job of every batch, to its points."""
+        return {job: points for batch in self.batches for job, points in batch.members.items()}
+
+
+def is_run(folder: RunDir) -> bool:
+    return folder.manifest.exists() and folder.points.is_dir()
+
+
+def read_run(folder: RunDir) -> StoredRun:
+    """Raises FileNotFoundError if the folder is no run, and NewerFormatError if a later release wrote it."""
+    damaged = []
+    try:
+        manifest = records.read(Manifest, folder.manifest, lambda fields: _check_format(folder, fields))
+    except DamagedFileError as error:
+        damaged.append(error)
+        manifest = _rebuild_manifest(folder)
+    batches: list[Batch] = [manifest]
+    while (path := folder.batch(len(batches) + 1)).exists():
+        try:
+            batches.append(records.read(Batch, path))
+        except DamagedFileError as error:
+            damaged.append(error)
+            number = len(batches) + 1
+            batches.append(Batch(_rebuild_members(folder, number), number))
+    return StoredRun(folder, manifest, batches, damaged)
+
+
+def append_batch(folder: RunDir, batch: Batch) -> bool:
+    """Make a batch, whose points and jobs are written, part of the run. False if another took its number first."""
+    return publish_new(folder.batch(batch.number), records.encode(batch))
+
+
+def _check_format(folder: RunDir, fields: dict[str, Any]) -> dict[str, Any]:
+    if fields["format"] > FORMAT:
+        raise NewerFormatError(
+            f"{folder.path}: written in format {fields['format']} by srtslurm {fields.get('version')}, "
+            f"and this release reads up to format {FORMAT}; upgrade srtslurm"
+        )
+    return fields  # those of format 1 are among today's
+
+
+def _rebuild_members(folder: RunDir, number: int) -> dict[str, list[str]]:
+    members: dict[str, list[str]] = {}
+    for path in sorted(folder.points.glob("*")):
+        try:
+            facts = read_facts(folder.point(path.name))
+        except (FileNotFoundError, DamagedFileError):
+            facts = Facts(path.name, "", ())
+        if facts.batch == number:
+            members.setdefault(facts.job or path.name, []).append(path.name)
+    return members
+
+
+def _rebuild_manifest(folder: RunDir) -> Manifest:
+    members = _rebuild_members(folder, 1)
+    points = [name for names in members.values() for name in names]
+    job = Job("", (), ())
+    for name in members:
+        try:
+            job = records.read(Job, folder.job(name).spec)
+            break
+        except (FileNotFoundError, DamagedFileError):
+            continue
+    return Manifest(
+        members, id=job.run, launcher=job.launcher, path=str(folder.path), points=points, jobs=list(members)
+    )
