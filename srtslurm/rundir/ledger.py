@@ -7,13 +7,16 @@ jobs/JOB/submissions/N/ending           how it ended, kept because Slurm forgets
 """
 
 import contextlib
+import os
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Optional
 
-from srtslurm.rundir.files import publish, read_json, write_json
+from srtslurm.rundir.files import publish, publish_new, read_json, write_json
 from srtslurm.rundir.layout import JobDir
 
+TOKEN_VARIABLE = "SRTSLURM_SUBMISSION"
 CLAIM_S = 60  # sbatch gets this long. After it, a submission that Slurm does not list never happened.
 
 
@@ -68,6 +71,23 @@ class Ledger:
             return False
         self.record(submission)
         return True
+
+    def admit(self, job_id: str) -> Optional[int]:
+        """The number of the submission that started this supervisor, or 0 if its script was started by hand.
+
+        None means that the supervisor must exit without writing: it was superseded, or belongs to another run.
+        """
+        token = os.environ.get(TOKEN_VARIABLE)
+        if not token:
+            return 0
+        marker = next(self.job.path.glob(f"submissions/*/{token}.sbatch"), None)
+        if marker is None:
+            return None
+        number = int(marker.parent.name)
+        publish_new(marker.with_name("started"), job_id.encode())
+        if _text(marker.with_name("started")) != job_id or self._folder(number + 1).exists():
+            return None
+        return number
 
     def release(self, submission: Submission) -> None:
         shutil.rmtree(self._folder(submission.number))
