@@ -11,6 +11,7 @@ from srtslurm.benchmarks.client import Listed, client_steps, common, seen_by_cli
 from srtslurm.errors import Problem
 from srtslurm.evals.spec import Evaluation
 from srtslurm.fields import Count
+from srtslurm.rundir.facts import LoadKind
 from srtslurm.rundir.steps import Step
 
 Category = Literal[
@@ -40,8 +41,8 @@ class _Accuracy(Benchmark):
     usual: ClassVar[dict[str, int]] = {}  # srt-slurm's defaults for the type
 
     @property
-    def measured(self) -> tuple[int, ...]:
-        return ()
+    def kind(self) -> LoadKind:
+        return LoadKind.SCORE
 
     def problems(self, target: Target) -> Iterator[Problem]:
         if len(self.concurrencies) + bool(self.num_threads) > 1:

@@ -10,9 +10,11 @@ from pydantic import Field
 from srtslurm.engines.base import ServerProcess, Shape
 from srtslurm.errors import Problem
 from srtslurm.fields import Concurrencies, Count, Environment, Model
+from srtslurm.rundir.facts import LoadFacts, LoadKind, content_id
 from srtslurm.rundir.steps import Container, Scrape, Step
 
 READY = "ready"  # the step that ends once the deployment has generated a token
+_NOT_THE_LOAD = {"concurrencies", "placement", "colocate_with_frontend"}
 
 
 @dataclass(frozen=True)
@@ -86,8 +88,42 @@ class Benchmark(Model):
         yield from ()
 
     @property
+    def kind(self) -> LoadKind:
+        return LoadKind.LISTED
+
+    @property
+    def dataset(self) -> str | None:
+        """The name or file of its prompts, unless they are random."""
+        return None
+
+    def variants(self) -> list["Benchmark"]:
+        """The benchmark as one section for each load that it sends."""
+        return [self]
+
+    def describe(self) -> LoadFacts:
+        """The load of a section that has no further variants."""
+        settings = _flatten(self.model_dump(mode="json", exclude=_NOT_THE_LOAD))
+        if self.kind is LoadKind.LISTED:
+            load_id = content_id(settings)
+        else:
+            # These name no measurements here. They bound a search, or are passed on to the client.
+            load_id = content_id(settings, self.concurrencies)
+        return LoadFacts(
+            id=load_id,
+            benchmark=self.type,
+            kind=self.kind,
+            settings=settings,
+            concurrencies=self.measured,
+            isl=self.isl,
+            osl=self.osl,
+            dataset=self.dataset,
+        )
+
+    @property
     def measured(self) -> tuple[int, ...]:
         """The concurrencies that will each have a result."""
+        if self.kind is not LoadKind.LISTED:
+            return ()
         return tuple(dict.fromkeys(self.concurrencies))
 
     @property
@@ -104,3 +140,13 @@ class Benchmark(Model):
     def paths(self) -> tuple[str, ...]:
         """Files that it reads, as a container sees them."""
         return ()
+
+
+def _flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in section.items():
+        if isinstance(value, dict):
+            flat.update(_flatten(value, f"{prefix}{name}."))
+        else:
+            flat[prefix + name] = value
+    return flat

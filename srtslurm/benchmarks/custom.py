@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from srtslurm.benchmarks.base import Benchmark, Target
+from srtslurm.rundir.facts import LoadKind
 from srtslurm.rundir.steps import Step
 
 
@@ -21,8 +22,8 @@ class Custom(Benchmark):
         return [target.task("custom", ["bash", "-lc", self.command], container=target.container, env=env)]
 
     @property
-    def measured(self) -> tuple[int, ...]:
-        return ()
+    def kind(self) -> LoadKind:
+        return LoadKind.COMMAND
 
 
 class Manual(Benchmark):
@@ -37,5 +38,5 @@ class Manual(Benchmark):
         return []
 
     @property
-    def measured(self) -> tuple[int, ...]:
-        return ()
+    def kind(self) -> LoadKind:
+        return LoadKind.COMMAND

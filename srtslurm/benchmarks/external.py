@@ -16,6 +16,7 @@ from srtslurm.errors import Problem
 from srtslurm.evals.spec import Replay
 from srtslurm.fields import Count, Flags
 from srtslurm.rundir import tokens
+from srtslurm.rundir.facts import LoadKind
 from srtslurm.rundir.steps import Step
 
 _MOONCAKE = "https://raw.githubusercontent.com/kvcache-ai/Mooncake/main/FAST25-release"
@@ -57,6 +58,10 @@ class _Aiperf(_External):
     @property
     def paths(self) -> tuple[str, ...]:
         return (self.trace_file,) if self.trace_file else ()
+
+    @property
+    def dataset(self) -> str | None:
+        return self.trace_file
 
     def problems(self, target: Target) -> Iterator[Problem]:
         for name in kebab(self.aiperf_args).keys() & {*_WIRING}:
@@ -104,8 +109,12 @@ class MooncakeRouter(_Aiperf):
     )
 
     @property
-    def measured(self) -> tuple[int, ...]:
-        return ()
+    def kind(self) -> LoadKind:
+        return LoadKind.SINGLE
+
+    @property
+    def dataset(self) -> str | None:
+        return self.trace_file or self.mooncake_workload
 
     @property
     def estimate_s(self) -> float:

@@ -13,6 +13,7 @@ from srtslurm.benchmarks.sa_bench import SaBench
 from srtslurm.errors import Problem
 from srtslurm.fields import Count
 from srtslurm.rundir import tokens
+from srtslurm.rundir.facts import LoadFacts
 from srtslurm.rundir.steps import Step
 
 
@@ -47,6 +48,15 @@ class Router(Benchmark):
     @property
     def measured(self) -> tuple[int, ...]:
         return super().measured or (self.concurrency or 20,)
+
+    def variants(self) -> list[Benchmark]:
+        shared = {"concurrency": None, "concurrencies": self.measured}
+        return [
+            self.model_copy(update={**shared, "prefix_ratios": (ratio,)}) for ratio in dict.fromkeys(self.prefix_ratios)
+        ]
+
+    def describe(self) -> LoadFacts:
+        return replace(super().describe(), prefix_ratio=self.prefix_ratios[0])
 
     def problems(self, target: Target) -> Iterator[Problem]:
         if self.num_requests < max(self.measured):

@@ -14,6 +14,7 @@ from srtslurm.errors import Problem, UserError
 from srtslurm.fields import Model
 from srtslurm.loadgen.spec import MAX_REQUESTS, Load, check_load
 from srtslurm.rundir import tokens
+from srtslurm.rundir.facts import LoadFacts, LoadKind
 from srtslurm.rundir.steps import Step
 from srtslurm.simulator.load import shorten
 
@@ -69,8 +70,15 @@ class SaBench(Benchmark):
         return self
 
     @property
-    def measured(self) -> tuple[int, ...]:
-        return () if self.slo else super().measured
+    def kind(self) -> LoadKind:
+        return LoadKind.SEARCH if self.slo else LoadKind.LISTED
+
+    @property
+    def dataset(self) -> str | None:
+        return self.dataset_path
+
+    def describe(self) -> LoadFacts:
+        return replace(super().describe(), prefix_ratio=self.prefix_ratio)
 
     @property
     def fresh_prompts(self) -> bool:

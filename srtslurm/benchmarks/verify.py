@@ -11,6 +11,7 @@ from srtslurm.errors import Problem
 from srtslurm.evals.spec import Verification
 from srtslurm.fields import Count
 from srtslurm.rundir import tokens
+from srtslurm.rundir.facts import LoadKind
 from srtslurm.rundir.steps import Step
 
 Check = Literal["long_context", "reasoning", "no_thinking", "tool_call", "kv_cache", "acceptance_length"]
@@ -25,8 +26,8 @@ class Verify(Benchmark):
     max_tokens: Count = Field(4096, description="For each answer, reasoning included.")
 
     @property
-    def measured(self) -> tuple[int, ...]:
-        return ()
+    def kind(self) -> LoadKind:
+        return LoadKind.SCORE
 
     @property
     def estimate_s(self) -> float:
