@@ -1,7 +1,6 @@
 """A job's benchmark step: `python -m srtslurm.loadgen SPEC.json`, where the file holds a spec.Load."""
 
 import importlib
-import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,9 @@ from typing import Any
 from srtslurm.errors import UserError
 from srtslurm.loadgen import own_process
 from srtslurm.loadgen.spec import Load
+from srtslurm.rundir import control
 from srtslurm.rundir.files import read_json
-from srtslurm.rundir.old import PHASE_MARK
+from srtslurm.rundir.state import Phase
 
 
 def run(load: Load) -> int:
@@ -19,12 +19,23 @@ def run(load: Load) -> int:
 
     class StepLog(Observer):
         def phase(self, name: str, concurrency: int) -> None:
-            print(PHASE_MARK + json.dumps({"phase": name, "concurrency": concurrency}), flush=True)
+            control.send(control.PhaseChange(Phase(name), concurrency))
 
         def result(self, result: dict[str, Any]) -> None:
             print(("" if result["status"] == "ok" else "error: ") + output.describe(result), flush=True)
+            concurrency = result["max_concurrency"]
+            control.send(
+                control.Measured(
+                    concurrency,
+                    result["status"],
+                    results=(str(output.result_file(load, concurrency)),),
+                    attachments=(str(output.requests_file(load, concurrency)),),
+                    error=result["reason"] or "",
+                    requests=result["completed"] + result["failed"],
+                )
+            )
 
-    session = Session(load, StepLog())
+    session = Session(load, StepLog(), control.assignment())
     if load.wait_for_go:
         importlib.import_module("pyarrow.parquet")  # while the model loads, and a broken install shows at once
         if not sys.stdin.readline():

@@ -1,4 +1,4 @@
-"""Requests made around a measurement, to start profilers and empty caches."""
+"""Requests made as a measurement begins, to start profilers and empty caches."""
 
 import threading
 import time
@@ -12,9 +12,8 @@ TIMEOUT_S = 600  # a profiler answers once it has written its trace
 
 
 class Hooks:
-    def __init__(self, before: list[dict[str, Any]], after: list[dict[str, Any]]) -> None:
+    def __init__(self, before: list[dict[str, Any]]) -> None:
         self.errors: list[str] = []
-        self._after = after
         self._now = [hook for hook in before if not hook.get("delay_s")]
         self._later = sorted((hook for hook in before if hook.get("delay_s")), key=lambda hook: hook["delay_s"])
         self._threads: list[threading.Thread] = []
@@ -32,11 +31,6 @@ class Hooks:
 
     def end(self) -> None:
         self._send(self._later)  # one may undo another, as with a slow-down, so it is never dropped
-        self._join()
-        began = time.monotonic()
-        for hook in sorted(self._after, key=lambda hook: hook.get("delay_s") or 0):
-            time.sleep(max(0, began + (hook.get("delay_s") or 0) - time.monotonic()))
-            self._send([hook])
         self._join()
 
     def _send(self, hooks: Iterable[dict[str, Any]]) -> None:

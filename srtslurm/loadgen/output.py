@@ -13,12 +13,20 @@ from srtslurm.loadgen.spec import Load
 from srtslurm.rundir.files import publish, write_json
 
 
+def result_file(load: Load, concurrency: int) -> Path:
+    return Path(load.output) / f"results_concurrency_{concurrency}{load.file_suffix}.json"
+
+
+def requests_file(load: Load, concurrency: int) -> Path:
+    return Path(load.output) / f"requests_concurrency_{concurrency}{load.file_suffix}.parquet"
+
+
 def save(load: Load, result: Result, outcome: Outcome, weights: Floats | None) -> None:
     """The result goes last, so that where it exists its records do too."""
-    name = f"concurrency_{result['max_concurrency']}{load.file_suffix}"
+    concurrency = result["max_concurrency"]
     try:
-        publish(Path(load.output) / f"requests_{name}.parquet", _parquet(outcome, weights))
-        write_json(Path(load.output) / f"results_{name}.json", result)
+        publish(requests_file(load, concurrency), _parquet(outcome, weights))
+        write_json(result_file(load, concurrency), result)
     except OSError as error:
         raise UserError(f"cannot save in {load.output}: {error.strerror}; measured: {describe(result)}") from None
 

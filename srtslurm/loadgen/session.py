@@ -19,8 +19,9 @@ from srtslurm.loadgen.steady import Steady
 from srtslurm.loadgen.tally import Board
 from srtslurm.loadgen.target import Target
 from srtslurm.loadgen.worker import Phase
-from srtslurm.rundir.layout import PointDir
-from srtslurm.rundir.old import OldPoint
+from srtslurm.rundir.control import Assignment
+from srtslurm.rundir.files import read_json
+from srtslurm.rundir.status import Status
 
 WARMUP_PATIENCE = 5  # an engine may compile kernels on its first requests
 CHECK_TOKENS = 8
@@ -42,18 +43,18 @@ class Observer:
 class Session:
     """Making one does all that needs no server, and raises UserError for all that can be known to be wrong."""
 
-    def __init__(self, load: Load, observer: Observer | None = None) -> None:
+    def __init__(self, load: Load, observer: Observer | None = None, assignment: Assignment | None = None) -> None:
         check_load(load)
         count_processes(min(max(load.concurrencies), load.measured_requests(max(load.concurrencies))), load.processes)
         self._load, self._observer = load, observer or Observer()
         self._target = Target(load)
         self._seed = int.from_bytes(os.urandom(4), "big") if load.seed is None else load.seed
-        # Loads that share a server must not share prompts, even under one seed.
-        point = Path(load.point).name if load.point else ""
-        self._key = (self._seed, point, load.isl, load.osl, float(load.prefix_ratio))
+        self._assignment = assignment or Assignment(tuple(load.concurrencies))
+        self._key = (self._seed, load.prompt_salt, load.isl, load.osl, float(load.prefix_ratio))
         self._prompts = prompts.prepare(load, prompts.generator(*self._key))
         try:
-            Path(load.output).mkdir(parents=True, exist_ok=True)
+            # A job must not bring back a run that was moved or deleted.
+            Path(load.output).mkdir(parents=assignment is None, exist_ok=True)
             tempfile.TemporaryFile(dir=load.output).close()
         except OSError as error:
             raise UserError(f"cannot write results in {load.output}: {error.strerror}") from None
@@ -62,20 +63,20 @@ class Session:
 
     def run(self) -> dict[int, Result]:
         """Every measurement, by concurrency. Ends early if the server is dead or counts prompts differently."""
-        load = self._load
-        results = OldPoint(PointDir(Path(load.point)).path).finished() if load.point else {}
+        earlier = [read_json(Path(path)) for path in self._assignment.earlier_results]
+        results = {result["max_concurrency"]: result for result in earlier}
         self._target.resolve()
         while not self._hopeless and (concurrency := self._next(results)):
             results[concurrency] = self._measure(concurrency)
-            self._observer.phase("idle", concurrency)
             self._observer.result(results[concurrency])
+            self._observer.phase("idle", concurrency)
         return results
 
     def _next(self, results: dict[int, Result]) -> int | None:
         load = self._load
         if load.slo:
             return search.next_probe(results, load.slo, load.concurrencies[0], load.capacity)
-        return next((concurrency for concurrency in load.concurrencies if concurrency not in results), None)
+        return next((concurrency for concurrency in self._assignment.concurrencies if concurrency not in results), None)
 
     def _measure(self, concurrency: int) -> Result:
         load = self._load
@@ -84,7 +85,7 @@ class Session:
             return refused
         phase = self._phase("measure", concurrency, load.measured_requests(concurrency), load.request_rate)
         steady = self._steady(phase)
-        hooks = Hooks(load.before, load.after)
+        hooks = Hooks(load.before)
         hooks.begin()
         self._observer.phase("measure", concurrency)
 
@@ -101,27 +102,27 @@ class Session:
         status, reason = self._verdict(result, hooks.errors)
         weights = steady.weights(len(outcome.records)) if steady and result["steady"] else None
         result = self._save(concurrency, outcome, result, status, reason, weights)
-        if status == "failed_requests" and self._next_is_futile(concurrency):
+        if status == Status.FAILED_REQUESTS and self._next_is_futile(concurrency):
             self._hopeless = True
         return result
 
-    def _verdict(self, result: Result, hook_errors: list[str]) -> tuple[str, str | None]:
+    def _verdict(self, result: Result, hook_errors: list[str]) -> tuple[Status, str | None]:
         load = self._load
         if reason := metrics.failure(result, stopped_on_purpose=result.get("steady", False)):
-            return "failed_requests", reason
+            return Status.FAILED_REQUESTS, reason
         if load.length_check and not load.dataset_path and (reason := metrics.length_mismatch(result)):
             self._hopeless = True
-            return "length_mismatch", reason
+            return Status.LENGTH_MISMATCH, reason
         if hook_errors:
             self._hopeless = True
-            return "hook_failed", "; ".join(hook_errors)
+            return Status.HOOK_FAILED, "; ".join(hook_errors)
         if result["client_limited"] and not load.simulated:
-            return "client_limited", (
+            return Status.CLIENT_LIMITED, (
                 f"the client read {result['loop_lag_mean_ms']:.1f} ms late ({result['loop_lag_p99_ms']:.0f} at p99), "
                 f"sent {result['start_lag_mean_ms']:.0f} ms late and was {result['client_busy']:.0%} busy; "
                 "give it more cores, or a machine of its own"
             )
-        return "ok", None
+        return Status.OK, None
 
     def _check(self, concurrency: int) -> Result | None:
         """One request, before any time is spent: does the server count a prompt as we do?"""
@@ -132,7 +133,7 @@ class Session:
         self._checked = bool(result["completed"])
         if reason := metrics.length_mismatch(result):
             self._hopeless = True
-            return self._save(concurrency, outcome, result, "length_mismatch", reason)
+            return self._save(concurrency, outcome, result, Status.LENGTH_MISMATCH, reason)
         return self._if_stalled(concurrency, outcome, result)
 
     def _warm_up(self, concurrency: int) -> Result | None:
@@ -146,14 +147,14 @@ class Session:
         """Other failures before a measurement are left for it to count. Waiting out a stall again costs minutes."""
         if "stalled" not in result["errors"] or not (reason := metrics.failure(result)):
             return None
-        saved = self._save(concurrency, outcome, result, "failed_requests", f"in warm-up, {reason}")
+        saved = self._save(concurrency, outcome, result, Status.FAILED_REQUESTS, f"in warm-up, {reason}")
         self._hopeless = not result["completed"] or self._next_is_futile(concurrency)
         return saved
 
     def _next_is_futile(self, concurrency: int) -> bool:
         """Whether the server is dead, as opposed to overloaded: it cannot answer even one request alone."""
         load = self._load
-        if not load.slo and concurrency == load.concurrencies[-1]:
+        if not load.slo and concurrency == self._assignment.concurrencies[-1]:
             return True
         for attempt in range(3):
             error = self._send(self._single(f"alive{attempt}", concurrency, load.stall_s)).records["error"][0]
@@ -194,7 +195,7 @@ class Session:
         concurrency: int,
         outcome: Outcome,
         figures: Result,
-        status: str,
+        status: Status,
         reason: str | None,
         weights: Floats | None = None,
     ) -> Result:

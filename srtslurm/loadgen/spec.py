@@ -40,11 +40,10 @@ class Load:
     dataset_path: str | None = None
     prefix_ratio: float = 0  # the share of each prompt that all have in common
     seed: int | None = None  # None draws one; it is recorded either way
-    point: str | None = None  # a point's folder: what it has already measured is not repeated
+    prompt_salt: str = ""  # differs between loads that share a server, so that one seed gives each its own prompts
     wait_for_go: bool = False  # prepare, then wait for a line on standard input before the first request
-    # Requests to make around each measurement: {"url", "body", "delay_s"}. They start profilers and empty caches.
+    # Requests to make before each measurement: {"url", "body", "delay_s"}. They start profilers and empty caches.
     before: list[dict[str, Any]] = field(default_factory=list)
-    after: list[dict[str, Any]] = field(default_factory=list)
     slo: dict[str, float] = field(default_factory=dict)  # metric to limit: search for the highest concurrency within
     capacity: int | None = None  # the deployment's batch cap, where the curve is likely to bend
     steady_tolerance: float | None = None  # stop once the figures are known within this share

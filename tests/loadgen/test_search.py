@@ -4,6 +4,8 @@ import pytest
 
 from perf import curves
 from srtslurm.loadgen import search
+from srtslurm.loadgen.session import Session
+from srtslurm.rundir.control import Assignment
 from srtslurm.rundir.files import read_json
 
 LIMIT = {"median_tpot_ms": 20}
@@ -57,12 +59,12 @@ def test_interactivity_is_a_floor():
     assert search.meets(result, {"interactivity": 50}) and not search.meets(result, {"interactivity": 51})
 
 
-def test_every_probe_is_a_row_and_a_resumed_search_reuses_them(server, measure, tmp_path):
-    point = {"point": str(tmp_path / "p"), "output": str(tmp_path / "p/logs/sa-bench")}
-    first = measure(concurrencies=[16], slo={"p99_ttft_ms": 60_000}, **point)
-    rows = [read_json(path) for path in tmp_path.glob("p/logs/*/results_*.json")]
+def test_every_probe_is_a_row_and_a_resumed_search_reuses_them(server, load, tmp_path):
+    wanted = load(concurrencies=[16], slo={"p99_ttft_ms": 60_000}, length_check=False)
+    first = Session(wanted).run()
+    rows = [read_json(path) for path in tmp_path.glob("out/results_*.json")]
     assert set(first) == {row["max_concurrency"] for row in rows if row["search"] and row["slo_met"]} == {4, 16}
     server.requests.clear()
-    next(tmp_path.glob("p/logs/*/results_concurrency_16.json")).unlink()
-    assert measure(concurrencies=[16], slo={"p99_ttft_ms": 60_000}, length_check=False, **point)[4] == first[4]
+    assignment = Assignment((), (str(tmp_path / "out/results_concurrency_4.json"),))
+    assert Session(wanted, assignment=assignment).run()[4] == first[4]
     assert len(server.requests) == 20

@@ -21,8 +21,8 @@ import srtslurm
 from srtslurm.errors import UserError
 from srtslurm.loadgen import metrics, pool
 from srtslurm.loadgen.tally import Histogram
-from srtslurm.rundir.files import read_json
-from srtslurm.rundir.old import PHASE_MARK
+from srtslurm.rundir import control
+from srtslurm.rundir.files import read_json, write_json
 
 
 def test_figures_can_be_recomputed_from_the_records(server, measure, tmp_path):
@@ -113,7 +113,7 @@ def test_a_wrong_tokenizer_is_caught_by_one_request(server, measure):
     assert measure(length_check=False)[4]["status"] == "ok"
 
 
-def test_prompts_repeat_only_for_the_same_seed_and_point(server, measure, tmp_path):
+def test_prompts_repeat_only_for_the_same_seed_and_salt(server, measure):
     def sent(**changes):
         server.requests.clear()
         seed = measure(concurrencies=[2, 4], num_warmup=4, **changes)[4]["seed"]
@@ -124,7 +124,7 @@ def test_prompts_repeat_only_for_the_same_seed_and_point(server, measure, tmp_pa
     seed, first = sent()
     assert sent(seed=seed)[1] == first
     assert not first & sent()[1]
-    assert not sent(seed=1, point=str(tmp_path / "a"))[1] & sent(seed=1, point=str(tmp_path / "b"))[1]
+    assert not sent(seed=1, prompt_salt="a")[1] & sent(seed=1, prompt_salt="b")[1]
 
 
 def test_processes_share_one_limit(server, measure):
@@ -171,9 +171,9 @@ def test_hooks_surround_the_measurement(server, measure):
     def hook(name, delay_s=0):
         return {"url": f"{server.url}/{name}", "body": {}, "delay_s": delay_s}
 
-    measure(num_warmup=2, num_prompts=3, before=[hook("start"), hook("undo", 500)], after=[hook("stop")])
+    measure(num_warmup=2, num_prompts=3, before=[hook("start"), hook("undo", 500)])
     paths = [path.split("/")[-1] for path, _ in server.log]
-    assert paths == [*["completions"] * 3, "start", *["completions"] * 3, "undo", "stop"]
+    assert paths == [*["completions"] * 3, "start", *["completions"] * 3, "undo"]
     assert measure(before=[hook("broken")])[4]["status"] == "hook_failed"
     assert measure(before=[{"url": "not a URL"}])[4]["status"] == "hook_failed"
 
@@ -216,10 +216,13 @@ def step(load, tmp_path):
             zipped.write(path, path.relative_to(root))
     started = []
 
-    def start(**changes):
+    def start(assignment=None, **changes):
         (tmp_path / "spec.json").write_text(json.dumps(dataclasses.asdict(load(**changes))))
         argv = [sys.executable, "-m", "srtslurm.loadgen", "spec.json"]
         env = os.environ | {"PYTHONPATH": str(archive)}
+        if assignment:
+            write_json(tmp_path / "assignment.json", vars(assignment))
+            env[control.ASSIGNMENT] = str(tmp_path / "assignment.json")
         started.append(subprocess.Popen(argv, cwd=tmp_path, env=env, stdin=-1, stdout=-1, text=True))
         return started[-1]
 
@@ -240,16 +243,32 @@ def children(process):
     return [int(pid) for pid in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()]
 
 
-def test_the_step_waits_for_go_marks_phases_and_resumes(server, step, tmp_path):
-    point = {"point": str(tmp_path / "p"), "output": str(tmp_path / "p/logs/sa-bench"), "wait_for_go": True}
-    process = step(**point)
+def test_the_step_waits_for_go_and_reports_what_it_was_assigned(server, step, tmp_path):
+    process = step(wait_for_go=True)
     assert process.communicate("") == ("", None) and process.returncode == 0 and not server.requests
-    step(**point).communicate("go\n")
-    process = step(concurrencies=[4, 2], processes=2, **point)
+    process = step(control.Assignment((2,)), concurrencies=[4, 2], processes=2, wait_for_go=True)
     lines = process.communicate("go\n")[0].splitlines()
-    marks = [json.loads(line.removeprefix(PHASE_MARK)) for line in lines if line.startswith(PHASE_MARK)]
-    assert marks == [{"phase": phase, "concurrency": 2} for phase in ("warmup", "measure", "idle")]
-    assert process.returncode == 0
+    messages = [control.parse(line.removeprefix(control.MARK)) for line in lines if line.startswith(control.MARK)]
+    result, requests = tmp_path / "out/results_concurrency_2.json", tmp_path / "out/requests_concurrency_2.parquet"
+    assert [message for message in messages if not isinstance(message, control.Progress)] == [
+        control.PhaseChange("warmup", 2),
+        control.PhaseChange("measure", 2),
+        control.Measured(2, "ok", (str(result),), (str(requests),), requests=20),
+        control.PhaseChange("idle", 2),
+    ]
+    assert process.returncode == 0 and set(tmp_path.glob("out/*")) == {result, requests}
+
+
+def test_the_step_does_not_bring_back_a_run_that_is_gone(server, step, tmp_path):
+    logs = tmp_path / "run/logs"
+    assert step(control.Assignment((4,)), output=str(logs / "sa-bench")).wait() == 1
+    assert not (tmp_path / "run").exists() and not server.requests
+    logs.mkdir(parents=True)
+    process = step(control.Assignment((4,)), output=str(logs / "sa-bench"), wait_for_go=True)
+    until((logs / "sa-bench").exists)
+    (tmp_path / "run").rename(tmp_path / "moved")
+    process.communicate("go\n")
+    assert process.returncode == 1 and not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
