@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import pairwise
+from typing import TypedDict
 
 import numpy as np
 
@@ -17,6 +18,11 @@ COLORS = ("#2563eb", "#e8590c", "#0d9488", "#9333ea", "#be185d", "#65a30d", "#08
 PLOT_PX = (1020, 360)  # roughly, for keeping labels apart
 GAUGES = {"running_requests": ("running", COLORS[0]), "queued_requests": ("queued", COLORS[1])}
 STEPS_DRAWN = 80  # for each measurement, however often it was sampled
+
+
+class Figure(TypedDict):
+    data: list[Record]
+    layout: Record
 
 
 def _text(*lines: object) -> str:
@@ -36,11 +42,14 @@ def assign_colors(rows: list[Record], runs: list[str]) -> None:
     points = grouped(rows, lambda row: (row["path"], row["name"])).values()
     curves = any(len({row["concurrency"] for row in point}) > 1 for point in points)
     few = len(points) <= 8 and (curves or len({row["group"] for row in rows}) == 1)
-    names = dict.fromkeys(runs if len(runs) > 1 else (), None)
     for row in rows:
-        title = " ".join(filter(None, (words.elide(point_title(row), 64), row["topology"])))
-        row["series"] = row["run"] if len(runs) > 1 else title if few else row["group"]
-        names.setdefault(row["series"])
+        if len(runs) > 1:
+            row["series"] = row["run"]
+        elif few:
+            row["series"] = " ".join(filter(None, (words.elide(point_title(row), 64), row["topology"])))
+        else:
+            row["series"] = row["group"]
+    names = runs if len(runs) > 1 else dict.fromkeys(row["series"] for row in rows)
     colors = {name: COLORS[number % len(COLORS)] for number, name in enumerate(names)}
     for row in rows:
         row["color"] = colors[row["series"]]
@@ -77,7 +86,7 @@ def _curves(rows: list[Record], x: str, y: str, line: Record, **style: object) -
     return traces
 
 
-def _spread(values: list[float]) -> bool:
+def _needs_log_scale(values: list[float]) -> bool:
     return bool(values) and max(values) > 30 * min(values)
 
 
@@ -87,9 +96,9 @@ def _axis(title: str, log: bool = False) -> Record:
     return {"title": {"text": title}, "rangemode": "tozero"}
 
 
-def frontier_chart(rows: list[Record], frontier: list[Record], y: str) -> Record:
+def frontier_chart(rows: list[Record], frontier: list[Record], y: str) -> Figure:
     rows = [row for row in rows if row["interactivity"] and row[y]]
-    log = _spread([row[y] for row in rows])
+    log = _needs_log_scale([row[y] for row in rows])
     traces = []
     runs = grouped(frontier, lambda row: row["run"])
     overlay = len({row["run"] for row in rows}) > 1
@@ -106,7 +115,8 @@ def frontier_chart(rows: list[Record], frontier: list[Record], y: str) -> Record
         traces[-1]["legendgroup"] = _text(best[0]["run"]) if overlay else "frontier"
     traces += _curves(rows, "interactivity", y, {"width": 1, "dash": "dot"})
     title = "Total tokens per second per GPU" if y == "tput_per_gpu" else "Output tokens per second"
-    slowest, fastest = min(row["interactivity"] for row in rows), max(row["interactivity"] for row in rows)
+    slowest = min(row["interactivity"] for row in rows)
+    fastest = max(row["interactivity"] for row in rows)
     spread = max(fastest - slowest, 0.1 * fastest)
     span = max(0, slowest - 0.12 * spread), fastest + 0.14 * spread  # with room for the labels
     layout = {"xaxis": _axis("Tokens per second per user") | {"range": span}, "yaxis": _axis(title, log)}
@@ -116,11 +126,14 @@ def frontier_chart(rows: list[Record], frontier: list[Record], y: str) -> Record
 def _labels(rows: list[Record], span: tuple[float, float], y: str, log: bool) -> Record:
     """Label the rows in order of importance, each in the first free place around it. The rest show on hovering."""
     scale = math.log10 if log else float
-    bottom, top = scale(min(row[y] for row in rows)) if log else 0, scale(max(row[y] for row in rows))
-    per_x, per_y = PLOT_PX[0] / (span[1] - span[0]), PLOT_PX[1] / (top - bottom)
+    bottom = scale(min(row[y] for row in rows)) if log else 0
+    top = scale(max(row[y] for row in rows))
+    per_x = PLOT_PX[0] / (span[1] - span[0])
+    per_y = PLOT_PX[1] / (top - bottom)
     places = [((row["interactivity"] - span[0]) * per_x, (scale(row[y]) - bottom) * per_y) for row in rows]
     taken = [(x - 6, y - 6, x + 6, y + 6) for x, y in places]
-    labels, done = [], set()
+    labels = []
+    done = set()
     for row, (across, up) in zip(rows[:200], places, strict=False):
         index = f"[{row['zip_index']}]" if row["point_status"] else ""
         text = " ".join(filter(None, (row["topology"], index, f"c{row['concurrency']}" if row["concurrency"] else "")))
@@ -143,15 +156,16 @@ def _labels(rows: list[Record], span: tuple[float, float], y: str, log: bool) ->
     return {"annotations": labels}
 
 
-def latency_chart(rows: list[Record], latency: str) -> Record:
-    median, tail = f"median_{latency}_ms", f"p99_{latency}_ms"
+def latency_chart(rows: list[Record], latency: str) -> Figure:
+    median = f"median_{latency}_ms"
+    tail = f"p99_{latency}_ms"
     traces = _curves(rows, "concurrency", median, {"width": 2})
     faint = {"opacity": 0.45, "showlegend": False, "marker": {"size": 5, "symbol": "diamond"}}
     tails = _curves(rows, "concurrency", tail, {"width": 1, "dash": "dot"}, **faint)
     for trace in tails:
         trace["marker"] = trace["marker"] | {"color": trace["line"]["color"]}
         trace["hovertext"] = [value and f"p99: {figure(value)} ms" for value in trace["y"]]
-    log = _spread([row[key] for row in rows for key in (median, tail) if row[key]])
+    log = _needs_log_scale([row[key] for row in rows for key in (median, tail) if row[key]])
     ticks = sorted({row["concurrency"] for row in rows if row["concurrency"]})
     if len(ticks) > 8 or any(after < 1.5 * before for before, after in pairwise(ticks)):
         ticks = [2**power for power in range(0, 21, 2 if ticks[-1] > 128 * ticks[0] else 1)]
@@ -160,13 +174,14 @@ def latency_chart(rows: list[Record], latency: str) -> Record:
     return {"data": tails + traces, "layout": layout}
 
 
-def load_charts(rows: list[Record], series: Series) -> list[Record]:
+def load_charts(rows: list[Record], series: Series) -> list[Figure]:
     """For one point, a chart for each role: its requests running and queued, through each measurement in turn."""
     measurements = [(row, series.during(row)) for row in rows]
-    charts = []
+    charts: list[Figure] = []
     for role in ROLES:
         lines: dict[str, Record] = {}
-        labels, offset = [], 0.0
+        labels = []
+        offset = 0.0
         for row, steps in measurements:
             if not (workers := [step for step in steps if step[0].role == role]):
                 continue
