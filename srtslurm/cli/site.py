@@ -26,7 +26,7 @@ def doctor(
       srtslurm doctor configs/gb300-fp4-glm5-8k1k.yaml --check-flags
     """
     from srtslurm.jobs import bundle, display, slurm
-    from srtslurm.jobs.doctor import examine, examine_site
+    from srtslurm.jobs.doctor import Level, examine, examine_site
     from srtslurm.jobs.status import Run
     from srtslurm.planning.checks.loading import as_one_run, load_valid_points
     from srtslurm.planning.flag_check import flag_checks
@@ -41,7 +41,7 @@ def doctor(
         slurm.require()
     findings = examine(points, cluster, local=local) if points else examine_site(cluster)
     print(table([(each.level, each.subject, each.text) for each in findings]), flush=True)
-    well = all(each.level != "error" for each in findings)
+    well = all(each.level is not Level.ERROR for each in findings)
     if well and check_flags:
         checks = flag_checks(zip((each.context for each in sound), points, strict=True))
         if not checks:

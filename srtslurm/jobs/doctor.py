@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import platform
 import shutil
@@ -9,11 +10,11 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 
 from srtslurm.errors import UserError
 from srtslurm.jobs import bundle, packing, script, slurm, staging
-from srtslurm.jobs.display import say
 from srtslurm.jobs.local import search_path
 from srtslurm.planning.records import PlannedPoint
 from srtslurm.rundir.layout import RunDir
@@ -25,9 +26,21 @@ ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
 SHARED_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "wekafs", "ceph", "panfs", "cifs")
 
 
+class Level(str, Enum):
+    OK = "ok"
+    UNCHECKED = "unchecked"
+    WARNING = "warning"
+    ERROR = "error"
+
+    def __str__(self) -> str:
+        return self.value
+
+
 @dataclass(frozen=True)
-class Finding:
-    level: str  # ok, unchecked, warning or error
+class Diagnosis:
+    """The result of one check."""
+
+    level: Level
     subject: str
     text: str
 
@@ -35,154 +48,205 @@ class Finding:
         return f"{self.level}: {self.subject}: {self.text}"
 
 
-def preflight(points: Sequence[PlannedPoint], cluster: Cluster, *, local: bool, pack: bool, skip: bool) -> None:
-    findings = list(_variables(points)) if skip else examine(points, cluster, local=local, pack=pack)
-    findings = _merged(findings)
-    for finding in findings:
-        if finding.level in ("unchecked", "warning"):
-            say(str(finding))
-    if errors := [str(finding) for finding in findings if finding.level == "error"]:
-        hint = "" if any(_variables(points)) else "; --no-preflight skips these checks"
-        raise UserError("\n".join([*errors, f"Nothing was submitted{hint}"]))
+class PreflightError(UserError):
+    """The checks found something that would keep a job from running. `findings` holds the warnings too."""
+
+    def __init__(self, findings: Sequence[Diagnosis], skippable: bool) -> None:
+        lines = [str(finding) for finding in findings]
+        if skippable:
+            lines.append("Nothing was submitted; --no-preflight skips these checks")
+        else:
+            lines.append("Nothing was submitted")
+        super().__init__("\n".join(lines))
+        self.findings = list(findings)
 
 
-def examine(points: Sequence[PlannedPoint], cluster: Cluster, *, local: bool, pack: bool = False) -> list[Finding]:
+def preflight(
+    points: Sequence[PlannedPoint], cluster: Cluster, *, local: bool, pack: bool, skip: bool
+) -> list[Diagnosis]:
+    """Return the warnings and what could not be checked, or raise PreflightError.
+
+    Even with `skip`, the variables that the recipes take from the environment have to be set.
+    """
+    unset = list(_variables(points))
+    findings = unset if skip else examine(points, cluster, local=local, pack=pack)
+    findings = _merged([finding for finding in findings if finding.level is not Level.OK])
+    if any(finding.level is Level.ERROR for finding in findings):
+        errors_last = sorted(findings, key=lambda finding: finding.level is Level.ERROR)
+        raise PreflightError(errors_last, skippable=not unset)
+    return findings
+
+
+def examine(points: Sequence[PlannedPoint], cluster: Cluster, *, local: bool, pack: bool = False) -> list[Diagnosis]:
+    """Check everything that these points need."""
     findings = list(_variables(points))
     runtime = bundle.container_runtime(points, cluster, local)
     if not local:
         findings += _allocations(points, cluster, pack)
-    if any(point.images for point in points):
-        findings += _runtime(runtime, local)
-    images = set()
+    if runtime != "none":
+        findings.append(_runtime(runtime, local))
+
+    images: set[tuple[str, str]] = set()
     for architecture, group in _by_architecture(points, cluster, local).items():
-        findings += _interpreter(cluster, architecture)
+        findings.append(_interpreter(cluster, architecture))
         for name in sorted({name for point in group for name in point.binaries}):
             findings.append(_binary(name, cluster, architecture))
-        images |= {(image, architecture) for point in group for image in point.images}
+        images.update((image, architecture) for point in group for image in point.images)
+
     paths = {path: purpose for point in points for path, purpose in point.paths.items()}
     if runtime != "none":
-        paths |= {image: "image" for image, _ in images if image.startswith("/")}
-        findings += _images({each for each in images if each[0] not in paths}, runtime)
+        paths.update({image: "image" for image, _ in images if image.startswith("/")})
+        findings += _images({(image, architecture) for image, architecture in images if image not in paths}, runtime)
     findings += [_path(Path(path), purpose, local) for path, purpose in paths.items()]
     return findings
 
 
-def examine_site(cluster: Cluster) -> list[Finding]:
-    """What can be said without a recipe. Something missing is only a warning if some recipes do without it."""
-    directives = {"account": cluster.default_account, "partition": cluster.default_partition}
-    options = {name: value for name, value in directives.items() if value} | cluster.default_sbatch_directives
-    argv = [f"--{name}={value}" if value else f"--{name}" for name, value in options.items()]
+def examine_site(cluster: Cluster) -> list[Diagnosis]:
+    """Check what can be without a recipe. Something missing is only a warning if some recipes do without it."""
     architecture = cluster.architecture or slurm.architecture(cluster.default_partition) or platform.machine()
+    findings = [_test_only("a one-node job", "#!/bin/sh\n", *_default_options(cluster))]
+    if cluster.container_runtime != "none":
+        findings.append(_runtime(cluster.container_runtime or "pyxis", local=False))
+    findings.append(_interpreter(cluster, architecture))
+
     optional = [_binary(name, cluster, architecture) for name in staging.PROGRAMS]
-    optional += [
-        _path(Path(os.path.expandvars(path)), f"model {name}", False) for name, path in cluster.model_paths.items()
-    ]
-    return [
-        _test_only("a one-node job", "#!/bin/sh\n", f"--time={-(-cluster.default_time_limit // 60)}", *argv),
-        *_runtime(cluster.container_runtime or "pyxis", local=False),
-        *_interpreter(cluster, architecture),
-        *(dataclasses.replace(each, level="warning") if each.level == "error" else each for each in optional),
-    ]
+    for name, path in cluster.model_paths.items():
+        optional.append(_path(Path(os.path.expandvars(path)), f"model {name}", local=False))
+    for finding in optional:
+        if finding.level is Level.ERROR:
+            finding = dataclasses.replace(finding, level=Level.WARNING)
+        findings.append(finding)
+    return findings
 
 
-def _merged(findings: Sequence[Finding]) -> list[Finding]:
-    """One line for a cause that many points share, such as a wrong account."""
-    subjects: dict[tuple[str, str], list[str]] = {}
+def _default_options(cluster: Cluster) -> list[str]:
+    """The sbatch options that the cluster file gives every job."""
+    options = {"time": str(math.ceil(cluster.default_time_limit / 60))}
+    if cluster.default_account:
+        options["account"] = cluster.default_account
+    if cluster.default_partition:
+        options["partition"] = cluster.default_partition
+    options.update(cluster.default_sbatch_directives)
+    return [f"--{name}={value}" if value else f"--{name}" for name, value in options.items()]
+
+
+def _merged(findings: Sequence[Diagnosis]) -> list[Diagnosis]:
+    """Give one line to a cause that many points share, such as a wrong account."""
+    subjects: dict[tuple[Level, str], list[str]] = {}
     for finding in findings:
         subjects.setdefault((finding.level, finding.text), []).append(finding.subject)
-    return [Finding(level, some(names, 2), text) for (level, text), names in subjects.items()]
+    return [Diagnosis(level, some(names, 2), text) for (level, text), names in subjects.items()]
 
 
-def _variables(points: Sequence[PlannedPoint]) -> Iterator[Finding]:
+def _variables(points: Sequence[PlannedPoint]) -> Iterator[Diagnosis]:
     for name in sorted({name for point in points for name in point.environment} - os.environ.keys()):
-        yield Finding("error", name, "the recipe takes it from the environment, where it is not set; export it")
+        yield Diagnosis(Level.ERROR, name, "the recipe takes it from the environment, where it is not set; export it")
 
 
-def _allocations(points: Sequence[PlannedPoint], cluster: Cluster, pack: bool) -> Iterator[Finding]:
+def _allocations(points: Sequence[PlannedPoint], cluster: Cluster, pack: bool) -> Iterator[Diagnosis]:
+    """Ask Slurm about one job of each shape."""
     shapes = {repr((job[0].allocation, packing.time_limit_s(job))): job for job in packing.group(points, pack)}
     for job in shapes.values():
         subject = f"{job[0].facts.name} ({sum(job[0].allocation.nodes)} nodes)"
         yield _test_only(subject, script.render(RunDir(bundle.outputs(cluster)), job, cluster))
 
 
-def _test_only(subject: str, text: str, *options: str) -> Finding:
+def _test_only(subject: str, text: str, *options: str) -> Diagnosis:
     try:
         slurm.call("sbatch", "--test-only", *options, script=text)
     except slurm.NoSlurmError:
         raise
     except slurm.NoAnswerError as error:
-        return Finding("unchecked", subject, str(error))
+        return Diagnosis(Level.UNCHECKED, subject, str(error))
     except slurm.SlurmError as error:
-        return Finding("error", subject, f"{error}; check the account, partition, nodes, GPUs and time limit")
-    return Finding("ok", subject, "Slurm would accept it")
+        return Diagnosis(Level.ERROR, subject, f"{error}; check the account, partition, nodes, GPUs and time limit")
+    return Diagnosis(Level.OK, subject, "Slurm would accept it")
 
 
 def _by_architecture(points: Sequence[PlannedPoint], cluster: Cluster, local: bool) -> dict[str, list[PlannedPoint]]:
+    if local:
+        return {platform.machine(): list(points)}
     groups: dict[str, list[PlannedPoint]] = {}
     for point in points:
         partition = point.allocation.directives.get("partition", "")
-        known = "" if local else cluster.architecture or slurm.architecture(partition) or point.architecture
-        groups.setdefault(known or platform.machine(), []).append(point)
+        architecture = cluster.architecture or slurm.architecture(partition) or point.architecture
+        groups.setdefault(architecture or platform.machine(), []).append(point)
     return groups
 
 
-def _runtime(name: str, local: bool) -> Iterator[Finding]:
+def _runtime(name: str, local: bool) -> Diagnosis:
     fix = "set `container_runtime` in srtslurm.yaml to what the nodes have"
     if name == "pyxis":
-        found = False
         with contextlib.suppress(slurm.SlurmError):
-            found = "--container-image" in slurm.call("srun", "--help")
-        yield Finding("ok", name, "srun has it") if found else Finding("error", name, f"srun lacks it; {fix}")
-    elif name != "none" and (path := shutil.which(name)):
-        yield Finding("ok", name, path)
-    elif name != "none":
-        yield Finding("error" if local else "unchecked", name, f"not on this machine; {fix}")
+            if "--container-image" in slurm.call("srun", "--help"):
+                return Diagnosis(Level.OK, name, "srun has it")
+        return Diagnosis(Level.ERROR, name, f"srun lacks it; {fix}")
+    if path := shutil.which(name):
+        return Diagnosis(Level.OK, name, path)
+    level = Level.ERROR if local else Level.UNCHECKED
+    return Diagnosis(level, name, f"not on this machine; {fix}")
 
 
-def _interpreter(cluster: Cluster, architecture: str) -> Iterator[Finding]:
+def _interpreter(cluster: Cluster, architecture: str) -> Diagnosis:
     subject = f"Python for {architecture}"
     if python := staging.pythons(cluster).get(architecture):
-        yield Finding("ok", subject, python)
-    else:
-        yield Finding("error", subject, f"the load generator has none; run `srtslurm setup --arch {architecture}`")
+        return Diagnosis(Level.OK, subject, python)
+    return Diagnosis(Level.ERROR, subject, f"the load generator has none; run `srtslurm setup --arch {architecture}`")
 
 
-def _binary(name: str, cluster: Cluster, architecture: str) -> Finding:
+def _binary(name: str, cluster: Cluster, architecture: str) -> Diagnosis:
     program = cluster.binaries.get(name, name)
     fix = f"run `srtslurm setup --arch {architecture}`, or give its path under `binaries` in srtslurm.yaml"
     path = shutil.which(program, path=search_path(staging.root(cluster), architecture))
+    if not path and "/" in program:
+        return _path(Path(program), name, local=False)
     if not path:
-        return _path(Path(program), name, False) if "/" in program else Finding("error", name, f"not found; {fix}")
-    with contextlib.suppress(OSError), Path(path).open("rb") as file:
-        header = file.read(20)
-        built_for = ELF_MACHINES.get(int.from_bytes(header[18:], "little")) if header[:4] == b"\x7fELF" else None
-        if built_for not in (None, architecture):
-            return Finding("error", name, f"{path} is for {built_for}, and the nodes are {architecture}; {fix}")
-    return Finding("ok", name, path)
+        return Diagnosis(Level.ERROR, name, f"not found; {fix}")
+    built_for = _elf_machine(Path(path))
+    if built_for not in (None, architecture):
+        return Diagnosis(Level.ERROR, name, f"{path} is for {built_for}, and the nodes are {architecture}; {fix}")
+    return Diagnosis(Level.OK, name, path)
 
 
-def _path(path: Path, purpose: str, local: bool) -> Finding:
-    """What is missing here may be on the nodes' own disks, unless it would be on a file system that we share."""
+def _elf_machine(program: Path) -> str | None:
+    try:
+        with program.open("rb") as file:
+            header = file.read(20)
+    except OSError:
+        return None
+    if not header.startswith(b"\x7fELF"):
+        return None
+    return ELF_MACHINES.get(int.from_bytes(header[18:], "little"))
+
+
+def _path(path: Path, purpose: str, local: bool) -> Diagnosis:
+    """A path that is missing here may be on the nodes' own disks, unless it would be on a file system that we share."""
     nearest = next(each for each in (path, *path.parents) if os.path.exists(each))  # noqa: PTH110 - this never raises
     if nearest == path:
-        return Finding("ok", purpose, str(path))
+        return Diagnosis(Level.OK, purpose, str(path))
     if local or (nearest != nearest.parent and _is_shared(nearest)):
-        return Finding("error", purpose, f"{path} does not exist; correct the path")
-    return Finding("unchecked", purpose, f"{path} is not on this machine, so it must be on the nodes' own disks")
+        return Diagnosis(Level.ERROR, purpose, f"{path} does not exist; correct the path")
+    return Diagnosis(Level.UNCHECKED, purpose, f"{path} is not on this machine, so it must be on the nodes' own disks")
 
 
 def _is_shared(folder: Path) -> bool:
     devices = {Path.cwd().stat().st_dev}  # jobs start there
     with contextlib.suppress(OSError):
-        for fields in map(str.split, Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()):
-            if fields[fields.index("-") + 1] in SHARED_FILE_SYSTEMS:
-                devices.add(os.makedev(*map(int, fields[2].split(":"))))
+        for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+            fields = line.split()
+            file_system = fields[fields.index("-") + 1]
+            if file_system in SHARED_FILE_SYSTEMS:
+                major, minor = fields[2].split(":")
+                devices.add(os.makedev(int(major), int(minor)))
     return folder.stat().st_dev in devices
 
 
-def _images(wanted: set[tuple[str, str]], runtime: str) -> list[Finding]:
-    """All at once, under one deadline: a name look-up can hang for longer than any socket's timeout."""
-    findings = {each: Finding("unchecked", each[0], "the registry did not answer in time") for each in sorted(wanted)}
+def _images(wanted: set[tuple[str, str]], runtime: str) -> list[Diagnosis]:
+    """Ask about all images at once, under one deadline: a name look-up can hang for longer than a socket's timeout."""
+    findings = {
+        (image, architecture): Diagnosis(Level.UNCHECKED, image, "the registry did not answer in time")
+        for image, architecture in sorted(wanted)
+    }
 
     def ask(image: str, architecture: str) -> None:
         findings[image, architecture] = _image(image, architecture, runtime)
@@ -196,17 +260,19 @@ def _images(wanted: set[tuple[str, str]], runtime: str) -> list[Finding]:
     return list(findings.values())
 
 
-def _image(reference: str, architecture: str, runtime: str) -> Finding:
+def _image(reference: str, architecture: str, runtime: str) -> Diagnosis:
     from srtslurm.jobs import registry
 
     try:
         image = registry.resolve(reference)
     except registry.UncheckedError as error:
-        return Finding("unchecked", reference, str(error))
+        return Diagnosis(Level.UNCHECKED, reference, str(error))
     except registry.MissingError as error:
-        level = "warning" if runtime in ("docker", "podman") else "error"  # these may have a copy of their own
-        return Finding(level, reference, f"{error}; nightly tags are pruned, so use a release or an imported file")
+        # Docker and Podman may have a copy of their own.
+        level = Level.WARNING if runtime in ("docker", "podman") else Level.ERROR
+        return Diagnosis(level, reference, f"{error}; nightly tags are pruned, so use a release or an imported file")
     if architecture not in image.architectures:
         built_for = ", ".join(sorted(image.architectures))
-        return Finding("error", reference, f"built for {built_for}, and the nodes are {architecture}; use another tag")
-    return Finding("ok", reference, image.digest)
+        text = f"built for {built_for}, and the nodes are {architecture}; use another tag"
+        return Diagnosis(Level.ERROR, reference, text)
+    return Diagnosis(Level.OK, reference, image.digest)

@@ -16,39 +16,53 @@ from srtslurm.rundir.layout import RunDir
 from srtslurm.site.cluster import Cluster
 
 PACKAGE = Path(__file__).parent.parent
+_TEMPLATE = "job.sbatch.j2"
+_LONGEST_NOTICE_S = 60  # of the time limit, for the supervisor to stop its steps in
 
 
-def render(run: RunDir, points: Sequence[PlannedPoint], cluster: Cluster, title: str = "") -> str:
+def render(
+    run: RunDir, points: Sequence[PlannedPoint], cluster: Cluster, title: str = "", zipapp: str = "srtslurm.pyz"
+) -> str:
+    """The script of the job that runs these points. `zipapp` is their batch's, relative to the run."""
     job = run.job(points[0].facts.name)
     if "\\" in str(job.path):
         raise UserError(f"{run.path}: Slurm cannot log to a path with a backslash; choose another --output")
-    log = str(job.path).replace("%", "%%") + "/" + job.log("%j").name
+    allocation = points[0].allocation
     limit_s = packing.time_limit_s(points)
-    components = [_component(points[0].allocation, nodes, limit_s) for nodes in points[0].allocation.nodes]
-    components[0] = {
+    notice_s = min(_LONGEST_NOTICE_S, max(1, limit_s // 10))
+    whole_job = {
         "job-name": title or job.path.name,
-        "output": log,
+        "output": str(job.path).replace("%", "%%") + "/" + job.log("%j").name,
         "open-mode": "append",  # a requeued job keeps its log
-        "signal": f"B:USR2@{min(60, max(1, limit_s // 10))}",
-    } | components[0]
-    chosen = "python" in cluster.model_fields_set
+        "signal": f"B:USR2@{notice_s}",
+    }
+    components = [_component(allocation, nodes, limit_s) for nodes in allocation.nodes]
+    components[0] = whole_job | components[0]
+    # The zipapp's bytecode is for our own and the staged Pythons, so they go first unless the site names one.
+    preferred_pythons = {} if "python" in cluster.model_fields_set else staging.pythons(cluster)
     try:
-        return _templates(cluster.templates).get_template("job.sbatch.j2").render(
+        template = _templates(cluster.templates).get_template(_TEMPLATE)
+        return template.render(
             components=components,
-            preferred_pythons={} if chosen else staging.pythons(cluster),  # the zipapp's bytecode is for these
+            preferred_pythons=preferred_pythons,
             tools=staging.root(cluster),
-            zipapp=run.zipapp,
+            zipapp=run.path / zipapp,
             job=job.path,
             cluster=cluster,
-        )  # fmt: skip
+        )
     except jinja2.TemplateError as error:
-        where = f"{error.filename}:{error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else "job.sbatch.j2"
+        where = _TEMPLATE
+        if isinstance(error, jinja2.TemplateSyntaxError):
+            where = f"{error.filename}:{error.lineno}"
         raise UserError(f"{where}: {error}; correct the template in {cluster.templates}") from None
 
 
 def _component(allocation: AllocationRequest, nodes: int, limit_s: int) -> dict[str, str]:
     options = {"nodes": str(nodes), "time": clock(limit_s)}
-    if slurm.knows_segment() if allocation.segment is None else allocation.segment:
+    segment = allocation.segment
+    if segment is None:
+        segment = slurm.knows_segment()
+    if segment:
         options["segment"] = str(nodes)
     return options | allocation.directives
 
@@ -73,7 +87,9 @@ def _directive(option: tuple[str, str]) -> str:
 def _templates(overrides: str) -> jinja2.Environment:
     if overrides and not Path(overrides).is_dir():
         raise UserError(f"{overrides} is not a folder; correct `templates` in the cluster file")
-    ours = PACKAGE / "templates" if (PACKAGE / "templates").is_dir() else PACKAGE.parent / "templates"  # in a checkout
+    ours = PACKAGE / "templates"
+    if not ours.is_dir():
+        ours = PACKAGE.parent / "templates"  # in a checkout
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader([overrides, ours] if overrides else [ours]),
         undefined=jinja2.StrictUndefined,
