@@ -87,13 +87,17 @@ class Context:
             return self.model if self.contained else self.model_folder or self.model
         return name
 
+    @property
+    def run_name(self) -> str:
+        return f"{self.recipe.name}_{tokens.JOB_ID}"
+
     @cached_property
     def given_mounts(self) -> list[tuple[str, str]]:
         """The site's and the recipe's, as SOURCE:TARGET[:FLAGS], each with the key that it came from."""
         mapped = self.site.cluster.default_mounts | self.recipe.container_mounts
         given = [("container_mounts", f"{source}:{target}") for source, target in mapped.items()]
         values = {"log_dir": tokens.LOGS, "job_id": tokens.JOB_ID, "model_path": self.model_folder}
-        values["run_name"] = f"{self.recipe.name}_{tokens.JOB_ID}"
+        values["run_name"] = self.run_name
         return [
             (key, self.site.expand(PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), mount)))
             for key, mount in given + [("extra_mount", mount) for mount in self.recipe.extra_mount]

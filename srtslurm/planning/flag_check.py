@@ -18,7 +18,7 @@ def flag_checks(points: Iterable[tuple[Context, PlannedPoint]]) -> list[PlannedP
         replace(
             point,
             plan=Plan(point.facts.name, steps, ""),
-            facts=replace(point.facts, nodes=1, concurrencies=[], evaluations=[]),
+            facts=replace(point.facts, nodes=1, loads=()),
             allocation=replace(
                 point.allocation,
                 nodes=(1,),

@@ -10,9 +10,11 @@ from srtslurm.planning.allocation import allocate
 from srtslurm.planning.clients import addresses, aim, client_steps
 from srtslurm.planning.context import Context
 from srtslurm.planning.power import power_steps
-from srtslurm.planning.records import Facts, PlannedPoint
+from srtslurm.planning.records import PlannedPoint
+from srtslurm.planning.reuse import with_reuse_keys
 from srtslurm.planning.servers import SERVING, frontend_steps, launch_workers, worker_steps
-from srtslurm.planning.services import plan_services, tied_to
+from srtslurm.planning.services import plan_services
+from srtslurm.rundir.facts import Facts
 from srtslurm.rundir.steps import Plan, Probe, Step
 
 _TYPICAL_LOAD_S = 600
@@ -20,7 +22,7 @@ _TYPICAL_LOAD_S = 600
 
 def plan_point(context: Context, facts: Facts, resolved: dict[str, Any]) -> PlannedPoint:
     recipe, benchmarks = context.recipe, context.recipe.benchmarks
-    plan, target = _against_server(context) if context.site.server else _deployed(context)
+    plan, target = _against_server(context) if context.site.server else _deployed(context, facts)
     steps = plan.steps
     return PlannedPoint(
         facts,
@@ -39,7 +41,7 @@ def plan_point(context: Context, facts: Facts, resolved: dict[str, Any]) -> Plan
     )
 
 
-def _deployed(context: Context) -> tuple[Plan, Target]:
+def _deployed(context: Context, facts: Facts) -> tuple[Plan, Target]:
     recipe = context.recipe
     first, teardown = setup.host_steps(context)
     servers = launch_workers(context)
@@ -47,12 +49,13 @@ def _deployed(context: Context) -> tuple[Plan, Target]:
     started = _names(first + services.early)
     workers, power = worker_steps(servers, services, started), power_steps(context)
     steps = [
-        *tied_to(workers, services.early),
+        *services.early,
         *workers,
         *frontend_steps(servers, services, started),
         *services.late,
         *power,
     ]
+    steps = with_reuse_keys(steps, context, facts, services.registries)
     steps += setup.image_guard(context, workers[0].container, workers[0].nodes[0])
     lasting = [step for step in services.late + power if step.service]
     steps.append(Step(READY, "check", (), (servers.public_node,), service=False, after=(SERVING, *_names(lasting))))

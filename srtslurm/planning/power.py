@@ -27,7 +27,7 @@ def power_steps(context: Context) -> list[Step]:
         steps.append(
             Step(
                 f"power-{node}",
-                "service",
+                "power",
                 tuple(argv),
                 (node,),
                 container=context.container(context.site.image(exporter.container_image)) if exporter else None,

@@ -3,54 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from srtslurm.rundir.facts import Facts
 from srtslurm.rundir.steps import Plan
-
-
-@dataclass(frozen=True)
-class RoleFacts:
-    workers: int = 0
-    gpus_per_worker: int = 0  # those that its parallelism uses
-    tp: int = 0
-    pp: int = 0
-    ep: int = 0
-    dp: int = 0
-    dp_attention: bool = False
-    max_batch: int | None = None  # requests that one worker runs at once, over all its ranks
-    gpus_held: int = 0  # by each worker, used or not
-
-
-@dataclass(frozen=True)
-class Facts:
-    """The labels of a point's results, stored as point.json. Part of the run directory's format."""
-
-    name: str  # unique in the run, and safe as a folder's name
-    file: str
-    group: str
-    zip_index: int
-    topology: str  # 1p17d, or 2a for two aggregated workers
-    nodes: int
-    gpus_per_node: int
-    total_gpus: int  # those that work; the allocation may hold more
-    backend: str
-    frontend: str
-    benchmark: str
-    isl: int | None
-    osl: int | None
-    concurrencies: list[int]  # empty when the benchmark has none, or searches for one
-    prefill: RoleFacts
-    decode: RoleFacts
-    agg: RoleFacts
-    model: str  # the hub's name for it where known, or else the served name
-    image: str
-    precision: str
-    gpu_type: str
-    spec_decoding: str  # none, mtp or draft_model
-    simulated: bool
-    profiled: bool
-    settings: dict[str, Any]  # what the sweep varies, by short name: {"decode.max-running-requests": 64}
-    deployment: dict[str, Any]  # every setting of the servers, by dotted path; secrets masked
-    load: dict[str, Any]  # every setting of the benchmark but its concurrencies
-    evaluations: list[dict[str, Any]] = field(default_factory=list)  # each one's `concurrencies` and `load`, as above
 
 
 @dataclass(frozen=True)

@@ -110,9 +110,6 @@ def _fatal(context: Context, engine: type[Engine] | Engine) -> dict[str, str]:
 def worker_steps(servers: Servers, services: Services, after: tuple[str, ...]) -> list[Step]:
     context, steps = servers.context, []
     shared = {"HEAD_NODE_IP": tokens.ip(context.layout.head), **services.discovery}
-    if not all(benchmark.fresh_prompts for benchmark in context.recipe.benchmarks):
-        # Its prompts may be the last point's too. This makes its workers differ, so that a packed job restarts them.
-        shared["SRT_POINT"] = context.recipe.name
     loading: dict[int, list[str]] = {}
     for role in context.roles:
         engine, spec, hardware = servers.engines[role.name], role.spec, context.roles.hardware

@@ -3,7 +3,6 @@
 import functools
 import json
 import re
-import zlib
 from dataclasses import dataclass, field, replace
 
 from srtslurm.engines.base import ServerProcess, Worker
@@ -13,7 +12,8 @@ from srtslurm.recipe.services import INFRASTRUCTURE, Readiness, Service
 from srtslurm.rundir import tokens
 from srtslurm.rundir.steps import Probe, Step
 
-_ETCD, _NATS = tokens.port(2379), tokens.port(4222)
+_ETCD = tokens.port(2379)
+_NATS = tokens.port(4222)
 _MOONCAKE = tuple(map(tokens.port, (8700, 8701, 8702)))  # master, metadata, metrics
 _HOST_PROGRAMS = {"etcd": "etcd", "nats": "nats-server"}
 _EXPORTER_PORTS = {"dcgm-exporter": 9401, "node-exporter": 9101, "process-exporter": 9256}
@@ -24,6 +24,7 @@ _STORE_FILE = "mooncake_store_config.json"
 class Services:
     early: list[Step] = field(default_factory=list)  # workers wait for these
     late: list[Step] = field(default_factory=list)  # clients wait for these
+    registries: list[str] = field(default_factory=list)  # the steps with which workers register
     discovery: dict[str, str] = field(default_factory=dict)  # where etcd and NATS are
     client_env: dict[str, str] = field(default_factory=dict)
     mooncake: Service | None = None
@@ -69,18 +70,12 @@ def plan_services(context: Context, processes: list[ServerProcess], after: tuple
         started: list[Step] = []
         for service in members:  # the infrastructure starts all at once, and the rest in the order given
             started += (steps := _instances(context, service, processes, planned, after))
+            if service.type in _HOST_PROGRAMS:
+                planned.registries += [step.name for step in steps]
             after = after if phase == "infra" else tuple(step.name for step in steps) or after
         after = tuple(step.name for step in started) or after
         (planned.late if phase == "after_frontend" else planned.early).extend(started)
     return planned
-
-
-def tied_to(workers: list[Step], services: list[Step]) -> list[Step]:
-    """etcd and NATS remember stopped workers for a while, and a ready check would count those. This makes their
-    steps differ whenever the workers' do, so that a packed job starts new ones."""
-    launches = [(step.argv, sorted(step.env.items()), step.files, step.container) for step in workers]
-    mark = {"SRT_WORKERS": f"{zlib.crc32(repr(launches).encode()):08x}"}
-    return [replace(step, env=step.env | mark) if {_ETCD, _NATS} & {*step.ports} else step for step in services]
 
 
 def _url(scheme: str, address: str) -> str:
