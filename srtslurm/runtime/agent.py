@@ -23,17 +23,20 @@ REPLY = "::srtslurm-node:: "
 OWNER = "SRTSLURM_STEP"  # in the environment of all that a step starts: the job's key, a slash, and the launch
 GPU_MASKS = ("ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _SIOCGIFADDR = 0x8915
-_PORT_WAIT_S, _GPU_WAIT_S, _CHORE_S = 1, 30, 120
+_PORT_WAIT_S = 1
+_GPU_WAIT_S = 30
+_COMMAND_S = 120
+_IDLE_GPU_MIB = 1024  # monitors and MPS servers stay below this
 
 
 def interfaces() -> dict[str, str]:
+    """The IPv4 address of each interface that has one."""
     found = {}
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):
-                found[name] = socket.inet_ntoa(
-                    fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))[20:24]
-                )
+                ifreq = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))
+                found[name] = socket.inet_ntoa(ifreq[20:24])
     return found
 
 
@@ -54,12 +57,18 @@ def choose_address(wanted: str, known: dict[str, str], named: list[str], routed:
     usable = {nic: ip for nic, ip in known.items() if not ip.startswith("169.254.")}
     # The node's name may lead to loopback, as Debian's 127.0.1.1 does, and that is no use to another node.
     outward = [nic for nic, ip in usable.items() if not ip.startswith("127.")]
-    by_name = [nic for nic in outward if usable[nic] in named]
-    for nic in [wanted] if wanted else [*by_name, *routed, *(outward if len(outward) == 1 else ())]:
+    if wanted:
+        candidates = [wanted]
+        problem = f"{wanted} has no usable IPv4 address"
+    else:
+        candidates = [nic for nic in outward if usable[nic] in named] + routed
+        if len(outward) == 1:
+            candidates += outward
+        problem = "no interface is clearly the cluster's"
+    for nic in candidates:
         if nic in usable:
             return nic, usable[nic]
     listing = ", ".join(f"{nic} ({ip})" for nic, ip in usable.items()) or "none"
-    problem = f"{wanted} has no usable IPv4 address" if wanted else "no interface is clearly the cluster's"
     raise LookupError(f"{problem}; this node has {listing}")
 
 
@@ -78,8 +87,9 @@ def run(argv: list[str], env: dict[str, str] | None = None, timeout_s: float = 2
     return done.stdout.decode(errors="replace")
 
 
-def nvidia(query: str) -> list[list[str]]:
-    return [line.split(", ") for line in run(["nvidia-smi", query, "--format=csv,noheader,nounits"]).splitlines()]
+def nvidia_smi(query: str) -> list[list[str]]:
+    table = run(["nvidia-smi", query, "--format=csv,noheader,nounits"])
+    return [line.split(", ") for line in table.splitlines()]
 
 
 def read(path: str) -> bytes:
@@ -91,7 +101,7 @@ def read(path: str) -> bytes:
 
 
 def hardware() -> dict[str, object]:
-    if rows := nvidia("--query-gpu=name,driver_version"):
+    if rows := nvidia_smi("--query-gpu=name,driver_version"):
         return {"gpus": [row[0] for row in rows], "driver": rows[0][-1], "nvidia": True}
     names = (read(f"/sys/class/drm/renderD{minor}/device/product_name") for minor in range(128, 192))
     driver = read("/sys/module/amdgpu/version").decode().strip()
@@ -99,8 +109,10 @@ def hardware() -> dict[str, object]:
 
 
 def describe(interface: str, local: bool) -> dict[str, object]:
+    """The fields of a `launchers.Node`; or in place of its address, an error."""
+    hostname = socket.gethostname()
     facts = {
-        "name": os.environ.get("SLURMD_NODENAME", "") * (not local) or socket.gethostname(),
+        "name": hostname if local else os.environ.get("SLURMD_NODENAME", hostname),
         "arch": os.uname().machine,
         "masks": {name: os.environ[name].split(",") for name in GPU_MASKS if os.environ.get(name)},
         **hardware(),
@@ -115,6 +127,7 @@ def describe(interface: str, local: bool) -> dict[str, object]:
 
 
 def taken(address: str, ports: list[int]) -> list[int]:
+    """Those of the ports that a server could not listen on."""
     found = []
     for port in ports:
         with socket.socket() as probe:
@@ -128,14 +141,18 @@ def taken(address: str, ports: list[int]) -> list[int]:
 
 
 def gpu_holders(gpus: list[str]) -> list[str]:
-    """Processes with more than a GiB on these GPUs. Monitors and MPS servers stay below that."""
-    if not gpus or not (holders := nvidia("--query-compute-apps=gpu_uuid,pid,used_memory")):
+    """Describe the processes that hold memory on these GPUs, which are given by index or UUID."""
+    if not gpus:
         return []
-    ours = {row[-1]: row[0] for row in nvidia("--query-gpu=index,uuid") if row[0] in gpus or row[-1] in gpus}
+    processes = [row for row in nvidia_smi("--query-compute-apps=gpu_uuid,pid,used_memory") if len(row) == 3]
+    if not processes:
+        return []
+    listing = [row for row in nvidia_smi("--query-gpu=index,uuid") if len(row) == 2]
+    indices = {uuid: index for index, uuid in listing if index in gpus or uuid in gpus}
     return [
-        f"process {row[1]} holds {row[2]} MiB of GPU {ours[row[0]]}"
-        for row in holders
-        if row[0] in ours and row[-1].isdecimal() and int(row[-1]) > 1024
+        f"process {pid} holds {mib} MiB of GPU {indices[uuid]}"
+        for uuid, pid, mib in processes
+        if uuid in indices and mib.isdecimal() and int(mib) > _IDLE_GPU_MIB
     ]
 
 
@@ -148,7 +165,7 @@ def check(
     paths: list[str],
     programs: dict[str, str | None],
 ) -> dict[str, object]:
-    """Make what steps need here, and say what is missing or in use. What is in use gets a moment to be let go."""
+    """Meet a `nodes.Needs`, and return the fields of a `nodes.Unmet`. What is in use gets a moment to be let go."""
     for folder in folders:
         with contextlib.suppress(FileExistsError):  # a file is mounted as it is
             Path(folder).mkdir(parents=True)
@@ -179,7 +196,10 @@ def kill_owned(owners: list[str]) -> None:
     if not (marks and Path("/proc").is_dir()):
         return
     for entry in os.scandir("/proc"):
-        if entry.name.isdecimal() and any(map(read(f"{entry.path}/environ").__contains__, marks)):
+        if not entry.name.isdecimal():
+            continue
+        environment = read(f"{entry.path}/environ")
+        if any(mark in environment for mark in marks):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(int(entry.name), signal.SIGKILL)
 
@@ -191,44 +211,62 @@ def remove_tree(path: str) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def main(key: str, scratch: str, interface: str, first: str) -> None:
-    local = first == "local"
-    index = 0 if local else int(first) + int(os.environ["SLURM_NODEID"])
-    groups: list[int] = []
-    chores: dict[str, list[tuple[list[str], dict[str, str]]]] = {}
+class Agent:
+    """Serves the requests of `nodes.Agents`."""
 
-    def reply(number: int, answer: object) -> None:
-        print(REPLY + json.dumps([number, index, answer]), flush=True)
+    def __init__(self, index: int, key: str, scratch: str) -> None:
+        self._index = index
+        self._key = key
+        self._scratch = scratch
+        self._groups: list[int] = []
+        self._at_exit: dict[str, tuple[list[str], dict[str, str]]] = {}
 
-    def leave(*_: object) -> None:
-        sys.exit(0)
+    def reply(self, number: int, answer: object) -> None:
+        print(REPLY + json.dumps([number, self._index, answer]), flush=True)
 
-    signal.signal(signal.SIGTERM, leave)
+    def serve(self, line: str) -> None:
+        number, verb, by_agent = json.loads(line)
+        details = by_agent.get(str(self._index))
+        if details is None:
+            return
+        if verb == "check":
+            self.reply(number, check(**details))
+        elif verb == "run":
+            self.reply(number, run(details, timeout_s=_COMMAND_S))
+        elif verb == "kill":
+            kill_owned([details])
+        elif verb == "watch_groups":
+            self._groups = details
+        elif verb == "at_exit":
+            name, argv, env = details
+            self._at_exit[name] = (argv, env)
+        elif verb == "cancel_at_exit":
+            self._at_exit.pop(details, None)
+
+    def clean_up(self) -> None:
+        for leader in self._groups:
+            kill_group(leader)
+        kill_owned([f"{self._key}/"])
+        for name in sorted(self._at_exit):
+            argv, env = self._at_exit[name]
+            run(argv, env, _COMMAND_S)
+        remove_tree(self._scratch)
+
+
+def main(key: str, scratch: str, interface: str, first_node: str) -> None:
+    """`first_node` is the index of the first node of this component of the job, or "local"."""
+    local = first_node == "local"
+    index = 0 if local else int(first_node) + int(os.environ["SLURM_NODEID"])
+    agent = Agent(index, key, scratch)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
         Path(scratch).mkdir(0o700, exist_ok=True)
-        reply(0, describe(interface, local))
-        for number, verb, by_node in map(json.loads, sys.stdin):
-            if (details := by_node.get(str(index))) is None:
-                continue
-            if verb == "check":
-                reply(number, check(**details))
-            elif verb == "run":
-                reply(number, run(details, timeout_s=_CHORE_S))
-            elif verb == "sweep":
-                kill_owned([details])
-            elif verb == "groups":
-                groups = details
-            else:
-                chores.update(details)
+        agent.reply(0, describe(interface, local))
+        for line in sys.stdin:
+            agent.serve(line)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        for leader in groups:
-            kill_group(leader)
-        kill_owned([f"{key}/"])
-        for name in sorted(chores):
-            for argv, env in chores[name]:
-                run(argv, env, _CHORE_S)
-        remove_tree(scratch)
+        agent.clean_up()
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import hashlib
 import os
 import re
@@ -11,21 +12,23 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from srtslurm.rundir import tokens
-from srtslurm.runtime.command import Command
+from srtslurm.rundir.steps import Job
 from srtslurm.runtime.failure import Failure
 from srtslurm.runtime.values import INSIDE, Mount
 
-# The submitting shell's, and wrong inside an image.
+# These variables are the submitting shell's, and would be wrong inside an image.
 HOST_ONLY = ("TMPDIR", "PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
 RDMA = "/dev/infiniband"
-_ODD = re.compile(r"[^\w/.+@=-]")
+_UNSAFE_IN_PATH = re.compile(r"[^\w/.+@=-]")
+_READ_BY_ENROOT = re.compile("ENROOT_|NVIDIA_(VISIBLE_DEVICES|DRIVER_CAP|DISABLE_REQUIRE|IMEX)|MELLANOX_|PMIX_MCA_")
 
 
 @dataclass(frozen=True)
-class Request:
-    """A step, and what it is to run in."""
+class ContainerSpec:
+    """A step's script, and the container that it is to run in."""
 
-    command: Command
+    script: str  # for /bin/sh
+    env: dict[str, str]  # has to reach the script; each value is NAME=VALUE, which the script then exports
     image: str
     mounts: list[Mount]
     devices: tuple[str, ...]
@@ -37,16 +40,23 @@ class Request:
     scratch: str
 
     @property
-    def unique(self) -> str:
+    def job_key(self) -> str:
+        return self.owner.partition("/")[0]
+
+    @property
+    def launch_name(self) -> str:
+        """A name that no other launch of any job has."""
         return "srtslurm-" + self.owner.strip("/").replace("/", "-")
 
 
 @dataclass(frozen=True)
 class Launch:
+    """What to start on a step's nodes, and how to clean up after it."""
+
     script: str  # for /bin/sh on the node; or in the container, if the options put it there
     options: list[str] = field(default_factory=list)  # srun's
     env: dict[str, str] = field(default_factory=dict)
-    after: list[str] = field(default_factory=list)  # to run on its nodes if it did not end by itself
+    on_abort: list[str] = field(default_factory=list)  # to run on its nodes if it did not end well by itself
     at_exit: dict[str, list[str]] = field(default_factory=dict)  # to run on them as the job ends, in order of name
 
 
@@ -55,7 +65,7 @@ def is_path(image: str) -> bool:
 
 
 def reference(image: str) -> str:
-    """In Docker's spelling."""
+    """A registry image's name in Docker's spelling."""
     return image.removeprefix("docker://").replace("#", "/")
 
 
@@ -63,164 +73,215 @@ def short_hash(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
 
 
-class Runtime:
-    """No runtime: the step runs on the host."""
+class ContainerRuntime(abc.ABC):
+    """A program that runs containers. Its methods only build commands."""
 
-    program = ""
-    joins_slurm = True  # its processes are the step's own, so Slurm can make them the ranks of one MPI job
-    suffix = ""  # of the file that a registry image is imported into, if it is
+    program: str
+    runs_mpi: bool  # its processes are the step's own, so Slurm can make them the ranks of one MPI job
 
     def __init__(self, args: tuple[str, ...]) -> None:
         self.args = args
 
-    def launch(self, request: Request) -> Launch:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def launch(self, spec: ContainerSpec) -> Launch:
+        """How to run a script in that container."""
 
-    def removal(self, name: str, scratch: str) -> list[str]:
+    @abc.abstractmethod
+    def remove_command(self, name: str, scratch: str) -> list[str]:
         """A command that removes a named container from a node."""
-        raise NotImplementedError
 
-    def fetch(self, image: str, file: str) -> list[str]:
-        raise NotImplementedError
-
-    def inspect(self, image: str, file: str) -> list[str]:
-        """A command whose output holds the image's digest."""
-        raise NotImplementedError
+    @abc.abstractmethod
+    def digest_command(self, image: str, file: str) -> list[str]:
+        """A command whose output holds the digest of a registry image."""
 
 
-class Pyxis(Runtime):
-    program, suffix = "enroot", ".sqsh"
+class FileRuntime(ContainerRuntime):
+    """A runtime whose images are files, into which a registry image has to be imported first."""
 
-    def launch(self, request: Request) -> Launch:
-        mounts = [*request.mounts, *(Mount(device, device) for device in request.devices)]
+    suffix: str
+
+    @abc.abstractmethod
+    def import_command(self, image: str, file: str) -> list[str]:
+        """A command that writes a registry image to that file."""
+
+
+class Pyxis(FileRuntime):
+    program = "enroot"
+    runs_mpi = True
+    suffix = ".sqsh"
+
+    def launch(self, spec: ContainerSpec) -> Launch:
+        mounts = [*spec.mounts, *(Mount(device, device) for device in spec.devices)]
         options = [
-            f"--container-image={request.image}",
+            f"--container-image={spec.image}",
             "--container-mounts=" + ",".join(map(_bind, mounts)),
-            *("--container-writable", "--no-container-entrypoint", "--no-container-mount-home"),
+            "--container-writable",
+            "--no-container-entrypoint",
+            "--no-container-mount-home",
         ]
-        if request.name:
+        if spec.name:
             # Without no_exec, pyxis joins a running container of that name and ignores this step's mounts.
-            options += [f"--container-name={request.name}:no_exec", "--container-remap-root"]
+            options += [f"--container-name={spec.name}:no_exec", "--container-remap-root"]
         # enroot's hooks read these as the container starts, which is before our script has run.
-        early = dict(text.split("=", 1) for text in request.command.carriers.values() if _FOR_HOOKS.match(text))
-        if early:
-            options.append("--container-env=" + ",".join(early))
-        return Launch(request.command.script, [*options, *self.args], early)
+        for_hooks = dict(text.split("=", 1) for text in spec.env.values() if _READ_BY_ENROOT.match(text))
+        if for_hooks:
+            options.append("--container-env=" + ",".join(for_hooks))
+        return Launch(spec.script, [*options, *self.args], for_hooks)
 
-    def removal(self, name: str, scratch: str) -> list[str]:
+    def remove_command(self, name: str, scratch: str) -> list[str]:
         # pyxis keeps named containers. Where the site scopes them to jobs, it puts the job's id in their names.
         script = 'enroot remove --force "pyxis_$0" || enroot remove --force "pyxis_${SLURM_JOB_ID}_$0"'
         return ["/bin/sh", "-c", script, name]
 
-    def fetch(self, image: str, file: str) -> list[str]:
+    def import_command(self, image: str, file: str) -> list[str]:
         return ["enroot", "import", "--output", file, self._uri(image)]
 
-    def inspect(self, image: str, file: str) -> list[str]:
+    def digest_command(self, image: str, file: str) -> list[str]:
         return ["enroot", "digest", self._uri(image)]
 
     @staticmethod
     def _uri(image: str) -> str:
-        if "://" in image.removeprefix("docker://"):
+        if _has_other_scheme(image):
             return image
         # enroot before 3.5 takes the registry for part of the name unless a # follows it.
         return "docker://" + re.sub(r"^([^/]*[.:][^/]*|localhost)/", r"\1#", reference(image))
 
 
-_FOR_HOOKS = re.compile("ENROOT_|NVIDIA_(VISIBLE_DEVICES|DRIVER_CAP|DISABLE_REQUIRE|IMEX)|MELLANOX_|PMIX_MCA_")
+class Apptainer(FileRuntime):
+    program = "apptainer"
+    runs_mpi = True
+    suffix = ".sif"
 
-
-class Apptainer(Runtime):
-    program, suffix = "apptainer", ".sif"
-
-    def launch(self, request: Request) -> Launch:
+    def launch(self, spec: ContainerSpec) -> Launch:
         words = ["apptainer", "exec", "--no-eval", "--no-home", "--no-mount=cwd", "--pwd=/"]
-        words += ["--nv"] * request.nvidia
-        if request.name and os.geteuid():
+        if spec.nvidia:
+            words.append("--nv")
+        if spec.name and os.geteuid() != 0:
             # The host's fakeroot program may not suit the image, and would slow an engine's system calls.
             words += ["--fakeroot", "--ignore-fakeroot-command"]
-        words += [f"--bind={_bind(mount)}" for mount in request.mounts]
+        words += [f"--bind={_bind(mount)}" for mount in spec.mounts]
+
         # An overlay can have one writer, so only installs write to the named one, and others get their own on top.
         # --writable-tmpfs would cap what an engine may compile and cache at 64 MB.
-        base = shlex.quote(request.scratch) + '/"${SLURMD_NODENAME-}"'
-        named, own = f"{base}-{request.name}", f'{base}-{request.unique}-"${{SLURM_LOCALID-}}"'
-        top = named if request.installs else own
-        overlays = f"--overlay={named}:ro " * (request.installed and not request.installs) + f"--overlay={top}"
-        rest = shlex.join([*self.args, request.image, "/bin/sh", "-c", request.command.script])
-        script = f"mkdir -p {top}/upper {top}/work\nexec {shlex.join(words)} {overlays} {rest}"
-        return Launch(script)
+        base = shlex.quote(spec.scratch) + '/"${SLURMD_NODENAME-}"'
+        named = f"{base}-{spec.name}"
+        writable = named if spec.installs else f'{base}-{spec.launch_name}-"${{SLURM_LOCALID-}}"'
+        overlays = f"--overlay={writable}"
+        if spec.installed and not spec.installs:
+            overlays = f"--overlay={named}:ro {overlays}"
+        rest = shlex.join([*self.args, spec.image, "/bin/sh", "-c", spec.script])
+        return Launch(f"mkdir -p {writable}/upper {writable}/work\nexec {shlex.join(words)} {overlays} {rest}")
 
-    def removal(self, name: str, scratch: str) -> list[str]:
+    def remove_command(self, name: str, scratch: str) -> list[str]:
         script = 'overlay="$0/${SLURMD_NODENAME-}-$1"; chmod -R u+rwX "$overlay"; rm -rf "$overlay"'
         return ["/bin/sh", "-c", script, scratch, name]
 
-    def fetch(self, image: str, file: str) -> list[str]:
-        uri = image if "://" in image.removeprefix("docker://") else f"docker://{reference(image)}"
+    def import_command(self, image: str, file: str) -> list[str]:
+        uri = image if _has_other_scheme(image) else f"docker://{reference(image)}"
         return ["apptainer", "pull", file, uri]
 
-    def inspect(self, image: str, file: str) -> list[str]:
+    def digest_command(self, image: str, file: str) -> list[str]:
         return ["apptainer", "inspect", "--labels", file]
 
 
-class Docker(Runtime):
-    program, joins_slurm = "docker", False
-    gpus, group = "--gpus=all", "video"
+class Docker(ContainerRuntime):
+    program = "docker"
+    runs_mpi = False
+    nvidia_option = "--gpus=all"
+    device_group = "video"
 
-    def launch(self, request: Request) -> Launch:
-        if is_path(request.image):
-            raise Failure(f"{self.program} cannot run the file {request.image}", "name an image in a registry")
-        tool, job = self.program, request.owner.partition("/")[0]
-        image = request.name if request.installed else reference(request.image)
-        words = [tool, "run", f"--name={request.unique}", f"--label=srtslurm={job}", "--init", "--interactive"]
-        words += ["--network=host", "--ipc=host", "--ulimit=memlock=-1", "--entrypoint=/bin/sh"]
-        words += ["--user=0"] * bool(request.name) + ["--rm"] * (not request.installs) + [self.gpus] * request.nvidia
-        # Docker 29 allows 1,024 open files. Without the fabric's devices, NCCL falls back to sockets and says nothing.
-        words.append(f"--ulimit=nofile={resource.getrlimit(resource.RLIMIT_NOFILE)[0]}")
-        devices = dict.fromkeys([*request.devices, *[RDMA] * Path(RDMA).is_dir()])
-        words += [f"--device={device}" for device in devices]
-        # ROCm's device files belong to that group, and its runtime makes calls that the default profile blocks.
-        words += [f"--group-add={self.group}", "--security-opt=seccomp=unconfined"] * bool(request.devices)
-        words += [f"--volume={_bind(mount)}" for mount in request.mounts]
-        words += [f"--env={name}" for name in request.command.carriers]
-        run = shlex.join([*words, *self.args, image, "-c", request.command.script])
+    def launch(self, spec: ContainerSpec) -> Launch:
+        if is_path(spec.image):
+            raise Failure(f"{self.program} cannot run the file {spec.image}", "name an image in a registry")
+        image = spec.name if spec.installed else reference(spec.image)
+        run = shlex.join([self.program, "run", *self._options(spec), *self.args, image, "-c", spec.script])
         # Killing the client leaves the container running, so it is removed by name.
-        remove = [tool, "rm", "--force", request.unique]
-        at_exit = {"0": ["/bin/sh", "-c", f"{tool} ps -aq --filter label=srtslurm={job} | xargs -r {tool} rm --force"]}
-        at_exit.update(self._return_files(request))
-        if not request.installs:
-            return Launch(f"exec {run}", after=remove, at_exit=at_exit)
+        remove = [self.program, "rm", "--force", spec.launch_name]
+        at_exit = {"0": self._remove_all_command(spec), **self._chown_command(spec)}
+        if not spec.installs:
+            return Launch(f"exec {run}", on_abort=remove, at_exit=at_exit)
         # The saved image would otherwise keep the task's environment, secrets and all.
-        blanks = [f'--change=ENV {name}=""' for name in request.command.carriers]
-        save = shlex.join([tool, "commit", *blanks, request.unique, request.name])
-        return Launch(f"{run} && {save} && {shlex.join(remove)}", after=remove, at_exit=at_exit)
+        blanks = [f'--change=ENV {name}=""' for name in spec.env]
+        save = shlex.join([self.program, "commit", *blanks, spec.launch_name, spec.name])
+        return Launch(f"{run} && {save} && {shlex.join(remove)}", on_abort=remove, at_exit=at_exit)
 
-    def removal(self, name: str, scratch: str) -> list[str]:
+    def remove_command(self, name: str, scratch: str) -> list[str]:
         return [self.program, "rmi", "--force", name]
 
-    def _return_files(self, request: Request) -> dict[str, list[str]]:
-        """What root wrote in a container goes back to the user, who could not otherwise remove it."""
-        ours = [mount for mount in request.mounts if mount.target in INSIDE.values()]
-        run = [self.program, "run", "--rm", "--user=0", "--entrypoint=chown", *(f"--volume={_bind(m)}" for m in ours)]
-        chown = ["-hR", f"--reference={INSIDE[tokens.ZIPAPP]}", INSIDE[tokens.LOGS], INSIDE[tokens.SCRATCH]]
-        return {f"1-{short_hash(ours)}": [*run, reference(request.image), *chown]}
-
-    def inspect(self, image: str, file: str) -> list[str]:
+    def digest_command(self, image: str, file: str) -> list[str]:
         return [self.program, "image", "inspect", "--format={{.RepoDigests}} {{.Id}}", reference(image)]
+
+    def _options(self, spec: ContainerSpec) -> list[str]:
+        options = [f"--name={spec.launch_name}", f"--label=srtslurm={spec.job_key}", "--init", "--interactive"]
+        options += ["--network=host", "--ipc=host", "--ulimit=memlock=-1", "--entrypoint=/bin/sh"]
+        # Docker 29 allows 1,024 open files.
+        options.append(f"--ulimit=nofile={resource.getrlimit(resource.RLIMIT_NOFILE)[0]}")
+        if spec.name:
+            options.append("--user=0")
+        if not spec.installs:
+            options.append("--rm")
+        if spec.nvidia:
+            options.append(self.nvidia_option)
+        if spec.devices:
+            # ROCm's device files belong to that group, and its runtime makes calls that the default profile blocks.
+            options += [f"--group-add={self.device_group}", "--security-opt=seccomp=unconfined"]
+        options += [f"--device={device}" for device in spec.devices]
+        if Path(RDMA).is_dir() and RDMA not in spec.devices:
+            # Without the fabric's devices, NCCL falls back to sockets and says nothing.
+            options.append(f"--device={RDMA}")
+        options += [f"--volume={_bind(mount)}" for mount in spec.mounts]
+        options += [f"--env={name}" for name in spec.env]
+        return options
+
+    def _remove_all_command(self, spec: ContainerSpec) -> list[str]:
+        listing = f"{self.program} ps -aq --filter label=srtslurm={spec.job_key}"
+        return ["/bin/sh", "-c", f"{listing} | xargs -r {self.program} rm --force"]
+
+    def _chown_command(self, spec: ContainerSpec) -> dict[str, list[str]]:
+        """A command, under its name, that gives what root wrote back to the user, who could not otherwise remove it."""
+        ours = [mount for mount in spec.mounts if mount.target in INSIDE.values()]
+        run = [self.program, "run", "--rm", "--user=0", "--entrypoint=chown"]
+        run += [f"--volume={_bind(mount)}" for mount in ours]
+        chown = ["-hR", f"--reference={INSIDE[tokens.ZIPAPP]}", INSIDE[tokens.LOGS], INSIDE[tokens.SCRATCH]]
+        return {f"1-{short_hash(ours)}": [*run, reference(spec.image), *chown]}
 
 
 class Podman(Docker):
     program = "podman"
-    gpus, group = "--device=nvidia.com/gpu=all", "keep-groups"  # without root, only the user's own groups count
+    nvidia_option = "--device=nvidia.com/gpu=all"
+    device_group = "keep-groups"  # without root, only the user's own groups count
 
 
-RUNTIMES = {"none": Runtime, "pyxis": Pyxis, "apptainer": Apptainer, "docker": Docker, "podman": Podman}
+RUNTIMES: dict[str, type[ContainerRuntime]] = {
+    "pyxis": Pyxis,
+    "apptainer": Apptainer,
+    "docker": Docker,
+    "podman": Podman,
+}
+
+
+def runtime_for(job: Job) -> ContainerRuntime | None:
+    """The job's runtime, or None if its steps run on the hosts."""
+    if job.container_runtime == "none":
+        return None
+    return RUNTIMES[job.container_runtime](job.container_args)
+
+
+def linked(mount: Mount, scratch: str) -> Mount:
+    """The mount, with a link in place of a source whose path has unusual characters.
+
+    Runtimes split paths at commas and colons, and pyxis hands them to a shell.
+    """
+    if _UNSAFE_IN_PATH.search(mount.target + mount.flags):
+        raise Failure(f"{mount.target!r} cannot be a mount point", "use only letters, digits and /._+@=- in it")
+    if _UNSAFE_IN_PATH.search(mount.source):
+        return replace(mount, source=f"{scratch}/link-{short_hash(mount.source)}")
+    return mount
 
 
 def _bind(mount: Mount) -> str:
     return ":".join(filter(None, (mount.source, mount.target, mount.flags)))
 
 
-def plain(mount: Mount, scratch: str) -> Mount:
-    """Runtimes split paths at commas and colons, and pyxis hands them to a shell, so an odd source goes by a link."""
-    if _ODD.search(mount.target + mount.flags):
-        raise Failure(f"{mount.target!r} cannot be a mount point", "use only letters, digits and /._+@=- in it")
-    return replace(mount, source=f"{scratch}/link-{short_hash(mount.source)}") if _ODD.search(mount.source) else mount
+def _has_other_scheme(image: str) -> bool:
+    return "://" in image.removeprefix("docker://")

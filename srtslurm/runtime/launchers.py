@@ -11,8 +11,9 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Union
 
+from srtslurm.rundir.status import Status
 from srtslurm.rundir.steps import Job, Step
 from srtslurm.runtime import agent
 
@@ -25,11 +26,18 @@ _STILL_TRUE = re.compile(
 )
 # slurmstepd's own words as it ends a step. They are all that tells these apart while the job is still completing.
 _CANCELLED = re.compile(r"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]+))?")
-_ENDINGS = {"TIME": "timeout", "PREEMPTION": "preempted", "JOB REQUEUE": "preempted", "NODE": "node_fail"}
+_ENDINGS = {
+    "TIME": Status.TIMEOUT,
+    "PREEMPTION": Status.PREEMPTED,
+    "JOB REQUEUE": Status.PREEMPTED,
+    "NODE": Status.NODE_FAIL,
+}
 
 
 @dataclass(frozen=True)
 class Node:
+    """A node, as its agent describes it."""
+
     name: str
     ip: str
     nic: str
@@ -48,7 +56,9 @@ class Handle(Protocol):
     step_id: str
 
 
-class Local:
+class LocalLauncher:
+    """Starts every step as a child on this machine, whichever nodes its plan gives it."""
+
     local = True
     any_address = "127.0.0.1"
 
@@ -74,71 +84,108 @@ class Local:
         agent.kill_group(handle.pid)
 
 
-class Slurm:
+class SlurmLauncher:
+    """Starts each step with srun, inside the job's allocation."""
+
     local = False
     any_address = "0.0.0.0"
 
     def __init__(self, job: Job) -> None:
         self.job_id = os.environ.get("SLURM_JOB_ID", "")
         self.temporary = os.environ.get("SLURM_TMPDIR", "/tmp")
-        self.env = {k: v for k, v in os.environ.items() if _STILL_TRUE.match(k) or not _SLURM_VARIABLE.match(k)}
-        if len(job.nodes) == 1:
-            self.env = {k: v for k, v in self.env.items() if not (k.startswith("SLURM_") and "HET_" in k)}
-        self._components = [range(sum(job.nodes[:i]), sum(job.nodes[: i + 1])) for i in range(len(job.nodes))]
+        self.env = {name: value for name, value in os.environ.items() if _reaches_srun(name, job)}
+        self._components: list[range] = []  # the nodes of each component of a heterogeneous job
+        for count in job.nodes:
+            first = self._components[-1].stop if self._components else 0
+            self._components.append(range(first, first + count))
 
     def agents(self, command: list[str]) -> list[list[str]]:
-        return [
-            ["srun", *self._options(group, len(part), 1, {"mpi": "none", "job-name": "agent"}), *command, str(part[0])]
-            for group, part in enumerate(self._components)
-        ]
+        """The commands that start an agent on every node. Each is told the index of its component's first node."""
+        commands = []
+        for group, component in enumerate(self._components):
+            options = self._options(group, len(component), 1, {"mpi": "none", "job-name": "agent"})
+            commands.append(["srun", *options, *command, str(component[0])])
+        return commands
 
     def agent_of(self, node: int) -> int:
         return node
 
     def wrap(self, step: Step, nodes: Sequence[Node], options: list[str], command: list[str]) -> list[str]:
+        """The srun command that runs `command` on a step's nodes."""
         wanted = {"job-name": step.name, "kill-on-bad-exit": "1", "cpu-bind": "none"}
         if step.mpi:
             wanted["mpi"] = step.mpi
         wanted.update({name.lstrip("-"): value for name, value in step.srun_options.items()})
-        words = []
-        for group, part in enumerate(self._components):
-            if names := [nodes[index].name for index in step.nodes if index in part]:
-                placed = {**wanted, "nodelist": ",".join(names)}
-                words += [":", *self._options(group, len(names), step.tasks_per_node, placed), *options, *command]
-        return ["srun", *words[1:]]
+        words: list[str] = []
+        for group, component in enumerate(self._components):
+            names = [nodes[index].name for index in step.nodes if index in component]
+            if not names:
+                continue
+            if words:
+                words.append(":")
+            words += self._options(group, len(names), step.tasks_per_node, {**wanted, "nodelist": ",".join(names)})
+            words += [*options, *command]
+        return ["srun", *words]
 
     def _options(self, group: int, nodes: int, tasks_per_node: int, more: dict[str, str]) -> list[str]:
         # With no count of CPUs, GPUs or memory, an overlapping step has all that the job has on its nodes.
-        options = {"overlap": "", "export": "ALL", "nodes": str(nodes)}
-        options.update({"ntasks": str(nodes * tasks_per_node), "ntasks-per-node": str(tasks_per_node)})
+        options = {
+            "overlap": "",
+            "export": "ALL",
+            "nodes": str(nodes),
+            "ntasks": str(nodes * tasks_per_node),
+            "ntasks-per-node": str(tasks_per_node),
+        }
         if len(self._components) > 1:
             options["het-group"] = str(group)
-        return [f"--{name}={value}" if value else f"--{name}" for name, value in {**options, **more}.items()]
+        options.update(more)
+        return [f"--{name}={value}" if value else f"--{name}" for name, value in options.items()]
 
     async def terminate(self, handles: Sequence[Handle]) -> None:
         # srun turns SIGTERM into SIGKILL, so signal the step instead. One that has no id yet has nothing to save.
+        ids = []
         for handle in handles:
-            if not handle.step_id:
+            if handle.step_id:
+                ids += self._step_ids(handle)
+            else:
                 self.kill(handle)
-        if ids := [name for handle in handles if handle.step_id for name in self._ids(handle)]:
-            env = {name: value for name, value in self.env.items() if not name.startswith("SCANCEL_")}
-            scancel = await asyncio.create_subprocess_exec(
-                "scancel", "--signal=TERM", *ids, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-            )
-            await scancel.wait()
+        if not ids:
+            return
+        env = {name: value for name, value in self.env.items() if not name.startswith("SCANCEL_")}
+        scancel = await asyncio.create_subprocess_exec(
+            "scancel", "--signal=TERM", *ids, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        await scancel.wait()
 
-    def _ids(self, handle: Handle) -> list[str]:
+    def _step_ids(self, handle: Handle) -> list[str]:
         """Each component of a heterogeneous job has its own id, though a step's environment gives the first's."""
-        groups = [group for group, part in enumerate(self._components) if set(part) & set(handle.step.nodes)]
-        return [f"{self.env.get(f'SLURM_JOB_ID_HET_GROUP_{group}', self.job_id)}.{handle.step_id}" for group in groups]
+        ids = []
+        for group, component in enumerate(self._components):
+            if any(node in component for node in handle.step.nodes):
+                job_id = self.env.get(f"SLURM_JOB_ID_HET_GROUP_{group}", self.job_id)
+                ids.append(f"{job_id}.{handle.step_id}")
+        return ids
 
     def kill(self, handle: Handle) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.kill(handle.pid, signal.SIGTERM)
 
 
-def slurm_ending(text: str) -> str:
-    """The status that Slurm's messages call for, or nothing if they do not say that it ended the job."""
+Launcher = Union[LocalLauncher, SlurmLauncher]
+
+
+def _reaches_srun(variable: str, job: Job) -> bool:
+    if not _SLURM_VARIABLE.match(variable):
+        return True
+    if "HET_" in variable and len(job.nodes) == 1:
+        return False
+    return bool(_STILL_TRUE.match(variable))
+
+
+def slurm_ending(text: str) -> Status | None:
+    """The status that Slurm's messages call for, or None if they do not say that it ended the job."""
     reasons = _CANCELLED.findall(text)
-    named = (status for start, status in _ENDINGS.items() if any(reason.startswith(start) for reason in reasons))
-    return next(named, "cancelled" if reasons else "")
+    for words, status in _ENDINGS.items():
+        if any(reason.startswith(words) for reason in reasons):
+            return status
+    return Status.CANCELLED if reasons else None

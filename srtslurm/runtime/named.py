@@ -4,24 +4,51 @@ from __future__ import annotations
 
 import asyncio
 import collections
+import contextlib
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from srtslurm.rundir.steps import Plan, Step
-from srtslurm.runtime.containers import short_hash
+from srtslurm.runtime.containers import ContainerRuntime, short_hash
 from srtslurm.runtime.nodes import Agents
 from srtslurm.runtime.packing import ancestors
 from srtslurm.runtime.process import Process
 
-Place = tuple[str, int]  # a container's name, and the agent of its node
+
+class _Instance(NamedTuple):
+    """A named container on one machine."""
+
+    name: str
+    agent: int
 
 
-class Named:
-    def __init__(self, key: str, agents: Agents) -> None:
-        self._key, self._agents = key, agents
-        self._makers: dict[Place, tuple[Process, bool]] = {}  # the last install, or else the first launch
-        self._turns: dict[Place, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
+@dataclass(frozen=True)
+class _Creator:
+    """The last install in an instance, or else its first launch."""
+
+    process: Process
+    installs: bool
+
+    async def wait(self) -> None:
+        """Wait until other launches can start from what it has made."""
+        if self.installs:
+            await self.process.trouble.wait()
+        else:
+            await self.process.started.wait()
+
+
+class NamedContainers:
+    def __init__(self, runtime: ContainerRuntime, agents: Agents, key: str, scratch: str) -> None:
+        self._runtime = runtime
+        self._agents = agents
+        self._key = key
+        self._scratch = scratch
+        self._creators: dict[_Instance, _Creator] = {}
+        self._locks: dict[_Instance, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
 
     def name(self, step: Step) -> str:
+        """The name of a step's container on the nodes, or nothing if it shares with no other step."""
         if not (step.container and step.container.name):
             return ""
         return f"srtslurm-{self._key}-{short_hash((step.container.name, step.container.image))}"
@@ -33,34 +60,42 @@ class Named:
             return False
         return any(self.name(other) == name and step in ancestors(other, plan) for other in plan.steps)
 
-    def _places(self, step: Step) -> list[Place]:
-        name = self.name(step)
-        return sorted({(name, self._agents.launcher.agent_of(node)) for node in step.nodes}) if name else []
-
     async def in_turn(self, step: Step, installs: bool, start: Callable[[bool], Awaitable[Process]]) -> Process:
-        """Two launches must not both create a container, nor one start from half an install.
+        """Start a step once it is safe: two launches must not both create a container, nor one see half an install.
 
         `start` is told whether there is an install to start from.
         """
-        places, held = self._places(step), []
-        try:
-            for place in places:
-                await self._turns[place].acquire()
-                held.append(place)
-                if place in self._makers:
-                    maker, installing = self._makers[place]
-                    await (maker.trouble if installing else maker.started).wait()
-            makers = [self._makers.get(place) for place in places]
-            process = await start(bool(makers) and all(maker and maker[1] for maker in makers))
-            self._makers.update({p: (process, installs) for p in places if installs or p not in self._makers})
+        instances = self._instances(step)
+        if not instances:
+            return await start(False)
+        name = self.name(step)
+        self._agents.at_exit(step.nodes, name, self._runtime.remove_command(name, self._scratch))
+        async with contextlib.AsyncExitStack() as held:
+            for instance in instances:
+                await held.enter_async_context(self._locks[instance])
+                if instance in self._creators:
+                    await self._creators[instance].wait()
+            process = await start(all(map(self._has_install, instances)))
+            for instance in instances:
+                if installs or instance not in self._creators:
+                    self._creators[instance] = _Creator(process, installs)
             return process
-        finally:
-            for place in held:
-                self._turns[place].release()
 
-    async def discard(self, kept: Iterable[Step], removal: Callable[[str], list[str]]) -> None:
-        """So that what one point installed reaches no other, and no install runs twice in one container."""
-        stale = self._makers.keys() - {place for step in kept for place in self._places(step)}
-        for name in {name for name, _ in stale}:
-            await self._agents.ask("run", {node: removal(name) for other, node in stale if other == name})
-        self._makers = {place: maker for place, maker in self._makers.items() if place not in stale}
+    async def discard(self, kept: Iterable[Step]) -> None:
+        """Remove all containers but those steps', so that what one point installed reaches no other."""
+        stale = self._creators.keys() - {instance for step in kept for instance in self._instances(step)}
+        for name in {instance.name for instance in stale}:
+            remove = self._runtime.remove_command(name, self._scratch)
+            await self._agents.run({instance.agent: remove for instance in stale if instance.name == name})
+        for instance in stale:
+            del self._creators[instance]
+
+    def _instances(self, step: Step) -> list[_Instance]:
+        """The instances that a step uses, in the order in which every launch takes their locks."""
+        name = self.name(step)
+        if not name:
+            return []
+        return sorted({_Instance(name, self._agents.launcher.agent_of(node)) for node in step.nodes})
+
+    def _has_install(self, instance: _Instance) -> bool:
+        return instance in self._creators and self._creators[instance].installs

@@ -12,34 +12,58 @@ from srtslurm.runtime import agent
 from srtslurm.runtime.failure import Failure
 
 # Ranges are leased by the page: whoever listens on _LEASES + n has page n, until it exits, however it does.
-_LEASES, _FIRST, _PAGE, _PAGES = 10100, 10240, 256, 88
+_LEASES = 10100
+_FIRST_PORT = 10240
+_PAGE = 256
+_PAGES = 88
 _WAIT_S = 600
 
 
 def offsets(planned: Iterable[int]) -> dict[int, int]:
-    """Distances up to a page are kept, because servers also listen a little above the ports that they are given."""
-    places: dict[int, int] = {}
-    last = None
-    for number in sorted(set(planned)):
-        places[number] = 0 if last is None else places[last] + min(number - last, _PAGE)
-        last = number
-    return places
+    """Place the planned ports in one range, counting from 0.
+
+    Distances up to a page are kept, because servers also listen a little above the ports that they are given.
+    """
+    placed: dict[int, int] = {}
+    previous = None
+    for port in sorted(set(planned)):
+        if previous is None:
+            placed[port] = 0
+        else:
+            placed[port] = placed[previous] + min(port - previous, _PAGE)
+        previous = port
+    return placed
 
 
 async def relocate(planned: Iterable[int], leases: contextlib.ExitStack) -> dict[int, int]:
-    places = offsets(planned)
-    if not places:
+    """Give each planned port a free one. They are ours until `leases` is closed."""
+    placed = offsets(planned)
+    if not placed:
         return {}
-    pages = max(places.values()) // _PAGE + 2
-    starts = list(range(0, _PAGES - pages + 1, pages))
-    for _ in range(_WAIT_S if starts else 0):
-        for start in random.sample(starts, len(starts)):
-            ports = {number: _FIRST + start * _PAGE + offset for number, offset in places.items()}
-            with contextlib.ExitStack() as attempt, contextlib.suppress(OSError):
-                for page in range(start, start + pages):
-                    attempt.enter_context(socket.create_server(("127.0.0.1", _LEASES + page)))
-                if not agent.taken("127.0.0.1", list(ports.values())):
-                    leases.push(attempt.pop_all())
-                    return ports
+    pages = max(placed.values()) // _PAGE + 2
+    full = Failure(f"no range of {pages * _PAGE} ports is free on this machine", "run fewer local jobs at once")
+    if pages > _PAGES:
+        raise full
+    first_pages = list(range(0, _PAGES - pages + 1, pages))
+    for _ in range(_WAIT_S):
+        random.shuffle(first_pages)
+        for first in first_pages:
+            ports = {port: _FIRST_PORT + first * _PAGE + offset for port, offset in placed.items()}
+            if _lease(range(first, first + pages), list(ports.values()), leases):
+                return ports
         await asyncio.sleep(1)
-    raise Failure(f"no range of {pages * _PAGE} ports is free on this machine", "run fewer local jobs at once")
+    raise full
+
+
+def _lease(pages: range, ports: list[int], leases: contextlib.ExitStack) -> bool:
+    """Take all of those pages, if no other job has one and the ports in them are free; or else none."""
+    with contextlib.ExitStack() as attempt:
+        try:
+            for page in pages:
+                attempt.enter_context(socket.create_server(("127.0.0.1", _LEASES + page)))
+        except OSError:
+            return False
+        if agent.taken("127.0.0.1", ports):
+            return False
+        leases.push(attempt.pop_all())
+        return True

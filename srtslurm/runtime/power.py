@@ -17,11 +17,18 @@ QUERIES = {
 
 
 def sample(vendor: str) -> str:
-    """Raises unless every GPU has a reading, since a sum over some of them would look like a saving."""
+    """Read each GPU's power. Raises unless all have a reading, since a sum over some would look like a saving."""
     text = subprocess.run(QUERIES[vendor], capture_output=True, text=True, timeout=20, check=True).stdout
     header, *rows = filter(None, csv.reader(text.splitlines(), skipinitialspace=True))
-    column = [name.startswith("power.draw") or name.endswith("socket_power") for name in header].index(True)
+    column = _power_column(header)
     return "".join(f'DCGM_FI_DEV_POWER_USAGE{{gpu="{int(row[0])}"}} {float(row[column])}\n' for row in rows)
+
+
+def _power_column(header: list[str]) -> int:
+    for column, name in enumerate(header):
+        if name.startswith("power.draw") or name.endswith("socket_power"):
+            return column
+    raise ValueError(f"none of its columns is the power: {', '.join(header)}")
 
 
 def main(vendor: str, host: str, port: str) -> None:

@@ -3,97 +3,100 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
 
 from srtslurm.rundir import tokens
-from srtslurm.rundir.steps import Step
+from srtslurm.rundir.steps import Container, Step
 from srtslurm.runtime import command, containers
 from srtslurm.runtime.allocation import Allocation
+from srtslurm.runtime.containers import ContainerRuntime
 from srtslurm.runtime.failure import Failure
+from srtslurm.runtime.nodes import Needs, Unmet
 from srtslurm.runtime.values import Values, setup_advice
 
 
-@dataclass
-class _Needs:
-    """The arguments of `agent.check`."""
-
-    address: str
-    ports: list[int] = field(default_factory=list)
-    gpus: list[str] = field(default_factory=list)
-    folders: list[str] = field(default_factory=list)
-    links: dict[str, str] = field(default_factory=dict)
-    paths: list[str] = field(default_factory=list)
-    programs: dict[str, str | None] = field(default_factory=dict)  # to the PATH to look in
-
-
 async def check(allocation: Allocation, steps: Sequence[Step], values: Values) -> None:
-    by_node: dict[int, list[tuple[Step, _Needs]]] = {}
+    """Make the folders and links that these steps need, and raise Failure for the first thing that one would lack."""
+    each: list[tuple[Step, int, Needs]] = []
+    by_agent: dict[int, Needs] = {}
     for step in steps:
-        for node in step.nodes if step.argv else ():
+        if not step.argv:
+            continue
+        for node in step.nodes:
+            agent = allocation.launcher.agent_of(node)
             needs = _needs(allocation, step, node, values)
-            by_node.setdefault(allocation.launcher.agent_of(node), []).append((step, needs))
-    answers = await allocation.agents.ask("check", {node: _merge(pairs) for node, pairs in by_node.items()})
-    for node, pairs in by_node.items():
-        for step, needs in pairs:
-            if problem := _problem(allocation, step, node, needs, answers[node]):
-                raise Failure(*problem, step.name, values.nodes[node].name)
+            each.append((step, agent, needs))
+            by_agent.setdefault(agent, Needs(needs.address)).include(needs)
+
+    unmet = await allocation.agents.check(by_agent)
+    for step, agent, needs in each:
+        if problem := _problem(allocation, step, agent, needs, unmet[agent]):
+            error, fix = problem
+            raise Failure(error, fix, step.name, values.nodes[agent].name)
 
 
-def _needs(allocation: Allocation, step: Step, node: int, values: Values) -> _Needs:
-    needs = _Needs(allocation.launcher.any_address, [int(values.fill(port)) for port in step.ports])
-    # One machine may well be shared with a desktop, and a simulated worker needs no GPU at all.
-    if step.container and not allocation.launcher.local and not any(p.step.gpus for p in allocation.processes):
-        needs.gpus = command.given_gpus(values.nodes[node], "CUDA_VISIBLE_DEVICES", list(map(str, step.gpus)))
+def _needs(allocation: Allocation, step: Step, node: int, values: Values) -> Needs:
+    needs = Needs(allocation.launcher.any_address)
+    needs.ports = [int(values.fill(port)) for port in step.ports]
     needs.folders.append(values.fixed[tokens.SCRATCH])
-    for mount in values.mounts(step.container) if step.container else ():
-        if mount.source.startswith((allocation.scratch, f"{values.fixed[tokens.POINT]}/")):
-            needs.folders.append(mount.source)
-        elif mount.source != "tmpfs":
-            needs.paths.append(mount.source)
-        if allocation.contained(step) and (plain := containers.plain(mount, allocation.scratch)) != mount:
-            needs.links[plain.source] = mount.source
-    if step.container and allocation.contained(step):
-        if containers.is_path(image := values.fill(step.container.image)):
-            needs.paths.append(image)
-        if step.tasks_per_node > 1 and not (allocation.launcher.local or allocation.runtime.joins_slurm):
-            error = f"srun cannot start MPI ranks inside {allocation.runtime.program}"
-            raise Failure(error, "use pyxis or apptainer for this engine", step.name)
-        # pyxis finds enroot by itself; we need it only to import.
-        if not (allocation.job.container_runtime == "pyxis" and containers.is_path(image)):
-            needs.programs[allocation.runtime.program] = None
-    elif not step.preamble:
+
+    if step.container:
+        # One machine may well be shared with a desktop, and a simulated worker needs no GPU at all.
+        gpus_are_ours = any(process.step.gpus for process in allocation.processes)
+        if not (allocation.launcher.local or gpus_are_ours):
+            needs.gpus = command.given_gpus(values.nodes[node], "CUDA_VISIBLE_DEVICES", list(map(str, step.gpus)))
+        for mount in values.mounts(step.container):
+            if mount.source.startswith((allocation.scratch, f"{values.fixed[tokens.POINT]}/")):
+                needs.folders.append(mount.source)
+            elif mount.source != "tmpfs":
+                needs.paths.append(mount.source)
+
+    if step.container and allocation.runtime:
+        _add_container(needs, allocation, allocation.runtime, step, step.container, values)
+    elif not step.preamble:  # which might put the program on the PATH
         seen = allocation.seen_by(step, values)
         needs.programs[seen.fill(step.argv[0])] = command.environment(step, seen).get("PATH")
     return needs
 
 
-def _merge(pairs: list[tuple[Step, _Needs]]) -> dict[str, Any]:
-    merged = asdict(pairs[0][1])
-    for _, needs in pairs[1:]:
-        for name, value in vars(needs).items():
-            if isinstance(value, list):
-                merged[name] = list(dict.fromkeys(merged[name] + value))
-            elif isinstance(value, dict):
-                merged[name].update(value)
-    return merged
+def _add_container(
+    needs: Needs, allocation: Allocation, runtime: ContainerRuntime, step: Step, container: Container, values: Values
+) -> None:
+    if step.tasks_per_node > 1 and not (allocation.launcher.local or runtime.runs_mpi):
+        error = f"srun cannot start MPI ranks inside {runtime.program}"
+        raise Failure(error, "use pyxis or apptainer for this engine", step.name)
+    for mount in values.mounts(container):
+        link = containers.linked(mount, allocation.scratch)
+        if link != mount:
+            needs.links[link.source] = mount.source
+    image = values.fill(container.image)
+    if containers.is_path(image):
+        needs.paths.append(image)
+    # pyxis finds enroot by itself; we need it only to import.
+    if not (isinstance(runtime, containers.Pyxis) and containers.is_path(image)):
+        needs.programs[runtime.program] = None
 
 
-def _problem(
-    allocation: Allocation, step: Step, node: int, needs: _Needs, answer: dict[str, Any]
-) -> tuple[str, str] | None:
-    for program in needs.programs.keys() & answer["programs"]:
-        if allocation.contained(step):
-            fix = "set container_runtime in srtslurm.yaml to one that the nodes have"
-        elif step.argv[0] == tokens.PYTHON:
-            fix = setup_advice(allocation.agents.nodes[node])
-        else:
-            fix = "install it on the compute nodes, or give its path under `binaries` in srtslurm.yaml"
-        return f"the program {program} is not on this node", fix
-    for path in filter(needs.paths.__contains__, answer["paths"]):
-        return f"{path} does not exist on this node", "correct the model, image or mount, or put it on shared storage"
-    for port in filter(needs.ports.__contains__, answer["ports"]):
-        return f"port {port} is already in use", f"stop what holds it (`ss -ltnp sport = {port}`), or exclude the node"
-    if needs.gpus and answer["gpus"]:
-        return answer["gpus"][0], "an earlier job left it behind: exclude the node, and tell its administrators"
+def _problem(allocation: Allocation, step: Step, node: int, needs: Needs, unmet: Unmet) -> tuple[str, str] | None:
+    """The first of a step's needs that the node does not meet, and its fix."""
+    for program in unmet.programs:
+        if program in needs.programs:
+            return f"the program {program} is not on this node", _program_fix(allocation, step, node)
+    for path in unmet.paths:
+        if path in needs.paths:
+            fix = "correct the model, image or mount, or put it on shared storage"
+            return f"{path} does not exist on this node", fix
+    for port in unmet.ports:
+        if port in needs.ports:
+            fix = f"stop what holds it (`ss -ltnp sport = {port}`), or exclude the node"
+            return f"port {port} is already in use", fix
+    if needs.gpus and unmet.gpus:
+        return unmet.gpus[0], "an earlier job left it behind: exclude the node, and tell its administrators"
     return None
+
+
+def _program_fix(allocation: Allocation, step: Step, node: int) -> str:
+    if allocation.contained(step):
+        return "set container_runtime in srtslurm.yaml to one that the nodes have"
+    if step.argv[0] == tokens.PYTHON:
+        return setup_advice(allocation.agents.nodes[node])
+    return "install it on the compute nodes, or give its path under `binaries` in srtslurm.yaml"

@@ -32,6 +32,8 @@ class Mount:
 
 @dataclass(frozen=True)
 class Values:
+    """What each token stands for, in one point of one job."""
+
     nodes: Sequence[Node]
     fixed: dict[str, str]  # token to value
     ports: dict[int, int]  # those that were moved
@@ -41,6 +43,7 @@ class Values:
     renamed: dict[str, str] = field(default_factory=dict)  # a path in the absent container, to that on the host
 
     def for_step(self, step: Step, contained: bool) -> Values:
+        """The values as a step sees them: in its container, or on the host if the job has no runtime."""
         here = replace(self, node=step.nodes[0] if step.nodes else 0)
         if step.container is None:
             return here
@@ -49,17 +52,18 @@ class Values:
         return replace(here, renamed={mount.target: mount.source for mount in self.mounts(step.container)})
 
     def mounts(self, container: Container) -> list[Mount]:
-        """Ours and the container's own; of two with one target, the later."""
+        """Our mounts and the container's own. Of two with one target, the later wins."""
         mounts = {target: Mount(self.fixed[token], target) for token, target in INSIDE.items()}
         inside = replace(self, fixed={**self.fixed, **INSIDE})
         for text in container.mounts:
             source, *rest = _MOUNT_FIELD.findall(text)
             target = inside.fill(rest[0] if rest else source).rstrip("/")
-            mounts[target] = Mount(self.fill(source), target, "".join(rest[1:2]))
+            flags = rest[1] if len(rest) > 1 else ""
+            mounts[target] = Mount(self.fill(source), target, flags)
         return list(mounts.values())
 
     def fill(self, text: str, quote: Callable[[str], str] = str, secret: bool = False) -> str:
-        """In one pass, so that nothing in a value is taken for a token or a path to rename."""
+        """Replace the tokens in one pass, so that nothing in a value is taken for a token or a path to rename."""
         if quote is str and _JSON.match(text):
             quote = _json_escape
         pattern = tokens.PATTERN
@@ -72,14 +76,19 @@ class Values:
         return json.loads(self.fill(json.dumps(value), _json_escape))
 
     def _value(self, match: re.Match[str], secret: bool) -> str:
-        token, kind, name = match[0], match[1], match[2]
+        token = match[0]
+        kind, name = match.groups()
         if kind is None:
             return self.renamed[token]
         if kind == "port":
             return str(self.ports.get(int(name), name))
-        if kind in ("ip", "host", "nic"):
+        if kind == "ip":
+            return self.nodes[int(name)].ip
+        if kind == "nic":
+            return self.nodes[int(name)].nic
+        if kind == "host":
             node = self.nodes[int(name)]
-            return {"ip": node.ip, "nic": node.nic, "host": "localhost" if node.ip == "127.0.0.1" else node.name}[kind]
+            return "localhost" if node.ip == "127.0.0.1" else node.name
         if kind in ("secret", "env"):
             if not secret:
                 raise Failure(f"the secret {name} is used outside an environment", "pass it as a variable")
@@ -88,11 +97,14 @@ class Values:
                 raise Failure(f"the secret {name} has no value in this job", fix)
             return self.secrets[token]
         if token == tokens.PYTHON:
-            node = self.nodes[self.node]
-            if node.arch not in self.pythons:
-                raise Failure(f"no Python is staged for {node.arch} nodes", setup_advice(node), node=node.name)
-            return self.pythons[node.arch]
+            return self._python()
         return self.fixed[token]
+
+    def _python(self) -> str:
+        node = self.nodes[self.node]
+        if node.arch not in self.pythons:
+            raise Failure(f"no Python is staged for {node.arch} nodes", setup_advice(node), node=node.name)
+        return self.pythons[node.arch]
 
 
 def setup_advice(node: Node) -> str:

@@ -16,7 +16,6 @@ import pytest
 from srtslurm.rundir import tokens
 from srtslurm.rundir.steps import Container, Probe
 from srtslurm.runtime import containers
-from srtslurm.runtime.command import Command
 
 DIGEST = "sha256:" + "ab" * 32
 ODD = "a 'b' \"c\" $(d) `e` \\ , :\né"
@@ -161,8 +160,8 @@ def test_an_image_that_has_gone(local, recorded):
 @pytest.mark.parametrize(("runtime", "group"), [("docker", "video"), ("podman", "keep-groups")])
 def test_docker_gets_the_jobs_open_files_and_the_fabric(monkeypatch, tmp_path, runtime, group):
     def words():
-        request = containers.Request(Command("", {}), "a:1", [], ("/dev/kfd",), "", False, False, False, "1/a", "/s")
-        return containers.RUNTIMES[runtime](()).launch(request).script.split()
+        spec = containers.ContainerSpec("", {}, "a:1", [], ("/dev/kfd",), "", False, False, False, "1/a", "/s")
+        return containers.RUNTIMES[runtime](()).launch(spec).script.split()
 
     monkeypatch.setattr(containers, "RDMA", str(tmp_path / "infiniband"))
     assert [word for word in words() if word.startswith("--device")] == ["--device=/dev/kfd"]
