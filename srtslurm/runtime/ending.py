@@ -28,7 +28,10 @@ _CAUSES = {
 
 
 class Ending:
-    def __init__(self, launcher: Launcher, agents: Agents, job: Job, log: Path) -> None:
+    def __init__(self, launcher: Launcher, agents: Agents = None, job: Job = None, log: Path = None) -> None:
+        if agents is None:
+            agents, job, log = launcher.agents, launcher.job, launcher.folder.log(launcher.launcher.job_id)
+            launcher = launcher.launcher
         self._launcher = launcher
         self._agents = agents
         self._log = log
