@@ -19,6 +19,7 @@ class Problem:
     cause: str
     fix: str
     level: str = "error"  # or warning, note, or unfit: an error that a grid sweep may skip
+    is_list: bool = False  # a list stands where one value belongs, as if to try each
 
 
 class RecipeError(UserError):
@@ -27,11 +28,20 @@ class RecipeError(UserError):
         self.problems = problems
 
 
-def did_you_mean(word: object, known: Iterable[str]) -> str:
-    """A fix for a misspelt name: the nearest known one, or else all of them."""
+def nearest(word: object, known: Iterable[str]) -> str | None:
+    """The known name that a misspelt one is most like, if it is like any."""
     names = sorted(known)
     typed = str(word).lower()
     near = difflib.get_close_matches(typed, names)
-    near += [name for name in names if len(typed) > 2 and (name.startswith(typed) or typed.startswith(name))]
+    if len(typed) > 2:
+        near += [name for name in names if name.startswith(typed) or typed.startswith(name)]
     near.sort(key=lambda name: name[:3] != typed[:3])  # people seldom get the start wrong
-    return f"did you mean {near[0]}?" if near else f"use one of: {', '.join(names)}"
+    return near[0] if near else None
+
+
+def did_you_mean(word: object, known: Iterable[str]) -> str:
+    """A fix for a misspelt name: the nearest known one, or else all of them."""
+    names = sorted(known)
+    if meant := nearest(word, names):
+        return f"did you mean {meant}?"
+    return f"use one of: {', '.join(names)}"

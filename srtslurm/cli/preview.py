@@ -7,38 +7,40 @@ from typing import Any
 
 from srtslurm.fields import as_text
 from srtslurm.planning.checks.examine import ValidPoint
-from srtslurm.planning.records import Facts
 from srtslurm.recipe.model import ROLES
+from srtslurm.rundir.facts import Facts, LoadKind
+from srtslurm.rundir.steps import Step
 from srtslurm.text import counted, table
 
 _MOST_TO_PACK = 100  # points; the hint about --pack has to hold their plans in memory
 _HEADINGS = ("point", "topology", "nodes", "GPUs", "GPU-h", "concurrency", "varies")
 _RIGHT = (2, 3, 4)
 _SHOWN = {f"{role}.{count}" for role in ROLES for count in ("workers", "nodes")}  # by the other columns
+_FACT_KEYS = ("group", "zip_index", "topology", "nodes", "backend", "frontend", "benchmark")
+_STEP_KEYS = ("name", "role", "worker", "nodes", "gpus", "argv", "env", "files", "after")
 _ROOM = 72  # for the last column
 
 
 def as_json(point: ValidPoint) -> str:
-    facts, steps = point.facts, point.planned.plan.steps
-    keys = ("file", "name", "group", "zip_index", "topology", "nodes", "backend", "frontend", "benchmark", "isl", "osl")
-    line: dict[str, Any] = {key: getattr(facts, key) for key in keys}
-    line["concurrencies"] = point.context.recipe.benchmark.concurrencies
+    facts = point.facts
+    benchmark = point.context.recipe.benchmark
+    line: dict[str, Any] = {"file": facts.file, "name": point.raw.name, "point": facts.name}
+    line |= {key: getattr(facts, key) for key in _FACT_KEYS}
+    line |= {"isl": benchmark.isl, "osl": benchmark.osl, "concurrencies": benchmark.concurrencies}
     for name in ROLES:
         role = getattr(facts, name)
-        line[name] = {"workers": role.workers, "gpus_per_worker": role.gpus_held}
-    line["steps"] = [
-        {
-            key: getattr(step, key)
-            for key in ("name", "role", "worker", "nodes", "gpus", "argv", "env", "files", "after")
-        }
-        | {"image": step.container and step.container.image, "wrapper": step.wrapper}
-        for step in steps
-    ]
+        line[name] = {"workers": role.workers, "gpus_per_worker": role.held_gpus}
+    line["steps"] = [_step_as_json(step) for step in point.planned.plan.steps]
     # Ports are what they will be under Slurm. Addresses are not known yet, and stay as named tokens.
     return re.sub(r"<<port:(\d+)>>", r"\1", json.dumps(line))
 
 
-class Table:
+def _step_as_json(step: Step) -> dict[str, Any]:
+    image = step.container.image if step.container else None
+    return {key: getattr(step, key) for key in _STEP_KEYS} | {"image": image, "wrapper": step.wrapper}
+
+
+class SweepTable:
     """Keeps a few words of each point, so that a large sweep needs little memory."""
 
     def __init__(self, pack: bool) -> None:
@@ -74,7 +76,7 @@ class Table:
             )
         count = len(self.rows)
         print(f"\n{counted(count, 'point')}, at most {self.gpu_hours:,.0f} GPU-hours at the time limit.")
-        deployments = {repr(point.facts.deployment) for point in self.points} if len(self.points) == count else ()
+        deployments = {point.facts.deployment_id for point in self.points} if len(self.points) == count else ()
         if self.pack or 0 < len(deployments) < count:
             self._show_packing()
 
@@ -91,10 +93,15 @@ class Table:
 
 
 def _load(facts: Facts) -> str:
-    numbers = list(map(str, facts.concurrencies))
-    if not numbers:
-        return "search" if any(name.startswith("slo.") for name in facts.load) else facts.benchmark
-    return ",".join(numbers) if len(numbers) < 5 else f"{numbers[0]}..{numbers[-1]} ({len(numbers)})"
+    load = facts.loads[0] if facts.loads else None
+    if load and load.kind == LoadKind.SEARCH:
+        return "search"
+    if not load or not load.concurrencies:
+        return facts.benchmark
+    numbers = list(map(str, load.concurrencies))
+    if len(numbers) < 5:
+        return ",".join(numbers)
+    return f"{numbers[0]}..{numbers[-1]} ({len(numbers)})"
 
 
 def _varies(settings: dict[str, str]) -> str:

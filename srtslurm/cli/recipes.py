@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from srtslurm.cli.options import Files, Local, Pack, Sets, Simulate, Unsets
+from srtslurm.cli.options import Files, Local, Pack, Sets, Simulate, Unsets, show_findings, typed_edits
 from srtslurm.text import counted
 
 
@@ -22,23 +22,25 @@ def check(
     \b
       srtslurm check configs/ --strict
     """
-    from srtslurm.planning.checks.review import Review, is_cluster_file, recipe_files
-    from srtslurm.recipe.edits import parse_edits
-    from srtslurm.site.site import inspect_site, load_cluster
+    from srtslurm import sweep
+    from srtslurm.recipe.sources import is_cluster_file, search_folders
+    from srtslurm.site.site import read_cluster
 
-    review = Review(inspect_site(load_cluster()), parse_edits(sets or (), unsets or ()))
-    files = recipe_files(paths)
-    clusters = [file for file in files if is_cluster_file(file)]
-    for file in clusters:
-        load_cluster(file)
-    for _ in review.run(file for file in files if file not in clusters):
+    review = sweep.start_review(typed_edits(sets, unsets))
+    files = search_folders(paths)
+    for file in filter(is_cluster_file, files):
+        _, warnings = read_cluster(file)
+        review.add(warnings)
+    for _ in sweep.stream(review, [file for file in files if not is_cluster_file(file)]):
         pass
-    review.report()
-    errors, warnings = review.count("error"), review.count("warning")
-    skipped = f", {review.skipped:,} skipped" if review.skipped else ""
-    checked = f"{counted(len(files), 'file')}, {counted(review.planned, 'point')}{skipped}"
-    print(f"{checked}: {counted(errors, 'error')}, {counted(warnings, 'warning')}", file=sys.stderr)
-    raise typer.Exit(1 if errors or (strict and warnings) else 0)
+    show_findings(review.findings)
+    checked = f"{counted(len(files), 'file')}, {counted(review.valid, 'point')}"
+    if review.skipped:
+        checked += f", {review.skipped:,} skipped"
+    found = f"{counted(review.count('error'), 'error')}, {counted(review.count('warning'), 'warning')}"
+    print(f"{checked}: {found}", file=sys.stderr)
+    if review.count("error") or (strict and review.count("warning")):
+        raise typer.Exit(1)
 
 
 def dry_run(
@@ -58,31 +60,31 @@ def dry_run(
       srtslurm dry-run configs/gb300-fp4-glm5-8k1k.yaml
       srtslurm dry-run 'sweep.yaml:zip_override_lowlat[0]' --set benchmark.isl=4096 --json
     """
+    from srtslurm import sweep
     from srtslurm.cli import preview
-    from srtslurm.planning.checks.loading import as_one_run
-    from srtslurm.planning.checks.review import Review
-    from srtslurm.recipe.edits import parse_edits
-    from srtslurm.site.site import inspect_site, load_cluster
 
-    if not (targets := [*(targets or ()), *(files or ())]):
+    sources = [*(targets or ()), *(files or ())]
+    if not sources:
         raise typer.BadParameter("name a recipe file")
-    cluster = load_cluster()
-    review = Review(inspect_site(cluster, simulate=simulate, local=local), parse_edits(sets or (), unsets or ()))
-    table, kept = preview.Table(pack), []
-    for point in review.run(targets):
+    review = sweep.start_review(typed_edits(sets, unsets), simulate=simulate, local=local)
+    table = preview.SweepTable(pack)
+    kept = []
+    for point in sweep.stream(review, sources):
         if as_json:
             print(preview.as_json(point))
         else:
             table.add(point)
-        kept += [point.planned] if output else []
-    review.report()
+        if output:
+            kept.append(point)
+    show_findings(review.findings)
     table.show()
     if review.count("error"):
         raise typer.Exit(1)
     if output:
         from srtslurm.jobs import bundle
 
-        bundle.write(output, as_one_run(kept), cluster, local=local, pack=pack, tags=(), dry_run=True)
+        points = sweep.collect(review, kept).points
+        bundle.write(output, points, review.site.cluster, local=local, pack=pack, tags=(), dry_run=True)
         print(f"The scripts are in {output}/jobs", file=sys.stderr)
 
 

@@ -4,13 +4,15 @@ from typing import Any
 
 import yaml
 
+from srtslurm import sweep
 from srtslurm.errors import UserError
-from srtslurm.planning.checks.examine import examine, to_schema_2
+from srtslurm.planning.checks.examine import to_schema_2
 from srtslurm.planning.checks.review import Review
 from srtslurm.recipe import document
 from srtslurm.recipe.document import Document
-from srtslurm.recipe.expand import Point, expand
+from srtslurm.recipe.expand import RawPoint, expand
 from srtslurm.recipe.model import Recipe
+from srtslurm.recipe.sources import Selection
 from srtslurm.site.site import Site
 
 Data = dict[str, Any]
@@ -19,12 +21,11 @@ Data = dict[str, Any]
 def migrate(file: str, site: Site) -> tuple[str, int]:
     """The new text, and how many points it was proved on."""
     review = Review(site)
-    before = [point.planned for point in review.run([file])]
-    review.require_no_errors()
+    before = sweep.collect(review, list(sweep.stream(review, [file]))).points
     if names := sorted({name for point in before for name in point.secrets}):
         raise UserError(f"{file}: error: {names[0]} is a secret, and would be printed; write ${{env:{names[0]}}} there")
     text = yaml.dump(_rewritten(document.read(file)), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
-    after = [planned for point in expand(document.parse(text, file)) if (planned := examine(point, site).planned)]
+    after = [point.planned for point in Review(site).run([Selection(document.parse(text, file))])]
     outcomes = [[(point.plan, point.allocation, point.secrets) for point in side] for side in (before, after)]
     if outcomes[0] != outcomes[1]:
         raise UserError(
@@ -38,7 +39,7 @@ class _Dumper(yaml.SafeDumper):
         return True
 
 
-def _translated(point: Point) -> Data:
+def _translated(point: RawPoint) -> Data:
     data = to_schema_2(point, [])
     order = ["schema", "name", "sweep", *Recipe.model_fields]
     return {name: data[name] for name in order if data.get(name) not in (None, {})}
@@ -46,8 +47,8 @@ def _translated(point: Point) -> Data:
 
 def _rewritten(source: Document) -> Data:
     if "base" not in source.data:
-        return _translated(Point(source, source.data, ""))
-    base = _translated(next(expand(source, "base")))
+        return _translated(RawPoint(source, source.data, ""))
+    base = _translated(next(iter(expand(source, "base"))))
     new = {"schema": base.pop("schema"), "base": base}
     for section, changes in source.data.items():
         if section.startswith(("override_", "zip_override_")):

@@ -160,7 +160,7 @@ class Source:
     checkout: Path | None
 
     def where(self, *key: str | int) -> str:
-        return f"{self.document.file}:{self.document.find(key)[1]}"
+        return f"{self.document.file}:{self.document.line(key)}"
 
     def refuse(self, key: Key, cause: str, fix: str) -> UserError:
         return UserError(f"{self.where(*key)}: error: {cause}; {fix}")
@@ -185,7 +185,8 @@ def _read(file: str, model: type[M]) -> tuple[Document, M]:
         messages: dict[Key, str] = {}
         for problem in error.problems:
             key = tuple(int(name) if name.isdecimal() else name for name in problem.key.split("."))
-            depth, line = source.find(key)
+            depth = len(source.nearest(key))
+            line = source.line(key)
             if problem.cause.endswith("is missing"):
                 message = f"{problem.cause}; give a file in the format of vllm-project/recipes"
             else:  # where a value has several forms, pydantic adds the name of each to its key

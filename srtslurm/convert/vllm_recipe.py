@@ -162,7 +162,7 @@ def _remarks(choice: Choice, enabled: dict[str, Feature]) -> Iterator[Problem]:
     if not source.checkout:
         yield _note("no taxonomy.yaml and strategies/ lie above the file", "our own hardware and strategies were used")
     for key in unknown_keys(spec):
-        cause = f"unknown key {'.'.join(map(str, key))} on line {source.document.find(key)[1]}"
+        cause = f"unknown key {'.'.join(map(str, key))} on line {source.document.line(key)}"
         yield _note(cause, "it was not applied", "warning")
     for key, first, last in source.document.repeats:
         yield _note(f"{key[-1]} is given twice, on lines {first} and {last}", "the last was used", "warning")

@@ -1,8 +1,9 @@
 """Reads YAML into plain data, keeping the line of every key."""
 
 import functools
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import yaml
 from yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent, MappingStartEvent, ScalarEvent
 
-from srtslurm.errors import UserError
+from srtslurm.recipe.findings import Finding, InvalidRecipeError, refusal
 from srtslurm.rundir import tokens
 
 MAX_BYTES = 2_000_000
@@ -45,21 +46,30 @@ class Document:
     lines: dict[Key, int] = field(default_factory=dict)
     repeats: list[tuple[Key, int, int]] = field(default_factory=list)  # a key given twice, and its two lines
     shared: set[Key] = field(default_factory=set)  # top-level keys that hold an anchor in use
-
     has_placeholders: bool = False
+    is_file: bool = True  # or else it was made from Python values, and its lines mean nothing to the user
 
-    def warnings(self) -> Iterator[tuple[str, str]]:
-        """Where, and what."""
+    def warnings(self) -> Iterator[Finding]:
         for key, first, last in self.repeats:
-            cause = f"{key[-1]} is given twice, on lines {first} and {last}, and the last wins"
-            yield f"{self.file}:{last}", f"{cause}; remove one"
+            if self.is_file:
+                cause = f"{key[-1]} is given twice, on lines {first} and {last}, and the last wins"
+                yield Finding("warning", f"{self.file}:{last}", f"{cause}; remove one")
+            else:
+                yield Finding("warning", self.where(key), f"{key[-1]} is spelt in two ways; remove one")
 
-    def find(self, key: Key) -> tuple[int, int]:
-        """How much of the key the file has, and the line of that much."""
-        depth = len(key)
-        while depth and key[:depth] not in self.lines:
-            depth -= 1
-        return depth, self.lines.get(key[:depth], 1)
+    def nearest(self, key: Key) -> Key:
+        """As much of the key as the file has."""
+        while key and key not in self.lines:
+            key = key[:-1]
+        return key
+
+    def line(self, key: Key) -> int:
+        return self.lines.get(self.nearest(key), 1)
+
+    def where(self, key: Key = ()) -> str:
+        if self.is_file:
+            return f"{self.file}:{self.line(key)}"
+        return self.file + "".join(f"[{name!r}]" for name in self.nearest(key))
 
 
 def dotted(key: Key) -> str:
@@ -71,17 +81,64 @@ def read(file: str) -> Document:
         with Path(file).open("rb") as stream:
             raw = stream.read(MAX_BYTES + 1)
     except OSError as error:
-        raise UserError(f"{file}: error: {error.strerror}; give the path of a YAML file") from None
+        raise refusal(file, str(error.strerror), "give the path of a YAML file") from None
     if len(raw) > MAX_BYTES:
-        raise UserError(f"{file}: error: the file is over the limit of {MAX_BYTES:,} bytes; split it")
+        raise refusal(file, f"the file is over the limit of {MAX_BYTES:,} bytes", "split it")
     document = parse(raw, file)
     if not isinstance(document.data, dict | None):
-        raise UserError(f"{file}:1: error: the file is not a mapping; write `key: value` lines")
+        raise refusal(f"{file}:1", "the file is not a mapping", "write `key: value` lines")
     return document
 
 
+def from_python(value: Any, name: str) -> Document:
+    """Python values are written as YAML and read back, so that they meet the same rules and limits as a file."""
+    plain = _PlainCopier(name).copy(value, ())
+    try:
+        text = yaml.dump(plain, Dumper=yaml.CSafeDumper, sort_keys=False)
+    except UnicodeError:
+        raise refusal(name, "a value is not valid Unicode", "change it") from None
+    return _build(text, Document(name, is_file=False))
+
+
+class _PlainCopier:
+    """Copies Python values into those that YAML has: paths become text, and tuples, ranges and arrays lists."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.count = 0
+
+    def copy(self, value: Any, key: Key) -> Any:
+        self.count += 1
+        if len(key) > MAX_DEPTH or self.count > MAX_VALUES:
+            cause = f"it is past the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values"
+            raise refusal(self.name, cause, "make it smaller")
+        if hasattr(value, "tolist"):  # numpy's and pandas' numbers and arrays
+            value = value.tolist()
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, os.PathLike):
+            return os.fsdecode(value)
+        if isinstance(value, str):
+            return str.__str__(value)  # the text of a member of an enumeration, and not its name
+        if isinstance(value, int):
+            return int(value)
+        if isinstance(value, float):
+            return float(value)
+        if isinstance(value, Mapping):
+            return {str(name): self.copy(item, (*key, str(name))) for name, item in value.items()}
+        if isinstance(value, list | tuple | range):
+            return [self.copy(item, (*key, index)) for index, item in enumerate(value)]
+        cause = f"{dotted(key) or 'the value'} is a {type(value).__name__}"
+        raise refusal(self.name, cause, "give text, a number, a list or a dict")
+
+
 def parse(raw: bytes | str, file: str) -> Document:
-    builder = _Builder(Document(file))
+    return _build(raw, Document(file))
+
+
+def _build(raw: bytes | str, document: Document) -> Document:
+    file = document.file
+    builder = _Builder(document)
     try:
         return builder.build(iter(yaml.CSafeLoader(raw).get_event, None))
     except yaml.MarkedYAMLError as error:
@@ -90,10 +147,10 @@ def parse(raw: bytes | str, file: str) -> Document:
         mark = error.context_mark if at_start else error.problem_mark
         if "\xa0" in (raw if isinstance(raw, str) else raw.decode(errors="ignore")):
             fix += "; or retype the file's no-break spaces, which come with pasted text"
-        raise UserError(f"{file}:{mark.line + 1 if mark else 1}: error: not valid YAML: {cause}; {fix}") from None
+        raise refusal(f"{file}:{mark.line + 1 if mark else 1}", f"not valid YAML: {cause}", fix) from None
     except yaml.reader.ReaderError as error:
         line = str(raw[: error.position]).count("\\n") + 1
-        raise UserError(f"{file}:{line}: error: {error.reason}; save the file as plain UTF-8 text") from None
+        raise refusal(f"{file}:{line}", error.reason, "save the file as plain UTF-8 text") from None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -126,8 +183,10 @@ class _Builder:
         self.document = document
         self.anchors: dict[str, Key] = {}
 
-    def refuse(self, event: Any, cause: str, fix: str) -> UserError:
-        return UserError(f"{self.document.file}:{_line(event)}: error: {cause}; {fix}")
+    def refuse(self, event: Any, cause: str, fix: str) -> InvalidRecipeError:
+        if self.document.is_file:
+            return refusal(f"{self.document.file}:{_line(event)}", cause, fix)
+        return refusal(self.document.file, cause, fix)
 
     def build(self, source: Iterator[Any]) -> Document:
         events = self.expand_aliases(source)

@@ -1,20 +1,24 @@
 """Changes to raw recipes: merging a variant over its base, `--set` and `--unset`. None alters its input."""
 
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
-from srtslurm.errors import UserError
-from srtslurm.recipe.document import Key, holds_text, parse
+from srtslurm.recipe.document import Key, from_python, holds_text, parse
+from srtslurm.recipe.findings import InvalidRecipeError, refusal
 from srtslurm.rundir import tokens
 
 T = TypeVar("T")
-Edit = tuple[Key, Any]  # a value of None deletes
 
 ABSENT = object()  # a null in a zip list: the point has no such key, wherever it is
 
 _TYPED = ("engine", "frontend", "benchmark")  # `engine: vllm` is short for `engine: {type: vllm}`
 _SEGMENT = re.compile(r"""\[(\d+)\]|\.?(?:"([^"]*)"|'([^']*)'|([^.\[\]"']+))""")
+
+
+class Edit(NamedTuple):
+    key: Key
+    value: Any  # None removes the key
 
 
 def spelling(mapping: dict[str, Any], name: str) -> str:
@@ -69,24 +73,37 @@ def leaves(data: dict[str, Any], key: Key = ()) -> Iterator[tuple[Key, Any]]:
 
 
 def parse_edits(sets: Sequence[str], unsets: Sequence[str]) -> list[Edit]:
-    edits: list[Edit] = []
-    for argument in sets:
-        path, equals, text = argument.partition("=")
-        if not equals or ":" in path:  # what follows the key is not shown, since it may be a secret
-            raise UserError(f"--set {re.split('[ :]', path)[0]}: error: no `=` follows the key; write KEY=VALUE")
-        if tokens.PATTERN.search(argument) or re.search("[\ud800-\udfff]", argument):
-            raise UserError(f"--set {path}: error: the value is not UTF-8 or holds a reserved <<name:...>>; change it")
-        key = _parse_key(path)
-        edits.append((key, _parse_value(key, text)))
-    return edits + [(_parse_key(path), None) for path in unsets]
+    return [*map(parse_set, sets), *map(parse_unset, unsets)]
+
+
+def parse_set(argument: str) -> Edit:
+    """The edit of `--set KEY=VALUE`."""
+    path, equals, text = argument.partition("=")
+    if not equals or ":" in path:  # what follows the key is not shown, since it may be a secret
+        raise refusal(f"--set {re.split('[ :]', path)[0]}", "no `=` follows the key", "write KEY=VALUE")
+    if tokens.PATTERN.search(argument) or re.search("[\ud800-\udfff]", argument):
+        raise refusal(f"--set {path}", "the value is not UTF-8 or holds a reserved <<name:...>>", "change it")
+    key = _parse_key(path)
+    return Edit(key, _parse_value(key, text))
+
+
+def parse_unset(path: str) -> Edit:
+    """The edit of `--unset KEY`."""
+    return Edit(_parse_key(path), None)
+
+
+def from_mapping(values: Mapping[str, Any]) -> list[Edit]:
+    """The edits that set dotted keys to Python values, in the mapping's order. None removes a key."""
+    if not isinstance(values, Mapping):
+        raise refusal("set", f"a {type(values).__name__} is not a mapping", 'write {"benchmark.isl": 1024}')
+    return [Edit(_parse_key(str(path)), from_python(value, f"--set {path}").data) for path, value in values.items()]
 
 
 def _parse_key(path: str) -> Key:
     matches = list(_SEGMENT.finditer(path.strip()))
-    if not matches or "".join(match[0] for match in matches) != path.strip() or matches[0][1]:
-        raise UserError(
-            f"--set {path}: error: not a key; write dotted names, such as benchmark.isl or services[0].name"
-        )
+    starts_with_index = bool(matches and matches[0][1])
+    if not matches or starts_with_index or "".join(match[0] for match in matches) != path.strip():
+        raise refusal(f"--set {path}", "not a key", "write dotted names, such as benchmark.isl or services[0].name")
     return tuple(int(match[1]) if match[1] else match[match.lastindex or 0] for match in matches)
 
 
@@ -94,7 +111,7 @@ def _parse_value(key: Key, text: str) -> Any:
     """As in a file, except that a mapping stays text, so that JSON flags survive."""
     try:
         value = parse(text, "--set").data
-    except UserError:
+    except InvalidRecipeError:
         return text
     if value is None:
         return None if text.strip() in ("null", "~") else text

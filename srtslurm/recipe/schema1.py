@@ -65,8 +65,8 @@ def in_either_schema(edits: Iterable[Edit]) -> Iterator[Edit]:
     """Clears each edited key's other spellings, so that an edit acts whichever of them the file uses."""
     for key, value in edits:
         if value is None or new_key(key) != key:
-            yield from ((other, None) for other in spellings(key)[1:])
-        yield key, value
+            yield from (Edit(other, None) for other in spellings(key)[1:])
+        yield Edit(key, value)
 
 
 def old_names(section: Key) -> list[str]:

@@ -77,7 +77,8 @@ def _explain(model: type[BaseModel], details: ErrorDetails, more_names: Callable
         return Problem(path, f"{path}: {cause}" if path else cause, fix)
     if shape := _SHAPES.get(kind.partition("_")[0] if kind.endswith(("_type", "_parsing", "_float")) else ""):
         wanted, _, fix = shape.partition("; ")
-        return Problem(path, f"{path} is {_shown(value)}, not {wanted}", fix)
+        is_list = isinstance(value, list) and not kind.startswith(("dict", "model"))
+        return Problem(path, f"{path} is {_shown(value)}, not {wanted}", fix, is_list=is_list)
     return Problem(
         path, f"{path} cannot be {_shown(value)}", details["msg"].replace("Input", "it").replace("String", "it")
     )

@@ -2,15 +2,15 @@
 
 import os
 import re
-import sys
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from srtslurm.errors import Problem, RecipeError, UserError
+from srtslurm.errors import Problem, RecipeError
 from srtslurm.recipe import document, secrets
 from srtslurm.recipe.edits import merge
+from srtslurm.recipe.findings import Finding, InvalidRecipeError, error, refusal
 from srtslurm.recipe.validation import validate
 from srtslurm.site import hardware
 from srtslurm.site.cluster import Cluster
@@ -24,27 +24,42 @@ _PATHS = ("srtctl_root", "output_dir", "tools_dir", "templates")
 
 
 def load_cluster(file: str | None = None) -> Cluster:
-    """Reads $SRTSLURM_CONFIG, or else the srtslurm.yaml in this folder or the two above it. There need be none."""
-    folders = (Path.cwd(), *Path.cwd().parents)[:3]
-    nearby = (folder / name for folder in folders for name in ("srtslurm.yaml", "srtslurm.yml"))
-    if not file and (file := os.environ.get("SRTSLURM_CONFIG")) and not Path(file).exists():
-        raise UserError(f"{file}: error: no such cluster file; correct or unset SRTSLURM_CONFIG")
-    if not (file := file or next((str(path) for path in nearby if path.is_file()), None)):
-        return Cluster.default()
+    return read_cluster(file)[0]
+
+
+def read_cluster(file: str | None = None) -> tuple[Cluster, list[Finding]]:
+    """The cluster file's settings, and the warnings about it. There need be no such file."""
+    file = file or _find_cluster_file()
+    if not file:
+        return Cluster.default(), []
     source = document.read(file)
-    sys.stderr.write("".join(f"{where}: warning: {message}\n" for where, message in source.warnings()))
     given = (source.data or {}).items()
     data = {name: value for name, value in given if name not in _REPORTING and (name, value) != ("launcher", "slurm")}
     problems = [Problem(name, f"{name} is not supported", _REPLACED[name]) for name in data if name in _REPLACED]
     problems += secrets.misplaced(data)
     try:
         cluster = validate(Cluster, {name: value for name, value in data.items() if name not in _REPLACED})
-    except RecipeError as error:
-        problems += error.problems
-    if faults := sorted((source.find(tuple(p.key.split(".")))[1], p.cause, p.fix) for p in problems):
-        raise UserError("\n".join(f"{file}:{line}: error: {cause}; {fix}" for line, cause, fix in faults))
+    except RecipeError as invalid:
+        problems += invalid.problems
+    if problems:
+        faults = sorted((source.line(tuple(each.key.split("."))), each.cause, each.fix) for each in problems)
+        raise InvalidRecipeError(error(f"{file}:{line}", cause, fix) for line, cause, fix in faults)
     site = Site(cluster, str(Path.cwd()), environ=dict(os.environ))
-    return cluster.model_copy(update={name: site.path(str(data[name])) for name in _PATHS if data.get(name)})
+    paths = {name: site.path(str(data[name])) for name in _PATHS if data.get(name)}
+    return cluster.model_copy(update=paths), list(source.warnings())
+
+
+def _find_cluster_file() -> str | None:
+    """$SRTSLURM_CONFIG, or else the srtslurm.yaml in this folder or the two above it."""
+    if file := os.environ.get("SRTSLURM_CONFIG"):
+        if not Path(file).exists():
+            raise refusal(file, "no such cluster file", "correct or unset SRTSLURM_CONFIG")
+        return file
+    for folder in (Path.cwd(), *Path.cwd().parents)[:3]:
+        for name in ("srtslurm.yaml", "srtslurm.yml"):
+            if (folder / name).is_file():
+                return str(folder / name)
+    return None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from srtslurm.planning.checks.review import Review
 from srtslurm.recipe.edits import merge, parse_edits
 from srtslurm.site.cluster import Cluster
 from srtslurm.site.site import Site
+from srtslurm.sweep import stream
 
 RECIPE = {
     "schema": 2,
@@ -61,8 +62,9 @@ class Planner:
         source = yaml.safe_dump(merge(RECIPE, changes), sort_keys=False) if source is None else source
         self.file.write_bytes(source.encode() if isinstance(source, str) else source)
         review = Review(Site(Cluster(**cluster or {}), **site or {}), parse_edits(sets, ()))
-        points = [point.planned for point in review.run([f"{self.file}:{selector}" if selector else str(self.file)])]
-        return points, list(review.findings.values())
+        target = f"{self.file}:{selector}" if selector else self.file
+        points = [point.planned for point in stream(review, [target])]
+        return points, review.findings
 
     def points(self, *args, **options):
         points, findings = self.review(*args, **options)

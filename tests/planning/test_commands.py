@@ -15,6 +15,7 @@ from srtslurm.planning.checks.review import Review
 from srtslurm.recipe.edits import parse_edits
 from srtslurm.site.cluster import Cluster
 from srtslurm.site.site import Site, load_cluster
+from srtslurm.sweep import stream
 from tests.conftest import ROOT
 from tests.planning.recipes import SCHEMA_1
 
@@ -135,7 +136,7 @@ def test_published_recipes_migrate(shared):
         review = Review(site)
         if (
             (index % 10 == 0 or "\nbase:" in f"\n{path.read_text()}")
-            and list(review.run([str(path)]))
+            and list(stream(review, [path]))
             and not review.count("error")
         ):
             migrated += "schema: 2" in migrate(str(path), site)[0]
@@ -149,8 +150,8 @@ def test_each_schema_2_file_plans_or_names_what_we_lack(shared):
         data = yaml.safe_load(path.read_text())
         fragment = "model" not in data.get("base", data)
         review = Review(Site(Cluster()), parse_edits(lacking if fragment else (), ()))
-        plans = [point.planned for point in review.run([str(path)])]
-        errors = [str(finding) for finding in review.findings.values() if finding.level == "error"]
+        plans = [point.planned for point in stream(review, [path])]
+        errors = [str(finding) for finding in review.findings if finding.level == "error"]
         assert all("not supported" in error for error in errors), errors
         outcomes.append("fragment" if fragment and plans else "plans" if plans else "refused")
     assert [outcomes.count(kind) for kind in ("plans", "fragment", "refused")] == [8, 4, 4]

@@ -1,21 +1,23 @@
 """Takes one point from raw data to a plan, collecting every problem on the way."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.planning.checks import flags, ignored, rules, wiring
+from srtslurm.planning.checks.naming import RunName
 from srtslurm.planning.context import Context
-from srtslurm.planning.facts import Origin, describe
+from srtslurm.planning.facts import SweepPosition, describe
 from srtslurm.planning.placement import place
 from srtslurm.planning.plan import plan_point
-from srtslurm.planning.records import Facts, PlannedPoint
+from srtslurm.planning.records import PlannedPoint
 from srtslurm.planning.roles import size_roles
 from srtslurm.recipe import foreign, schema1, secrets
-from srtslurm.recipe.expand import Point, is_scratch
+from srtslurm.recipe.expand import RawPoint, is_scratch
 from srtslurm.recipe.model import Recipe
 from srtslurm.recipe.validation import validate
+from srtslurm.rundir.facts import Facts
 from srtslurm.site.site import Site
 
 _KNOWN = {*Recipe.model_fields, "backend", "infra"}
@@ -27,31 +29,36 @@ class ValidPoint:
     """A point in which no error was found. It is labelled and planned only if that is asked for."""
 
     context: Context
-    point: Point
+    raw: RawPoint
     resolved: dict[str, Any]
+    run_name: RunName | None = None
 
     @cached_property
     def facts(self) -> Facts:
-        point = self.point
+        point = self.raw
         axes = tuple(map(schema1.new_key, point.axes))
         # A parameter that changes nothing must not label the results.
         labels = {name: value for name, value in point.parameters.items() if name not in point.unused}
-        return describe(self.context, Origin(point.document.file, point.group, point.zip_index, axes, labels))
+        facts = describe(self.context, SweepPosition(point.document.file, point.group, point.zip_index, axes, labels))
+        if self.run_name:
+            return replace(facts, name=self.run_name.folder, group=self.run_name.group)
+        return facts
 
     @cached_property
     def planned(self) -> PlannedPoint:
-        return plan_point(self.context, self.facts, self.resolved)
+        planned = plan_point(self.context, self.facts, self.resolved)
+        return replace(planned, plan=replace(planned.plan, name=self.facts.name))
 
 
 @dataclass(frozen=True)
 class Verdict:
-    point: Point
+    point: RawPoint
     problems: list[Problem]
-    sound: ValidPoint | None = None
+    valid: ValidPoint | None = None
 
     @property
     def planned(self) -> PlannedPoint | None:
-        return self.sound.planned if self.sound else None
+        return self.valid.planned if self.valid else None
 
     @property
     def optional(self) -> bool:
@@ -64,7 +71,7 @@ class Verdict:
         return self.optional and "unfit" in levels and "error" not in levels
 
 
-def to_schema_2(point: Point, problems: list[Problem]) -> dict[str, Any]:
+def to_schema_2(point: RawPoint, problems: list[Problem]) -> dict[str, Any]:
     data = {name: value for name, value in point.data.items() if name in _KNOWN or not is_scratch(point.document, name)}
     if (version := str(data.get("schema", 1))) not in ("1", "2"):
         raise RecipeError(Problem("schema", f"there is no schema {version}", "write schema: 2"))
@@ -72,7 +79,7 @@ def to_schema_2(point: Point, problems: list[Problem]) -> dict[str, Any]:
     return foreign.strip(schema1.translate(data, problems), problems)
 
 
-def examine(point: Point, site: Site) -> Verdict:
+def examine(point: RawPoint, site: Site) -> Verdict:
     problems = list(ignored.placeholders(point))
     try:
         data, hidden = secrets.extract(to_schema_2(point, problems))

@@ -19,7 +19,7 @@ def review(role: SizedRole) -> list[Problem]:
     problems = list(_names(role.engine.type, tuple(role.args)))
     for name in role.engine.vocabulary.values():
         if isinstance(role.args.get(name), list):
-            problems.append(Problem(name, f"{name} is a list, not one value", "choose one"))
+            problems.append(Problem(name, f"{name} is a list, not one value", "choose one", is_list=True))
     for name, value in role.args.items():
         if type(value) is str and value.lower() in ("true", "false"):
             problems.append(Problem(name, f"{name} is text, not a switch", "remove the quotes", "warning"))

@@ -8,7 +8,7 @@ from srtslurm.planning.context import Context
 from srtslurm.recipe import schema1
 from srtslurm.recipe.document import dotted
 from srtslurm.recipe.edits import get
-from srtslurm.recipe.expand import Point
+from srtslurm.recipe.expand import RawPoint
 from srtslurm.recipe.model import ROLES
 from srtslurm.site.hardware import row_name
 
@@ -18,7 +18,7 @@ _ROLE_SETTINGS = {
 }
 
 
-def placeholders(point: Point) -> Iterator[Problem]:
+def placeholders(point: RawPoint) -> Iterator[Problem]:
     for key, name, form in point.strays:
         if form == "key" and name in point.parameters:
             yield Problem(dotted(key), f"{{{name}}} is in a key, and only values are filled in", "use a zip group")
@@ -33,7 +33,7 @@ def placeholders(point: Point) -> Iterator[Problem]:
         yield Problem(f"sweep.{name}", cause, f'write "{{{name}}}" where its value belongs', "warning")
 
 
-def review(point: Point, context: Context) -> Iterator[Problem]:
+def review(point: RawPoint, context: Context) -> Iterator[Problem]:
     for key, cause, fix in (*_idle_roles(point, context), *_switched_off(context)):
         yield Problem(key, cause, fix, "warning")
     recipe, roles, site = context.recipe, context.roles, context.site
@@ -47,7 +47,7 @@ def review(point: Point, context: Context) -> Iterator[Problem]:
         yield Problem("resources.gpu_type", cause, fix, "warning")
 
 
-def _idle_roles(point: Point, context: Context) -> Iterator[tuple[str, str, str]]:
+def _idle_roles(point: RawPoint, context: Context) -> Iterator[tuple[str, str, str]]:
     for role, keys in _ROLE_SETTINGS.items():
         given = () if role in context.roles.by_name else [key for key in keys if get(point.data, key)]
         if given and not _used_elsewhere(point, role):
@@ -55,7 +55,7 @@ def _idle_roles(point: Point, context: Context) -> Iterator[tuple[str, str, str]
             yield dotted(given[0]), cause, f"move it to {' or '.join(context.roles.by_name)}, or remove it"
 
 
-def _used_elsewhere(point: Point, role: str) -> bool:
+def _used_elsewhere(point: RawPoint, role: str) -> bool:
     """A sweep over layouts keeps settings for every role, and that is no mistake."""
     data = point.document.data
     topologies = str([get(section, ("topology",)) for section in (data, *data.values())])

@@ -1,0 +1,63 @@
+"""Gives each point of a run its own folder, and its own place in the frame of results."""
+
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+
+from srtslurm.planning.facts import setting
+from srtslurm.planning.records import PlannedPoint
+from srtslurm.recipe.expand import RawPoint
+
+_MAX_FOLDER_BYTES = 200
+
+
+@dataclass(frozen=True)
+class RunName:
+    folder: str
+    group: str
+
+
+class Namer:
+    """Names points as they come, knowing only which files have which groups."""
+
+    def __init__(self, groups: Iterable[tuple[str, str]]) -> None:
+        self._files: dict[str, set[str]] = defaultdict(set)
+        for file, group in groups:
+            self._files[group].add(file)
+        self._folders: dict[str, int] = {}
+        self._places: dict[int, dict[str, int]] = defaultdict(dict)  # the groups taken at each zip index
+
+    def name(self, point: RawPoint) -> RunName:
+        group = point.group
+        if len(self._files[group]) > 1:
+            group = f"{PurePath(point.document.file).stem}/{group}"
+        return RunName(_unique(_folder_name(point.name), self._folders), _unique(group, self._places[point.zip_index]))
+
+
+def with_common_settings(points: list[PlannedPoint]) -> list[PlannedPoint]:
+    """Gives each point a value for whatever any of them sweeps."""
+    swept = dict.fromkeys(name for point in points for name in point.facts.settings)
+    completed = []
+    for point in points:
+        settings = {name: point.facts.settings.get(name, setting(point.facts, name)) for name in swept}
+        completed.append(replace(point, facts=replace(point.facts, settings=settings)))
+    return completed
+
+
+def _folder_name(name: str) -> str:
+    encoding = sys.getfilesystemencoding()
+    short = name.encode(encoding, "replace")[:_MAX_FOLDER_BYTES].decode(encoding, "ignore")
+    return re.sub(r"^\.|[/\\%?]", "_", short)
+
+
+def _unique(name: str, taken: dict[str, int]) -> str:
+    """The name, or else NAME~2, NAME~3 and so on. `taken` keeps the last number given to each."""
+    candidate = name
+    while candidate in taken:
+        taken[name] += 1
+        candidate = f"{name}~{taken[name]}"
+    taken[candidate] = 1
+    return candidate
