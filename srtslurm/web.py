@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from srtslurm.errors import UserError
+from srtslurm.rundir.steps import API_KEY
 
 
 class Refused(UserError):
     """The server is there, and answered with an error."""
 
 
-def api_key() -> str:
-    key = os.environ.get("OPENAI_API_KEY", "").strip()
+def api_key(environment: Mapping[str, str] = os.environ) -> str:
+    key = environment.get(API_KEY, "").strip()
     if not (key.isascii() and key.isprintable()):
-        raise UserError("OPENAI_API_KEY holds a character that cannot be sent in a header; set it again")
+        raise UserError(f"{API_KEY} holds a character that cannot be sent in a header; set it again")
     return key
 
 

@@ -10,8 +10,8 @@ from tests.conftest import ROOT
 
 # A package may import only those before it.
 ORDER = [
-    *("errors", "text", "web", "rundir", "runtime", "loadgen", "simulator", "evals", "fields", "engines", "frontends"),
-    *("benchmarks", "recipe", "site", "planning", "convert", "jobs", "results", "report", "cli"),
+    *("errors", "text", "rundir", "web", "runtime", "loadgen", "simulator", "evals", "fields", "engines", "frontends"),
+    *("benchmarks", "recipe", "site", "planning", "convert", "jobs", "results", "report", "api", "cli"),
 ]
 SOURCES = {
     path.relative_to(ROOT / "srtslurm"): ast.parse(path.read_bytes()) for path in (ROOT / "srtslurm").rglob("*.py")

@@ -1,11 +1,11 @@
 """What the supervisor and a client of ours tell each other.
 
-The supervisor leaves an Assignment for the client's load, and the client sends a line for each message.
+The supervisor leaves an Assignment for the client's load, and the client sends a line for each message, on a
+descriptor of its own so that nothing that it or its tools print can get in the way.
 """
 
 import json
 import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Optional, Union
@@ -16,6 +16,7 @@ from srtslurm.rundir.status import Status
 
 MARK = "::srtslurm:: "
 ASSIGNMENT = "SRTSLURM_ASSIGNMENT"  # the variable that holds the path of a step's Assignment
+DESCRIPTOR = "SRTSLURM_CONTROL_FD"  # without this variable, messages go to standard output
 
 
 @dataclass(frozen=True)
@@ -62,13 +63,17 @@ def assignment() -> Optional[Assignment]:
 
 def send(message: Message) -> None:
     fields = {"message": _NAMES[type(message)], **vars(message)}
-    sys.stdout.write(f"{MARK}{json.dumps(fields)}\n")
-    sys.stdout.flush()
+    line = f"{MARK}{json.dumps(fields)}\n"
+    if descriptor := os.environ.get(DESCRIPTOR):
+        with os.fdopen(int(descriptor), "w", closefd=False) as channel:
+            channel.write(line)
+    else:
+        print(line, end="", flush=True)
 
 
 def parse(text: str) -> Message:
     """The message that follows MARK in a line. Raises ValueError."""
     fields = json.loads(text)
-    if not isinstance(fields, dict) or (name := str(fields.get("message", "phase"))) not in _KINDS:
+    if not isinstance(fields, dict) or (name := str(fields.get("message"))) not in _KINDS:
         raise ValueError(f"not a message: {text}")
     return records.decode(_KINDS[name], fields)

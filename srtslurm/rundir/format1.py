@@ -43,15 +43,15 @@ def facts(old: Fields) -> Fields:
 
 
 def _loads(settings: Fields, concurrencies: list[int], evaluation: bool) -> list[Fields]:
-    kind = _KINDS.get(settings["type"], LoadKind.SEARCH)
+    kind = _KINDS.get(settings["type"], LoadKind.LISTED if concurrencies else LoadKind.SEARCH)
     ratios = settings.get("prefix_ratios") or [settings.get("prefix_ratio") or 0]
     return [
         {
             "id": content_id(settings, ratio, evaluation),
             "benchmark": settings["type"],
-            "kind": LoadKind.LISTED if concurrencies else kind,
+            "kind": kind,
             "settings": settings,
-            "concurrencies": concurrencies,
+            "concurrencies": concurrencies if kind is LoadKind.LISTED else [],
             "evaluation": evaluation,
             "isl": settings.get("isl"),
             "osl": settings.get("osl"),
@@ -115,7 +115,7 @@ class _PointReader:
             by_concurrency.setdefault(concurrency, []).append(name)
         measured = [self._figures(load, concurrency, each) for concurrency, each in by_concurrency.items()]
         if load.kind is LoadKind.SEARCH and self._status is Status.OK and measured:
-            probes = tuple(each.id for each in measured)
+            probes = tuple(each.id for each in measured if each.status is Status.OK)
             measured.append(replace(self._record(load, None, Status.OK, []), probes=probes))
         return measured
 

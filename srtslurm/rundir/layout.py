@@ -3,6 +3,8 @@
 run.json                           manifest.Manifest
 srtslurm.pyz                       the code that the first batch's jobs run
 batches/N.json                     manifest.Batch, from the second on
+batches/HASH.pyz                   the code that a later batch's jobs run, if it differs
+environments/ID.json               the variables that a batch was submitted with, less secrets; for the owner alone
 jobs/JOB/job.json                  steps.Job; beside it job.sbatch, secrets.json, and a log for each submission
 jobs/JOB/submissions/N/            see ledger.py
 points/POINT/point.json            facts.Facts

@@ -37,6 +37,10 @@ class Cause:
     error: str = ""
     fix: str = ""
 
+    def __str__(self) -> str:
+        where = " on ".join(filter(None, (self.step, self.node)))
+        return f"{where}: {self.error}; {self.fix}" if where else f"{self.error}; {self.fix}"
+
 
 @dataclass(frozen=True)
 class Disruption:

@@ -8,37 +8,47 @@ import resource
 import sys
 from pathlib import Path
 
+from srtslurm.errors import UserError
 from srtslurm.rundir import records
 from srtslurm.rundir.layout import JobDir
-from srtslurm.rundir.old import OldPoint
+from srtslurm.rundir.ledger import Ledger
+from srtslurm.rundir.points import read_point
+from srtslurm.rundir.status import Status
 from srtslurm.rundir.steps import Job
 from srtslurm.runtime.allocation import Allocation
+from srtslurm.runtime.attempt import Attempt
 from srtslurm.runtime.ending import Ending
-from srtslurm.runtime.failure import say
-from srtslurm.runtime.point import Point
+from srtslurm.runtime.joblog import log
 
 
 async def supervise(folder: JobDir) -> bool:
-    """Whether every point is ok."""
+    """Returns whether every point is ok."""
     job = records.read(Job, folder.spec)
     allocation = Allocation(job, folder)
-    ending = Ending(allocation)
-    plans = [
-        plan for plan in job.plans if OldPoint(allocation.run.point(plan.name).path).read_state().get("status") != "ok"
-    ]
-    say(f"job {allocation.launcher.job_id}: {len(plans)} of {len(job.plans)} points to run")
+    job_id = allocation.launcher.job_id
+    submission = Ledger(folder).admit(job_id)
+    if submission is None:
+        log(f"job {job_id} does nothing: a later submission has replaced it, or its run has been replaced")
+        return False
+    ending = Ending(allocation.launcher, allocation.agents, job, folder.log(job_id))
+    stored = {plan.name: read_point(allocation.run.point(plan.name)) for plan in job.plans}
+    for point in stored.values():
+        for damaged in point.damaged:
+            log(f"warning: {damaged}")
+    outcomes = {name: point.outcome() for name, point in stored.items()}
+    plans = [plan for plan in job.plans if outcomes[plan.name] is None]
+    log(f"job {job_id}: {len(plans)} of {len(job.plans)} points to run")
     kept: set[str] = set()
-    good = 0
     try:
-        for number, plan in enumerate(plans, 1):
-            point = Point(allocation, ending, plan, kept)
-            kept = await point.run(plans[number] if number < len(plans) else None)
-            good += point.state.status == "ok"
-            if ending.status():
+        for plan, following in zip(plans, [*plans[1:], None]):
+            attempt = Attempt(allocation, ending, plan, stored[plan.name], submission, kept)
+            kept = await attempt.run(following)
+            outcomes[plan.name] = attempt.state.status
+            if ending.status() or not allocation.guard.is_intact():
                 break
     finally:
         await allocation.close()
-    return good == len(plans)
+    return all(outcome is Status.OK for outcome in outcomes.values())
 
 
 def main(arguments: list[str]) -> int:
@@ -49,7 +59,11 @@ def main(arguments: list[str]) -> int:
     with contextlib.suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
-    return 0 if asyncio.run(supervise(JobDir(Path(arguments[0]).resolve()))) else 1
+    try:
+        return 0 if asyncio.run(supervise(JobDir(Path(arguments[0]).resolve()))) else 1
+    except UserError as error:
+        log(f"error: {error}")
+        return 1
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import PurePath
 
+from srtslurm.rundir import control
 from srtslurm.rundir.steps import Step
 from srtslurm.runtime.agent import GPU_MASKS, OWNER
 from srtslurm.runtime.failure import Failure
@@ -29,13 +30,12 @@ sys.stdout.write("{NOTE}versions " + json.dumps(found) + "\\n")"""
 @dataclass(frozen=True)
 class Command:
     script: str  # for /bin/sh
-    carriers: dict[str, str]  # to add to the environment that it starts in
+    variables: dict[str, str]  # to add to the environment that it starts in; each holds a NAME=VALUE
 
 
 def watched(script: str, owner: str) -> str:
     """Says when the command starts and ends. srun reports an end only after clean-up, which can take a minute."""
     return f"""\
-exec 2>&1
 export {OWNER}={owner}
 echo "{NOTE}started ${{SLURM_STEP_ID-local}}"
 ulimit -Sn 1048576 2>/dev/null || ulimit -Sn "$(ulimit -Hn)"
@@ -44,7 +44,8 @@ trap : TERM
 {script}
 )
 set -- $?
-echo "{NOTE}exited $1 ${{SLURMD_NODENAME-}}"
+echo "{NOTE}exited $1 ${{SLURM_PROCID-0}} ${{SLURMD_NODENAME-}}"
+echo "{NOTE}exited $1 ${{SLURM_PROCID-0}} ${{SLURMD_NODENAME-}}" >&2
 exit $1"""
 
 
@@ -66,22 +67,35 @@ def given_gpus(node: Node, mask: str, planned: list[str]) -> list[str]:
     return [given[gpu] for gpu in planned] if given.keys() >= set(planned) else planned
 
 
-def build(step: Step, values: Values, local: bool, versions: bool) -> Command:
+def build(step: Step, values: Values, local: bool, ask_versions: bool = False) -> Command:
     env = {"PYTHONUNBUFFERED": "1", **environment(step, values)}
-    carriers = {f"SRTSLURM_ENV_{number}": f"{name}={value}" for number, (name, value) in enumerate(env.items())}
-    unset = [*carriers, *(name for name in step.unset if name not in step.env)]
-    lines = [_ARRIVED, "export " + " ".join(f'"${name}"' for name in carriers), "unset " + " ".join(unset)]
+    if step.reports:
+        env[control.DESCRIPTOR] = "9"
+    variables = {f"SRTSLURM_ENV_{number}": f"{name}={value}" for number, (name, value) in enumerate(env.items())}
+    unset = [*variables, *(name for name in step.unset if name not in step.env)]
+    lines = [
+        _ARRIVED,
+        "export " + " ".join(f'"${name}"' for name in variables),
+        "unset " + " ".join(unset),
+        "exec 9>&1 1>&2",  # what the command prints is all for the log, and descriptor 9 leads to the supervisor
+        _launch(step, values, local, ask_versions),
+    ]
+    return Command("\n".join(lines), variables)
 
+
+def _launch(step: Step, values: Values, local: bool, ask_versions: bool) -> str:
     argv = [values.fill(word) for word in step.argv]
     python = argv[0] if PurePath(argv[0]).name.startswith("python") else "python3"
-    argv[:0] = step.wrapper
+    argv = [*step.wrapper, *argv]
     if local and step.mpi and (ranks := step.tasks_per_node * len(step.nodes)) > 1:
         argv = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", str(ranks), *argv]
     launch = f"exec {shlex.join(argv)}"
-    if versions:
+    if not step.reports:
+        launch += " 9>&-"
+    if ask_versions:
         # Beside the step rather than as one more, which could mean unpacking the image again.
-        launch = f"({shlex.join([python, '-c', _VERSIONS, *step.versions])} 2>/dev/null &)\n{launch}"
-    if step.preamble:
-        preamble = shlex.quote(values.fill(step.preamble, shlex.quote))
-        launch = "exec bash -c " + shlex.quote(f"eval {preamble} || exit\n{launch}")
-    return Command("\n".join([*lines, launch]), carriers)
+        launch = f"({shlex.join([python, '-c', _VERSIONS, *step.versions])} >&9 2>/dev/null &)\n{launch}"
+    if not step.preamble:
+        return launch
+    preamble = shlex.quote(values.fill(step.preamble, shlex.quote))
+    return "exec bash -c " + shlex.quote(f"eval {preamble} || exit\n{launch}")

@@ -9,6 +9,7 @@ import math
 import re
 import time
 from pathlib import Path
+from typing import TextIO
 
 from srtslurm.rundir.steps import Scrape, Step
 from srtslurm.runtime.probes import NoAnswer, request
@@ -36,7 +37,10 @@ def _numbers(page: str, pattern: str) -> list[float]:
 
 class Scraper:
     def __init__(self, path: Path, targets: list[tuple[Step, str]], interval_s: float) -> None:
-        self._path, self._targets, self._interval_s = path, targets, interval_s
+        self._path = path
+        self._file: TextIO | None = None
+        self._targets = targets
+        self._interval_s = interval_s
         self._timer: asyncio.TimerHandle | None = None
         self._concurrency: int | None = None
         self._pending: set[asyncio.Task[None]] = set()
@@ -58,6 +62,9 @@ class Scraper:
             await asyncio.wait(self._pending)
         for task in self._pending:
             task.cancel()
+        if self._file:
+            with contextlib.suppress(OSError):
+                self._file.close()
 
     def _sample(self) -> None:
         for step, url in self._targets:
@@ -71,5 +78,5 @@ class Scraper:
             status, page = await request(url, timeout_s=_TIMEOUT_S)
             if status == 200 and (values := extract(page.decode(errors="replace"), step.scrape)):
                 sample = {"time": time.time(), "step": step.name, "role": step.role, "concurrency": concurrency}
-                with self._path.open("a") as file:
-                    file.write(json.dumps({**sample, "values": values}) + "\n")
+                self._file = self._file or self._path.open("a", buffering=1)
+                self._file.write(json.dumps({**sample, "values": values}) + "\n")

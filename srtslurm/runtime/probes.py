@@ -9,7 +9,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from srtslurm.rundir.steps import API_KEY, Probe
-from srtslurm.runtime.failure import Failure, some
+from srtslurm.runtime.failure import Failure
+from srtslurm.runtime.joblog import abridge
 
 # A first generation may compile kernels, and some engines' health routes generate too.
 _TIMEOUT_S = {"tcp": 5, "http": 30, "count": 30, "generate": 600}
@@ -88,7 +89,9 @@ def _missing(probe: Probe, entries: list[dict[str, Any]]) -> str:
         return ""
     listed = json.dumps(fitting)
     absent = [step for step, text in probe.members.items() if text not in listed]
-    return f"{len(fitting)} of {probe.count}" + (f", missing {some(absent)}" if absent else "")
+    if absent:
+        return f"{len(fitting)} of {probe.count}, missing {abridge(absent)}"
+    return f"{len(fitting)} of {probe.count}"
 
 
 def _generated(answer: dict[str, Any]) -> bool:

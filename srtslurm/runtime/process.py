@@ -1,4 +1,7 @@
-"""One launch of a step, from its start to its end."""
+"""One launch of a step, from its start to its end.
+
+Its standard output carries only notes and messages for the supervisor, and its standard error is the log.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +15,21 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
+from srtslurm.rundir import control
+from srtslurm.rundir.state import StepState
 from srtslurm.rundir.steps import Step
+from srtslurm.runtime.command import NOTE
 from srtslurm.runtime.failure import Failure
-from srtslurm.runtime.output import Output
+from srtslurm.runtime.masking import Masker
+from srtslurm.runtime.output import StepLog
+from srtslurm.runtime.pipes import LinePipe
 
 _FAILED_NODE = re.compile(r"^srun: error: (\S+): tasks? ", re.M)
+_EXIT_IN_LOG = re.compile(re.escape(NOTE.encode()) + rb"exited (.*)\n")
 _LINGER_S = 1
 _FIXES = {
     127: "a program is missing: install it, or put it on the PATH",
@@ -27,46 +37,62 @@ _FIXES = {
 }
 
 
+class Listener(Protocol):
+    def process_started(self, process: Process) -> None: ...
+
+    def process_changed(self, process: Process) -> None:
+        """Its state or its versions did."""
+
+    def process_sent(self, process: Process, message: control.Message) -> None: ...
+
+
 class Process:
     pid: int
 
-    def __init__(self, step: Step, node: str, owner: str, log: Path, redact: Callable[[bytes], bytes]) -> None:
-        self.step, self.node, self.owner = step, node, owner
-        self.listener: Callable[[Process, str, Any], None] = lambda *_: None
-        self.facts: dict[str, Any] = {"role": step.role, "started": time.time(), "ready": None}
-        self.versions: dict[str, Any] = {}
-        self.after: list[str] = []  # removes its container
-        self.sweep: Callable[[], object] = lambda: None  # kills what it has left on its nodes
+    def __init__(self, step: Step, node: str, owner: str, logs: Path, masker: Masker, listener: Listener) -> None:
+        self.step = step
+        self.node = node
+        self.owner = owner
+        self.state = StepState(step.role, started=time.time())
+        self.versions: dict[str, str | None] = {}
+        self.removal: list[str] = []  # a command that removes its container
+        self.kill_strays: Callable[[], object] = lambda: None  # what it has left on its nodes
         self.started = asyncio.Event()  # its container exists, or never will
         self.trouble = asyncio.Event()  # it has exited, or printed a fatal line
         self.exited: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.code: int | None = None  # of the launch as a whole, once that has gone
-        self.status: int | None = None  # of the first of its tasks to end badly, or else the same
-        self._running = len(step.nodes) * step.tasks_per_node
+        self.task_code: int | None = None  # of the first of its tasks to end badly, or else the same
         self.step_id = ""  # Slurm's, once the command has started and said so
+        self.log = StepLog(step, logs / f"{step.name}.log", masker, self._take_fact, self._take_fatal)
+        self._listener = listener
+        self._tasks_left = len(step.nodes) * step.tasks_per_node
+        self._exits_heard_once: set[str] = set()
         self._fatal: Failure | None = None
         self._stdin: int | None = None
-        self.output = Output(step, log, redact, self._notify)
+        self._control_pipe = LinePipe(self._take_control, masker.safe_cut)
+        self._log_pipe = LinePipe(self._take_log, masker.safe_cut)
 
     def start(self, argv: list[str], env: dict[str, str]) -> None:
         """Never suspends, so that a cancelled point cannot leave a child that nobody knows of."""
         stdin = subprocess.DEVNULL
         if self.step.go_after:
             stdin, self._stdin = os.pipe()
-        inlet, loop = self.output.inlet, asyncio.get_running_loop()
+        stdout = self._control_pipe.inlet
+        stderr = self._log_pipe.inlet
         try:
             # Its own session keeps a terminal's Ctrl-C from it, and lets us signal all that it starts.
-            child = subprocess.Popen(argv, env=env, stdin=stdin, stdout=inlet, stderr=inlet, start_new_session=True)
+            child = subprocess.Popen(argv, env=env, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True)
         except OSError as error:
             self._end(1)
-            raise Failure(
-                f"cannot be started: {error}", "shorten its arguments or variables if they are huge"
-            ) from None
+            fix = "shorten its arguments or variables if they are huge"
+            raise Failure(f"cannot be started: {error}", fix) from None
         finally:
-            os.close(inlet)
+            os.close(stdout)
+            os.close(stderr)
             if self.step.go_after:
                 os.close(stdin)
         self.pid = child.pid
+        loop = asyncio.get_running_loop()
 
         def wait() -> None:
             code = child.wait()
@@ -75,58 +101,125 @@ class Process:
 
         threading.Thread(target=wait, daemon=True).start()
 
+    def go(self) -> None:
+        if self._stdin is not None and self.code is None:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self._stdin, b"go\n")
+
+    def mark_ready(self) -> None:
+        self.state.ready = time.time()
+        self.log.forget()
+
+    def is_healthy(self) -> bool:
+        return bool(self.state.ready) and not self.trouble.is_set()
+
+    def hand_over(self, listener: Listener, logs: Path) -> None:
+        """Go on running for another point."""
+        self._listener = listener
+        self.state = replace(self.state, kept=True)
+        self.log.continue_in(logs / f"{self.step.name}.log")
+
+    def failure(self) -> Failure | None:
+        """Once there is trouble: what it is, or nothing for a task that went well."""
+        if self._fatal or (self.task_code == 0 and not self.step.service):
+            return self._fatal
+        code = self.task_code or 0
+        error = _describe_exit(code)
+        if said := self.log.first_error(started=bool(self.step_id)):
+            error = f"{error}: {said}"
+        fix = _FIXES.get(code, f"see logs/{self.step.name}.log")
+        if "unrecognized option '--container" in said:
+            fix = "this Slurm has no pyxis: set container_runtime in srtslurm.yaml"
+        node = _FAILED_NODE.search(self.log.tail())
+        return Failure(error, fix, self.step.name, node[1] if node else self.node)
+
     def _end(self, code: int) -> None:
-        self.output.close()
+        self._control_pipe.close()
+        self._log_pipe.close()
+        self.log.close()
+        for note in sorted(self._exits_heard_once):
+            self._task_ended(note)
         self.code = 128 - code if code < 0 else code
-        self.status = self.code if self.status is None else self.status
+        if self.task_code is None:
+            self.task_code = self.code
         if self._stdin is not None:
             os.close(self._stdin)
         self.started.set()
         self.trouble.set()
         self.exited.set_result(None)
 
-    def go(self) -> None:
-        if self._stdin is not None and self.code is None:
-            with contextlib.suppress(BrokenPipeError):
-                os.write(self._stdin, b"go\n")
+    def _take_control(self, data: bytes) -> None:
+        for line in data.splitlines(keepends=True):
+            text = line.decode(errors="replace").rstrip("\n")
+            try:
+                if NOTE in text:
+                    kind, _, value = text.partition(NOTE)[2].partition(" ")
+                    self._take_note(kind, value)
+                elif control.MARK in text:
+                    self._listener.process_sent(self, control.parse(text.partition(control.MARK)[2]))
+                else:  # a site's task prolog, or the container runtime
+                    self.log.write(line)
+            except ValueError:
+                self.log.write(line)
 
-    def _notify(self, kind: str, value: Any) -> None:
+    def _take_note(self, kind: str, value: str) -> None:
         if kind == "started":
             self.step_id = self.step_id or value.strip()
             self.started.set()
+            self._listener.process_started(self)
         elif kind == "exited":
-            code, _, node = value.partition(" ")
-            self._task_ended(int(code), node.strip())
-        elif kind == "fatal":
-            self._fatal = self._fatal or Failure(value[0], value[1], self.step.name, self.node)
-            self.trouble.set()
-        elif kind == "fact":
-            self.facts.update(value)
+            self._hear_exit(value)
         elif kind == "versions":
-            with contextlib.suppress(ValueError):
-                self.versions = json.loads(value)
-        self.listener(self, kind, value)
+            self.versions = json.loads(value)
+            self._listener.process_changed(self)
 
-    def _task_ended(self, code: int, node: str) -> None:
-        self._running -= 1
-        if self.status is None and (code or self.step.service):
-            self.status, self.node = code, node or self.node
+    def _take_log(self, data: bytes) -> None:
+        if NOTE.encode() not in data:
+            self.log.write(data)
+            return
+        self.log.write(_EXIT_IN_LOG.sub(b"", data))
+        for note in _EXIT_IN_LOG.findall(data):
+            self._hear_exit(note.decode(errors="replace"))
+
+    def _hear_exit(self, note: str) -> None:
+        """A task's end is noted on both streams. Once both have it, its last messages and lines are in."""
+        if note in self._exits_heard_once:
+            self._task_ended(note)
+        elif note.partition(" ")[0].isdecimal():
+            self._exits_heard_once.add(note)
+            asyncio.get_running_loop().call_later(_LINGER_S, self._task_ended, note)
+
+    def _task_ended(self, note: str) -> None:
+        if note not in self._exits_heard_once:
+            return
+        self._exits_heard_once.remove(note)
+        self._tasks_left -= 1
+        code, _, node = note.split(" ", 2)
+        if self.task_code is None and (int(code) or self.step.service):
+            self.task_code = int(code)
+            self.node = node.strip() or self.node
             self.trouble.set()
-        if self.trouble.is_set() or not self._running:
-            # Where Slurm does not track processes by cgroup, a stray child keeps the step from ending.
-            asyncio.get_running_loop().call_later(_LINGER_S, lambda: self.code is None and self.sweep())
+        if self.trouble.is_set() or not self._tasks_left:
+            asyncio.get_running_loop().call_later(_LINGER_S, self._end_strays)
 
-    def failure(self) -> Failure | None:
-        """Once there is trouble: what it is, or nothing for a task that went well."""
-        if self._fatal or (self.status == 0 and not self.step.service):
-            return self._fatal
-        code = self.status or 0
-        how = f"exited with status {code}" + " though it should have kept running" * (code == 0)
-        if code - 128 in set(signal.Signals):
-            how = f"was ended by {signal.Signals(code - 128).name}"
-        error = self.output.first_error(started=bool(self.step_id))
-        node = _FAILED_NODE.search(self.output.tail())
-        fix = _FIXES.get(code, f"see logs/{self.step.name}.log")
-        if "unrecognized option '--container" in error:
-            fix = "this Slurm has no pyxis: set container_runtime in srtslurm.yaml"
-        return Failure(f"{how}: {error}" if error else how, fix, self.step.name, node[1] if node else self.node)
+    def _end_strays(self) -> None:
+        """Where Slurm does not track processes by cgroup, a stray child keeps the step from ending."""
+        if self.code is None:
+            self.kill_strays()
+
+    def _take_fact(self, name: str, number: float) -> None:
+        # An engine may make a small trial cache before the real one.
+        self.state.log_facts[name] = max(number, self.state.log_facts.get(name, 0))
+        self._listener.process_changed(self)
+
+    def _take_fatal(self, failure: Failure) -> None:
+        self._fatal = self._fatal or Failure(failure.error, failure.fix, self.step.name, self.node)
+        self.trouble.set()
+
+
+def _describe_exit(code: int) -> str:
+    if code - 128 in set(signal.Signals):
+        return f"was ended by {signal.Signals(code - 128).name}"
+    if code == 0:
+        return "exited with status 0 though it should have kept running"
+    return f"exited with status {code}"

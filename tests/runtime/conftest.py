@@ -1,7 +1,6 @@
 """Runs hand-built jobs under a real supervisor, on the oldest Python that it supports where there is one."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import re
@@ -15,10 +14,11 @@ from pathlib import Path
 
 import pytest
 
-from srtslurm.rundir import tokens
+from srtslurm.rundir import records, tokens
+from srtslurm.rundir.facts import Facts, LoadFacts, LoadKind
 from srtslurm.rundir.files import write_json
 from srtslurm.rundir.layout import RunDir
-from srtslurm.rundir.old import OldPoint
+from srtslurm.rundir.points import read_point
 from srtslurm.rundir.steps import Job, Plan, Probe, Step
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -57,6 +57,7 @@ class Rig:
     def __init__(self, path, python, zipapp, cluster=None):
         self.python, self.zipapp, self.cluster = python, zipapp, cluster
         self.child, self.job_id, self.mark = None, "", os.urandom(6).hex()
+        self.loads = {}
         self.move_to(path)
 
     def move_to(self, path):
@@ -84,13 +85,13 @@ class Rig:
     def gate(*probes, **fields):
         return Step("gate", "check", (), (0,), service=False, probes=probes, **fields)
 
-    @staticmethod
-    def benchmark(*concurrencies, go_after, silent=False):
-        # The supervisor knows our own load generator, which prints its phases, by the zipapp in its command.
-        argv = (*STANDIN, "measure", *map(str, concurrencies))
-        argv = argv if silent else ("sh", "-c", 'exec "$@"', tokens.ZIPAPP, *argv)
-        env = {"POINT": tokens.POINT} | ({"SILENT": "1"} if silent else {})
-        return Step("benchmark", "benchmark", argv, (0,), service=False, env=env, go_after=go_after)
+    def benchmark(self, *concurrencies, go_after, silent=False, name="benchmark", kind=None, **fields):
+        """A client of ours, or with `silent` a user's command. Points that have its step are given its load."""
+        kind = kind or (LoadKind.COMMAND if silent else LoadKind.LISTED)
+        self.loads[name] = LoadFacts(name, "standin", kind, {}, concurrencies if kind is LoadKind.LISTED else ())
+        argv = (*STANDIN, "measure", name, *map(str, concurrencies))
+        given = {"env": {"POINT": tokens.POINT}, "go_after": go_after, "load": name, "reports": not silent, **fields}
+        return Step(name, "benchmark", argv, (0,), service=False, **given)
 
     def plan(self, *steps, name="p", **fields):
         return Plan(name, steps, self.url(8000), **fields)
@@ -99,10 +100,18 @@ class Rig:
         """Takes plans, or the steps of one."""
         plans = parts if isinstance(parts[0], Plan) else (self.plan(*parts),)
         nodes = (1 + max(node for plan in plans for step in plan.steps for node in step.nodes),)
-        given = {"nodes": nodes, "launcher": "slurm" if self.cluster else "local", "container_runtime": "none"}
+        given = {
+            "nodes": nodes,
+            "launcher": "slurm" if self.cluster else "local",
+            "container_runtime": "none",
+            "run": "r",
+        }
         job, folder = Job("j", plans, **given | fields), self.run.job("j")
         folder.path.mkdir(parents=True, exist_ok=True)
-        write_json(folder.spec, dataclasses.asdict(job))
+        records.write(folder.spec, job)
+        for plan in plans:
+            loads = tuple(self.loads[step.load] for step in plan.steps if step.load)
+            records.write(self.run.point(plan.name).facts, Facts(plan.name, "deployment", loads))
         if secrets:
             write_json(folder.secrets, secrets, 0o600)
         command = [self.python, "-I", "-S", self.run.zipapp, "runtime", folder.path]
@@ -139,7 +148,13 @@ class Rig:
 
     @property
     def state(self):
-        return OldPoint(self.point.path).read_state()
+        return json.loads(self.point.state.read_text()) if self.point.state.exists() else {}
+
+    def measurements(self):
+        return {each.concurrency: each for each in read_point(self.point).measurements.values()}
+
+    def statuses(self):
+        return {concurrency: each.status for concurrency, each in self.measurements().items()}
 
     def log(self, step=None, point="p"):
         path = self.run.point(point).logs / f"{step}.log" if step else self.run.job("j").log(self.job_id)

@@ -1,4 +1,4 @@
-"""What the tests' steps run: `serve PORT`, a server that misbehaves on request, or `measure C...`, a benchmark."""
+"""What the tests' steps run: `serve PORT`, a server that misbehaves on request, or `measure NAME C...`, a benchmark."""
 
 import json
 import os
@@ -37,25 +37,34 @@ def serve(port):
                 connection.sendall(head.encode() + body + b"\r\n0\r\n\r\n")
 
 
-def measure(*concurrencies):
+def tell(message, **fields):
+    if descriptor := os.environ.get("SRTSLURM_CONTROL_FD"):
+        os.write(int(descriptor), f"::srtslurm:: {json.dumps({'message': message, **fields})}\n".encode())
+
+
+def measure(name, *concurrencies):
     """A measurement lasts while the file hold-C is in the point's folder."""
     point = Path(os.environ["POINT"])
-    folder = point / "logs/bench"
-    folder.mkdir(exist_ok=True)
+    folder = point / "logs" / name
+    concurrencies = list(map(int, concurrencies))
+    if path := os.environ.get("SRTSLURM_ASSIGNMENT"):
+        assignment = json.loads(Path(path).read_text())
+        earlier = [json.loads(Path(each).read_text())["max_concurrency"] for each in assignment["earlier_results"]]
+        concurrencies = assignment["concurrencies"] or [each for each in concurrencies if each not in earlier]
     sys.stdin.readline()
-    for concurrency in map(int, concurrencies):
+    folder.mkdir(exist_ok=True)
+    for concurrency in concurrencies:
+        tell("phase", phase="warmup", concurrency=concurrency)
+        tell("phase", phase="measure", concurrency=concurrency)
+        time.sleep(0.1)
+        while (point / f"hold-{concurrency}").exists():
+            time.sleep(0.02)
         result = folder / f"results_concurrency_{concurrency}.json"
-        if result.exists():
-            continue
-        for phase in ("warmup", "measure", "idle"):
-            if phase == "idle":
-                time.sleep(0.1)
-                while (point / f"hold-{concurrency}").exists():
-                    time.sleep(0.02)
-                (folder / f"requests_concurrency_{concurrency}.parquet").touch()
-                result.write_text(json.dumps({"max_concurrency": concurrency, "status": "ok", "time": time.time()}))
-            if "SILENT" not in os.environ:
-                print("::srtslurm::", json.dumps({"phase": phase, "concurrency": concurrency}), flush=True)
+        requests = folder / f"requests_concurrency_{concurrency}.parquet"
+        requests.touch()
+        result.write_text(json.dumps({"max_concurrency": concurrency, "status": "ok", "time": time.time()}))
+        tell("measured", concurrency=concurrency, status="ok", results=[str(result)], attachments=[str(requests)])
+        tell("phase", phase="idle", concurrency=concurrency)
 
 
 if __name__ == "__main__":

@@ -15,10 +15,6 @@ from srtslurm.rundir import tokens
 from srtslurm.rundir.steps import Container, Probe, Restart, Scrape, Step
 
 
-def statuses(rig):
-    return {result["max_concurrency"]: result["status"] for result in OldPoint(rig.point.path).results().values()}
-
-
 def events(rig):
     return [(entry["event"], entry["concurrency"]) for entry in rig.state["disruptions"]]
 
@@ -114,15 +110,16 @@ def test_a_worker_killed_while_measuring_and_the_attempt_after(rig):
     rig.kill("worker")
     failure = rig.finish("failed")["failure"]
     assert failure["step"] == "worker" and "SIGKILL" in failure["error"]
-    first = OldPoint(rig.point.path).finished()
+    first = rig.measurements()
     assert list(first) == [1]
 
     hold.unlink()
     state = rig(*steps)
-    assert OldPoint(rig.point.path).finished()[1] == first[1] and statuses(rig) == {1: "ok", 10: "ok"}
-    assert (rig.point.logs / "bench/requests_concurrency_1.parquet").exists()
+    assert rig.measurements()[1] == first[1] and rig.statuses() == {1: "ok", 10: "ok"}
+    assert (rig.point.logs / "benchmark/requests_concurrency_1.parquet").exists()
     samples = map(json.loads, rig.point.metrics.read_text().splitlines())
-    assert {sample["concurrency"] for sample in samples if sample["time"] < state["started"]} == {1}
+    assert 1 in {sample["concurrency"] for sample in samples if sample["time"] < state["started"]}
+    assert [each.origin.attempt for _, each in sorted(rig.measurements().items())] == [1, 2]
     assert json.loads((rig.point.attempts / "1/state.json").read_text())["failure"] == failure
     assert (rig.point.attempts / "1/logs/worker.log").exists() and len(rig.pids("worker")) == 1
 
@@ -143,12 +140,14 @@ def test_a_restart_takes_the_whole_worker_and_spoils_only_what_it_touched(rig):
     hold.unlink()
     assert "concurrency 2" in rig.finish("failed")["failure"]["error"]
     assert [len(rig.pids(name)) for name in ("lead", "follow", "other")] == [2, 2, 1]
-    assert statuses(rig) == {1: "ok", 2: "disrupted", 3: "ok"}
-    assert "disrupted" in (rig.point.logs / "bench/results_concurrency_2.json").read_text()
+    assert rig.statuses() == {1: "ok", 2: "disrupted", 3: "ok"}
+    assert "disrupted" in (rig.point.logs / "benchmark/results_concurrency_2.json").read_text()
 
     rig(*steps)
-    assert statuses(rig) == {1: "ok", 2: "ok", 3: "ok"}
-    assert [path.name for path in rig.point.attempts.glob("1/logs/bench/results*")] == ["results_concurrency_2.json"]
+    assert rig.statuses() == {1: "ok", 2: "ok", 3: "ok"}
+    assert [path.name for path in rig.point.attempts.glob("1/logs/benchmark/results*")] == [
+        "results_concurrency_2.json"
+    ]
 
 
 @pytest.mark.parametrize(("policy", "code", "runs"), [("on-failure", 1, 3), ("on-failure", 0, 1), ("always", 0, 3)])
@@ -158,18 +157,20 @@ def test_restarts_follow_their_policy_and_run_out(local, policy, code, runs):
     assert local.log("worker").count("run") == runs
 
 
-@pytest.mark.parametrize(("silent", "first"), [(False, "ok"), (True, "disrupted")])
-def test_all_that_is_measured_without_a_lost_worker_is_marked(local, silent, first):
+@pytest.mark.parametrize(
+    ("silent", "statuses"), [(False, {1: "ok", 2: "disrupted", 3: "disrupted"}), (True, {None: "disrupted"})]
+)
+def test_all_that_is_measured_without_a_lost_worker_is_marked(local, silent, statuses):
     hold = local.hold(2)
     local.start(
         local.server("worker", 9000, critical=False), local.benchmark(1, 2, 3, go_after=("worker",), silent=silent)
     )
-    local.until(local.point.finished) if silent else local.until_measuring(2)
+    local.until(lambda: list(local.point.logs.glob("*/results*"))) if silent else local.until_measuring(2)
     local.kill("worker")
     local.until(lambda: events(local))
     hold.unlink()
     local.finish("failed")
-    assert statuses(local) == {1: first, 2: "disrupted", 3: "disrupted"}
+    assert local.statuses() == statuses
 
 
 def test_a_worker_that_may_be_lost_is_not_waited_for(local):
@@ -183,7 +184,7 @@ def test_a_worker_that_may_be_lost_is_not_waited_for(local):
         local.benchmark(1, go_after=("gate",)),
         status="failed",
     )
-    assert statuses(local) == {1: "disrupted"}
+    assert local.statuses() == {1: "disrupted"}
 
 
 def test_losing_a_monitor_spoils_nothing(local):
@@ -219,7 +220,7 @@ def test_a_signal_keeps_what_was_measured_and_still_tears_down(rig, number, stat
     rig.until_measuring(2)
     rig.signal(number)
     rig.finish(status)
-    assert list(OldPoint(rig.point.path).finished()) == [1]
+    assert list(rig.measurements()) == [1]
     assert (rig.point.path / "torn").read_text() == "done\n"
     assert not Path(rig.log("strays").split()[0]).parent.exists()
     assert not rig.run.point("next").state.exists()
@@ -253,7 +254,7 @@ class TestUnderSlurm:
         scratch = Path(next(entry for entry in environment if entry.startswith("SCRATCH=")).partition("=")[2])
         cluster.cluster.run("scancel", cluster.job_id)
         assert cluster.finish("cancelled")["ended"]
-        assert list(OldPoint(cluster.point.path).finished()) == [1]
+        assert list(cluster.measurements()) == [1]
         assert (cluster.point.path / "torn").read_text() == "done\n" * 2
         assert not scratch.parent.exists()
 
@@ -275,13 +276,13 @@ class TestUnderSlurm:
 
     def test_a_requeued_job_carries_on(self, cluster):
         hold = self.measuring(cluster)
-        first = OldPoint(cluster.point.path).finished()[1]
+        first = cluster.measurements()[1]
         cluster.cluster.run("scontrol", "requeue", cluster.job_id)
         cluster.until(lambda: cluster.state["ended"])
         assert cluster.state["status"] == "preempted"
         hold.unlink()
         cluster.finish("ok")
-        assert OldPoint(cluster.point.path).finished()[1] == first and statuses(cluster) == {1: "ok", 2: "ok"}
+        assert cluster.measurements()[1] == first and cluster.statuses() == {1: "ok", 2: "ok"}
 
     def test_one_rank_that_exits_ends_its_step(self, cluster):
         script = '[ "$SLURM_PROCID" = 3 ] && exit 0; sleep 600'

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from srtslurm.rundir import tokens
+from srtslurm.rundir.points import read_state
 from srtslurm.rundir.steps import Call, Plan, Step
 from srtslurm.runtime.packing import handed_on
 
@@ -45,7 +46,7 @@ def test_only_what_changed_restarts(rig):
 @pytest.mark.parametrize(("trouble", "status"), [({"end": "false"}, "failed"), ({"flush": 500}, "ok")])
 def test_after_a_failure_or_a_failed_reset_all_starts_afresh(local, trouble, status):
     local(deployment(local, "a", **trouble), deployment(local, "p", flush=trouble.get("flush", 200)))
-    assert local.run.point("a").read_state()["status"] == status
+    assert read_state(local.run.point("a")).status == status
     assert started(local, "p") == ["prefill", "decode", "router"]
     assert tally(local) == ["setup", "check", "teardown"] * 2
 

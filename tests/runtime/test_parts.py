@@ -8,10 +8,8 @@ import random
 import pytest
 
 from srtslurm.rundir import records, steps
-from srtslurm.rundir.files import write_json
-from srtslurm.rundir.layout import PointDir
-from srtslurm.rundir.old import OldPoint
-from srtslurm.runtime import agent, attempts, images, launchers, metrics, ports, probes
+from srtslurm.rundir.state import ImageFacts
+from srtslurm.runtime import agent, images, launchers, metrics, ports, probes
 
 NICS = {"lo": "127.0.0.1", "usb0": "169.254.3.1", "docker0": "172.17.0.1", "eth0": "10.0.0.5", "ib0": "10.1.0.5"}
 
@@ -51,22 +49,6 @@ def test_local_jobs_get_ranges_of_their_own_that_keep_near_ports_near():
         assert len({moved[port] - port for port in planned if port >= 25000}) == 1
 
 
-def test_cut_and_foreign_files_are_not_measurements(tmp_path):
-    point = PointDir(tmp_path)
-    write_json(point.state, {"disruptions": [{"concurrency": 6}, {"concurrency": None}]})
-    texts = ['{"max_concurrency": 1, "status": "ok"}', '{"max_conc', "[]", '{"status": "ok"}', "\udcff"]
-    texts += ['{"max_concurrency": 6, "status": "ok"}', '{"max_concurrency": 7, "status": "failed"}']
-    (point.logs / "bench").mkdir(parents=True)
-    for number, text in enumerate(texts, 1):
-        (point.logs / f"bench/results_concurrency_{number}.json").write_text(text, errors="surrogateescape")
-    point.metrics.write_text('{"concurrency": 1}\n{"concurrency": 6}\n{"concur')
-    assert [result["status"] for result in OldPoint(point.path).results().values()] == ["ok", "disrupted", "failed"]
-    attempts.set_aside(point)
-    assert [path.name for path in point.logs.glob("*/*")] == ["results_concurrency_1.json"]
-    assert point.metrics.read_text() == '{"concurrency": 1}\n'
-    assert len(list(point.attempts.glob("1/logs/bench/*"))) == 6
-
-
 def test_samples_are_matched_from_the_start_of_their_line():
     page = 'a{x="} 9"} 1e1\n# a 5\nba 7\na{y="1"} NaN\na_total{k="v"} 4 1700000000\na 2'
     scrape = steps.Scrape("", {"a": r"a\b", "v": r'a_total\{.*k="v"', "either": "^ba|a_total"}, {"mean": r"a\b"})
@@ -90,11 +72,11 @@ def test_slurms_reason_for_ending_a_job(reason, status):
 
 
 def test_an_image_is_held_against_the_recipes_by_name_or_digest():
-    ran = {"nvcr.io#a/b:1": {"digest": "sha256:ab"}}
+    ran = {"nvcr.io#a/b:1": ImageFacts("sha256:ab")}
     assert not images.mismatches({"image": "nvcr.io/a/b:1"}, ran, {})
     assert not images.mismatches({"image": "nvcr.io/a/b@sha256:ab"}, ran, {})
     assert images.mismatches({"image": "nvcr.io/a/b:2"}, ran, {})
-    assert not images.mismatches({"image": "nvcr.io/a/b:2"}, {"/images/b.sqsh": {}}, {})
+    assert not images.mismatches({"image": "nvcr.io/a/b:2"}, {"/images/b.sqsh": ImageFacts()}, {})
 
 
 def test_a_job_survives_json():

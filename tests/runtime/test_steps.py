@@ -61,11 +61,11 @@ def test_a_point_is_served_measured_and_recorded(rig):
     phases = [(entry["phase"], entry["concurrency"]) for entry in state["timeline"]]
     loads = [(phase, concurrency) for concurrency in (4, 8) for phase in ("warmup", "measure", "idle")]
     assert phases == [("setup", None), ("load", None), ("idle", None), *loads, ("stop", None)]
-    assert state["steps"]["worker"]["kv"] == 1024
+    assert state["steps"]["worker"]["log_facts"]["kv"] == 1024
     assert state["steps"]["worker"]["ready"] <= state["steps"]["router"]["started"]
     assert state["url"].startswith("http://") and not state["waiting_for"] and not state["failure"]
     assert state["provenance"]["nodes"]
-    assert sorted(OldPoint(rig.point.path).finished()) == [4, 8]
+    assert sorted(rig.measurements()) == [4, 8]
     assert "asked POST /v1" in rig.log("router")
     assert "stopped politely" in rig.log("worker") and "::srtslurm" not in rig.log("worker")
     assert (rig.point.logs / f"sweep_{rig.job_id}.log").read_text() == rig.log()
@@ -188,4 +188,6 @@ def test_a_chatty_step_loses_no_output(local):
 
 def test_the_largest_of_a_logged_fact_counts(rig):
     script = "echo cache 8; sleep 0.1; echo cache 1,024; echo cache 16"
-    assert rig(rig.shell("task", script, log_facts={"kv": r"cache ([\d,]+)"}))["steps"]["task"]["kv"] == 1024
+    assert (
+        rig(rig.shell("task", script, log_facts={"kv": r"cache ([\d,]+)"}))["steps"]["task"]["log_facts"]["kv"] == 1024
+    )
