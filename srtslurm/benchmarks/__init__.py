@@ -4,14 +4,24 @@ from srtslurm.benchmarks.accuracy import Gpqa, Gsm8k, LmEval, LongBenchV2, Mmlu
 from srtslurm.benchmarks.base import Benchmark
 from srtslurm.benchmarks.custom import Custom, Manual
 from srtslurm.benchmarks.external import MooncakeRouter, SglangBench, TraceReplay
-from srtslurm.benchmarks.router import Router
+from srtslurm.benchmarks.router import RouterBench
 from srtslurm.benchmarks.sa_bench import SaBench
 from srtslurm.benchmarks.verify import Verify
 from srtslurm.fields import by_type
 
 BENCHMARKS: dict[str, type[Benchmark]] = by_type(
-    *(SaBench, Custom, Manual),
-    *(LmEval, Gsm8k, Gpqa, Mmlu, LongBenchV2, Verify),
-    *(TraceReplay, MooncakeRouter, Router, SglangBench),
+    SaBench,
+    Custom,
+    Manual,
+    LmEval,
+    Gsm8k,
+    Gpqa,
+    Mmlu,
+    LongBenchV2,
+    Verify,
+    TraceReplay,
+    MooncakeRouter,
+    RouterBench,
+    SglangBench,
 )
 DEFAULT_BENCHMARK = "manual"

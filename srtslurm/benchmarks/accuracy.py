@@ -2,14 +2,15 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from srtslurm.benchmarks.base import Benchmark, Target
-from srtslurm.benchmarks.client import Listed, client_steps, common, seen_by_client
+from srtslurm.benchmarks.client import Listed, destination, evaluation_steps, seen_by_client
 from srtslurm.errors import Problem
-from srtslurm.evals.spec import Evaluation
+from srtslurm.evals.spec import Evaluation, Questions, TaskChoice
 from srtslurm.fields import Count
 from srtslurm.rundir.facts import LoadKind
 from srtslurm.rundir.steps import Step
@@ -22,6 +23,16 @@ Category = Literal[
     "code_repo_understanding",
     "long_structured_data",
 ]
+
+
+@dataclass(frozen=True)
+class _Defaults:
+    """What a type does when the recipe does not say. The figures are srt-slurm's."""
+
+    max_tokens: int = 16384
+    num_threads: int = 64
+    repeat: int = 1
+    num_examples: int | None = None
 
 
 class _Accuracy(Benchmark):
@@ -38,57 +49,63 @@ class _Accuracy(Benchmark):
     lm_eval_package: str | None = Field(None, description="Install this, even if lm_eval is on the PATH.")
     container_image: str | None = Field(None, description="Where lm-eval runs; by default the model's image.")
 
-    usual: ClassVar[dict[str, int]] = {}  # srt-slurm's defaults for the type
+    usual: ClassVar[_Defaults] = _Defaults()
+    only_generates: ClassVar[bool] = True  # no task of it scores by log-probability, or needs a stop word in a chat
+
+    @property
+    def client_image(self) -> str | None:
+        return self.container_image
 
     @property
     def kind(self) -> LoadKind:
         return LoadKind.SCORE
 
     def problems(self, target: Target) -> Iterator[Problem]:
-        if len(self.concurrencies) + bool(self.num_threads) > 1:
+        if len(self.concurrencies) > 1 or (self.concurrencies and self.num_threads):
             cause = f"{self.type} runs once, with {self._concurrency} requests in flight"
             yield Problem("benchmark.concurrencies", cause, "give only num_threads", "warning")
-        if self.max_tokens and self.max_tokens >= (target.shape.context or self.max_tokens + 1):
+        if self.max_tokens and target.shape.context and self.max_tokens >= target.shape.context:
             cause = f"max_tokens leaves no room for a question in a context of {target.shape.context}"
             yield Problem("benchmark.max_tokens", cause, "lower it, or raise the workers' context length", "warning")
 
     def steps(self, target: Target) -> list[Step]:
-        generation = {
-            "max_gen_toks": self._max_tokens(target),
-            **self.model_dump(include={"temperature", "top_p", "top_k"}),
-        }
-        if self.use_chat_template and self.usual:
-            generation["until"] = []  # a turn ends by itself, and a stop word could come up while reasoning
+        sampling = self.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
+        if self.use_chat_template and self.only_generates:
+            sampling["until"] = []  # a turn ends by itself, and a stop word could come up while reasoning
         spec = Evaluation(
-            **common(self.type, target),
-            **self._task(target),
-            tokenizer=None if self.use_chat_template or self.usual else target.model,
+            to=destination(target),
+            tasks=self._tasks(target),
+            tokenizer=None if self.use_chat_template or self.only_generates else target.model,
             context=target.shape.context,
             package=self.lm_eval_package,
             concurrency=self._concurrency,
             chat=self.use_chat_template,
-            repeat=self.repeat or self.usual.get("repeat", 1),
-            generation={name: value for name, value in generation.items() if value is not None},
+            repeat=self.repeat or self.usual.repeat,
+            max_tokens=self._max_tokens(target),
+            sampling=sampling,
             metric=self.metric,
             min_score=self.min_score,
         )
-        return client_steps(self.type, "accuracy", spec, target)
+        return evaluation_steps("accuracy", spec, target)
 
     @property
     def _concurrency(self) -> int:
-        return self.num_threads or max(self.concurrencies, default=self.usual.get("num_threads", 64))
+        return self.num_threads or max(self.concurrencies, default=self.usual.num_threads)
 
     def _max_tokens(self, target: Target) -> int:
-        """Servers refuse a request whose answer might not fit, so a default takes half of the context at most."""
-        usual = self.usual.get("max_tokens", 16384)
-        return self.max_tokens or min(usual, (target.shape.context or 2 * usual) // 2)
+        if self.max_tokens:
+            return self.max_tokens
+        if target.shape.context:
+            # Servers refuse a request whose answer might not fit, so a default takes half of the context at most.
+            return min(self.usual.max_tokens, target.shape.context // 2)
+        return self.usual.max_tokens
 
     @abstractmethod
-    def _task(self, target: Target) -> dict[str, Any]: ...
+    def _tasks(self, target: Target) -> TaskChoice: ...
 
 
-def _options(**values: object) -> list[str]:
-    return [f"--{name}={value}" for name, value in values.items() if value is not None]
+def _options(**values: object) -> tuple[str, ...]:
+    return tuple(f"--{name}={value}" for name, value in values.items() if value is not None)
 
 
 class LmEval(_Accuracy):
@@ -99,24 +116,26 @@ class LmEval(_Accuracy):
     include_path: str | None = Field(None, description="A folder of your own task files.")
     num_shots: NonNegativeInt | None = Field(None, description="Worked examples; by default the task's number.")
 
+    only_generates = False
+
     @property
     def paths(self) -> tuple[str, ...]:
         return (self.include_path,) if self.include_path else ()
 
-    def _task(self, target: Target) -> dict[str, Any]:
+    def _tasks(self, target: Target) -> TaskChoice:
         folder = self.include_path and seen_by_client(self.include_path, target)
         options = _options(limit=self.num_examples, num_fewshot=self.num_shots, include_path=folder)
-        return {"tasks": list(self.tasks), "options": options}
+        return TaskChoice(self.tasks, options)
 
 
 class Gsm8k(_Accuracy):
     type: Literal["gsm8k"] = "gsm8k"
     num_shots: NonNegativeInt = Field(5, description="Worked examples before each question.")
 
-    usual: ClassVar = {"max_tokens": 16384, "num_threads": 512}
+    usual = _Defaults(max_tokens=16384, num_threads=512)
 
-    def _task(self, target: Target) -> dict[str, Any]:
-        return {"tasks": ["gsm8k"], "options": _options(limit=self.num_examples, num_fewshot=self.num_shots)}
+    def _tasks(self, target: Target) -> TaskChoice:
+        return TaskChoice(("gsm8k",), _options(limit=self.num_examples, num_fewshot=self.num_shots))
 
 
 class _MultipleChoice(_Accuracy):
@@ -128,25 +147,24 @@ class _MultipleChoice(_Accuracy):
     def paths(self) -> tuple[str, ...]:
         return (self.dataset_path,) if self.dataset_path else ()
 
-    def _task(self, target: Target) -> dict[str, Any]:
-        questions = {
-            "kind": self.type,
-            "file": self.dataset_path and seen_by_client(self.dataset_path, target),
-            "count": self.num_examples or self.usual.get("num_examples"),
-        }
-        return {"tasks": [f"{self.type}_letter"], "options": [], "questions": questions}
+    def _tasks(self, target: Target) -> TaskChoice:
+        return TaskChoice((f"{self.type}_letter",), questions=self._questions(target))
+
+    def _questions(self, target: Target) -> Questions:
+        file = self.dataset_path and seen_by_client(self.dataset_path, target)
+        return Questions(self.type, file, self.num_examples or self.usual.num_examples)
 
 
 class Gpqa(_MultipleChoice):
     type: Literal["gpqa"] = "gpqa"
 
-    usual: ClassVar = {"max_tokens": 32768, "num_threads": 128, "repeat": 8}
+    usual = _Defaults(max_tokens=32768, num_threads=128, repeat=8)
 
 
 class Mmlu(_MultipleChoice):
     type: Literal["mmlu"] = "mmlu"
 
-    usual: ClassVar = {"num_examples": 200, "max_tokens": 2048, "num_threads": 512, "repeat": 8}
+    usual = _Defaults(num_examples=200, max_tokens=2048, num_threads=512, repeat=8)
 
 
 class LongBenchV2(_MultipleChoice):
@@ -154,7 +172,7 @@ class LongBenchV2(_MultipleChoice):
     max_context_length: Count = Field(128000, description="Longer questions, in tokens, are left out.")
     categories: Annotated[tuple[Category, ...], Listed] = Field((), description="By default all six.")
 
-    usual: ClassVar = {"max_tokens": 16384, "num_threads": 16}
+    usual = _Defaults(max_tokens=16384, num_threads=16)
 
     def problems(self, target: Target) -> Iterator[Problem]:
         yield from super().problems(target)
@@ -168,11 +186,6 @@ class LongBenchV2(_MultipleChoice):
         template = 64  # room for what the chat template adds
         return min(self.max_context_length, target.shape.context - self._max_tokens(target) - template)
 
-    def _task(self, target: Target) -> dict[str, Any]:
-        task = super()._task(target)
-        task["questions"] |= {
-            "categories": self.categories,
-            "longest": self._longest(target),
-            "tokenizer": target.model,
-        }
-        return task
+    def _questions(self, target: Target) -> Questions:
+        questions = super()._questions(target)
+        return replace(questions, categories=self.categories, longest=self._longest(target), tokenizer=target.model)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
@@ -10,6 +10,7 @@ from pydantic import Field
 from srtslurm.engines.base import ServerProcess, Shape
 from srtslurm.errors import Problem
 from srtslurm.fields import Concurrencies, Count, Environment, Model
+from srtslurm.rundir import tokens
 from srtslurm.rundir.facts import LoadFacts, LoadKind, content_id
 from srtslurm.rundir.steps import Container, Scrape, Step
 
@@ -33,32 +34,55 @@ class Target:
     capacity: int | None  # requests that all such workers run at once
     workers: list[ServerProcess]  # those that take requests
     direct_workers: bool = False  # each has its engine's own HTTP server
-    ready: str = READY  # the step to wait for: the deployment, or the benchmark before this one
     scrapes: list[Scrape] = field(default_factory=list)  # the metrics of the workers that decode
     mounts: tuple[str, ...] = ()
     simulated: bool = False  # the workers are our simulator
     srun_options: dict[str, str] = field(default_factory=dict)
     before: list[dict[str, Any]] = field(default_factory=list)  # requests that start profilers; see loadgen.spec.Load
+    point: str = ""  # its name
+    # Each of these is unique in the point.
+    load: str = ""  # the id of the load to send
+    name: str = ""  # for the client's step, and for the file that it reads
+    folder: str = ""  # for its results, under the point's logs
 
-    def task(self, name: str, argv: list[str], **details: Any) -> Step:
-        """A client on the host. It waits for the deployment unless `after` says otherwise."""
-        details.setdefault("after", (self.ready,))
-        details.setdefault("env", host_safe(self.env))
-        role = details.pop("role", "benchmark")
-        return Step(name, role, tuple(argv), (self.node,), service=False, srun_options=self.srun_options, **details)
+    @property
+    def output(self) -> str:
+        return f"{tokens.LOGS}/{self.folder}"
+
+    def client(self, argv: list[str]) -> Step:
+        """The step that sends the load from the host, and reports its measurements."""
+        return replace(self._task(self.name, "benchmark", argv), reports=True)
+
+    def setup(self, name: str, argv: list[str]) -> Step:
+        """A step that prepares for the load on the host, while the model loads."""
+        return replace(self._task(name, "setup", argv), after=self.prepared)
+
+    def _task(self, name: str, role: str, argv: list[str]) -> Step:
+        return Step(
+            name=name,
+            role=role,
+            argv=tuple(argv),
+            nodes=(self.node,),
+            service=False,
+            env=host_safe(self.env),
+            srun_options=self.srun_options,
+            load=self.load,
+        )
 
     def on_host(self, path: str) -> str:
-        """Recipes give paths as a container sees them, and our own clients run outside one."""
-        pairs = (mount.partition(":/")[::2] for mount in self.mounts)
-        sources = {f"/{rest.partition(':')[0]}".rstrip("/"): source for source, rest in pairs}
-        for target in sorted(sources, key=len, reverse=True):
-            if f"{path}/".startswith(f"{target}/"):
-                return sources[target] + path[len(target) :]
+        """Where the host has a path that a recipe gives as a container sees it."""
+        sources = {}
+        for mount in self.mounts:
+            source, _, rest = mount.partition(":/")
+            sources[f"/{rest.partition(':')[0]}".rstrip("/")] = source
+        for mounted_at in sorted(sources, key=len, reverse=True):
+            if f"{path}/".startswith(f"{mounted_at}/"):
+                return sources[mounted_at] + path.removeprefix(mounted_at)
         return path
 
 
 def host_safe(env: dict[str, str]) -> dict[str, str]:
-    """Less what would point our own interpreter at an image's programs and libraries."""
+    """Drop the variables that would point our own interpreter at an image's programs and libraries."""
     return {name: value for name, value in env.items() if name != "PATH" and not name.startswith(("PYTHON", "LD_"))}
 
 
@@ -82,7 +106,8 @@ class Benchmark(Model):
     sends_lengths: ClassVar[bool] = False  # isl and osl are what it sends, rather than labels
 
     @abstractmethod
-    def steps(self, target: Target) -> list[Step]: ...
+    def steps(self, target: Target) -> list[Step]:
+        """The steps of one variant. loads.py makes its client wait for the deployment and for earlier loads."""
 
     def problems(self, target: Target) -> Iterator[Problem]:
         yield from ()
@@ -90,6 +115,20 @@ class Benchmark(Model):
     @property
     def kind(self) -> LoadKind:
         return LoadKind.LISTED
+
+    @property
+    def step_name(self) -> str:
+        return self.type
+
+    @property
+    def folder(self) -> str:
+        """Where under the point's logs its results go. A number is added if an earlier load has that folder."""
+        return self.step_name
+
+    @property
+    def client_image(self) -> str | None:
+        """The image that its client runs in, if that is not the model's."""
+        return None
 
     @property
     def dataset(self) -> str | None:
@@ -103,13 +142,10 @@ class Benchmark(Model):
     def describe(self) -> LoadFacts:
         """The load of a section that has no further variants."""
         settings = _flatten(self.model_dump(mode="json", exclude=_NOT_THE_LOAD))
-        if self.kind is LoadKind.LISTED:
-            load_id = content_id(settings)
-        else:
-            # These name no measurements here. They bound a search, or are passed on to the client.
-            load_id = content_id(settings, self.concurrencies)
+        # Only a listed load has a measurement at each concurrency. Elsewhere they bound a search, or reach the client.
+        shaping = () if self.kind is LoadKind.LISTED else self.concurrencies
         return LoadFacts(
-            id=load_id,
+            id=content_id(settings, shaping),
             benchmark=self.type,
             kind=self.kind,
             settings=settings,

@@ -1,5 +1,6 @@
 """The user's own client: a command, or by hand."""
 
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field
@@ -19,7 +20,12 @@ class Custom(Benchmark):
     def steps(self, target: Target) -> list[Step]:
         labels = {"SRT_ISL": self.isl, "SRT_OSL": self.osl, "SRT_CONCURRENCIES": ",".join(map(str, self.concurrencies))}
         env = {name: str(value) for name, value in labels.items() if value} | target.env
-        return [target.task("custom", ["bash", "-lc", self.command], container=target.container, env=env)]
+        client = target.client(["bash", "-lc", self.command])
+        return [replace(client, container=target.container, env=env, reports=False)]
+
+    @property
+    def client_image(self) -> str | None:
+        return self.container_image
 
     @property
     def kind(self) -> LoadKind:

@@ -2,25 +2,34 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Literal
+from collections.abc import Iterator
+from typing import ClassVar, Literal
 
 from pydantic import Field, PositiveFloat, model_validator
 
 from srtslurm.benchmarks.base import Benchmark, Target
-from srtslurm.benchmarks.client import client_steps, common, seen_by_client
-from srtslurm.benchmarks.router import load_steps
+from srtslurm.benchmarks.client import client_steps, destination, seen_by_client
 from srtslurm.benchmarks.sa_bench import Rate, SaBench
 from srtslurm.engines.base import flags, kebab
 from srtslurm.errors import Problem
-from srtslurm.evals.spec import Replay
+from srtslurm.evals.spec import Invocation, Replay, Trace
 from srtslurm.fields import Count, Flags
 from srtslurm.rundir import tokens
 from srtslurm.rundir.facts import LoadKind
-from srtslurm.rundir.steps import Step
+from srtslurm.rundir.steps import Call, Step
 
 _MOONCAKE = "https://raw.githubusercontent.com/kvcache-ai/Mooncake/main/FAST25-release"
 _WIRING = ("url", "concurrency", "artifact-dir", "output-artifact-dir", "profile-export-prefix", "input-file")
+# aiperf's flags that say when a measurement ends.
+_ENDINGS = (
+    "request-count",
+    "num-requests",
+    "benchmark-duration",
+    "fixed-schedule",
+    "conversation-num",
+    "num-conversations",
+    "num-sessions",
+)
 
 
 class _External(Benchmark):
@@ -34,18 +43,22 @@ class _External(Benchmark):
             raise ValueError(f"{self.type} needs {' and '.join(missing)}; add that")
         return self
 
+    @property
+    def client_image(self) -> str | None:
+        return self.container_image
+
     def steps(self, target: Target) -> list[Step]:
         if target.simulated:  # the tool needs a tokenizer and an install, so a short load of ours stands in
             bench = SaBench(isl=self.isl or 1024, osl=self.osl or 128, concurrencies=self.measured or (8,))
-            return load_steps(self.type, bench, target)
-        spec = Replay(**common(self.type, target), before=target.before, **self._replay(target))
-        return client_steps(self.type, "replay", spec, target)
+            return bench.steps(target)
+        return client_steps("replay", self._replay(target), target)
 
     @abstractmethod
-    def _replay(self, target: Target) -> dict[str, Any]: ...
+    def _replay(self, target: Target) -> Replay: ...
 
-    def _runs(self, argv: Callable[[int], list[str]]) -> list[dict[str, Any]]:
-        return [{"folder": f"concurrency_{each}", "concurrency": each, "argv": argv(each)} for each in self.measured]
+
+def _calls(target: Target) -> list[Call]:
+    return [Call(call["url"], call.get("body")) for call in target.before]
 
 
 class _Aiperf(_External):
@@ -81,9 +94,16 @@ class _Aiperf(_External):
         }
         return flags(usual | own | kebab(self.aiperf_args), skip=("tokenizer",))
 
-    def _tool(self, target: Target) -> dict[str, Any]:
-        tokenizer = str(kebab(self.aiperf_args).get("tokenizer") or target.model)
-        return {"tool": "aiperf", "package": self.aiperf_package, "tokenizer": tokenizer}
+    def _replay_of(self, trace: Trace, invocations: list[Invocation], target: Target) -> Replay:
+        return Replay(
+            to=destination(target),
+            tool="aiperf",
+            invocations=invocations,
+            before=_calls(target),
+            package=self.aiperf_package,
+            tokenizer=str(kebab(self.aiperf_args).get("tokenizer") or target.model),
+            trace=trace,
+        )
 
 
 class TraceReplay(_Aiperf):
@@ -91,15 +111,22 @@ class TraceReplay(_Aiperf):
 
     needs = ("trace_file", "concurrencies")
 
-    def _replay(self, target: Target) -> dict[str, Any]:
-        def argv(concurrency: int) -> list[str]:
-            # Under one seed, each concurrency would find the one before's prompts in the servers' caches.
-            own = {"concurrency": concurrency, "random-seed": 42 + concurrency, "extra-inputs": "ignore_eos:true"}
-            # A trace with timestamps is otherwise sent by them, whatever the concurrency.
-            return self._flags(target, own | {"no-fixed-schedule": not kebab(self.aiperf_args).get("fixed-schedule")})
-
-        trace = seen_by_client(self.trace_file or "", target)
-        return {**self._tool(target), "trace": trace, "runs": self._runs(argv)}
+    def _replay(self, target: Target) -> Replay:
+        given = kebab(self.aiperf_args)
+        invocations = []
+        for concurrency in self.measured:
+            own = {
+                "concurrency": concurrency,
+                # Under one seed, each concurrency would find the one before's prompts in the servers' caches.
+                "random-seed": 42 + concurrency,
+                "extra-inputs": "ignore_eos:true",
+                # A trace with timestamps is otherwise sent by them, whatever the concurrency.
+                "no-fixed-schedule": not given.get("fixed-schedule"),
+            }
+            invocations.append(Invocation(f"concurrency_{concurrency}", concurrency, self._flags(target, own)))
+        ends = any(given.get(name) for name in _ENDINGS)
+        trace = Trace(seen_by_client(self.trace_file or "", target), send_all=not ends)
+        return self._replay_of(trace, invocations, target)
 
 
 class MooncakeRouter(_Aiperf):
@@ -126,14 +153,16 @@ class MooncakeRouter(_Aiperf):
             cause = "mooncake-router sends requests at the trace's own times, at any concurrency"
             yield Problem("benchmark.concurrencies", cause, "remove it, or use trace-replay", "warning")
 
-    def _replay(self, target: Target) -> dict[str, Any]:
-        name, argv = self.mooncake_workload, self._flags(target, {"fixed-schedule": True, "random-seed": 42})
-        url = f"{_MOONCAKE}/{'arxiv-trace' if name == 'mooncake' else 'traces'}/{name}_trace.jsonl"
-        trace = {"trace": f"{tokens.SCRATCH}/{name}_trace.jsonl", "trace_url": url}
+    def _replay(self, target: Target) -> Replay:
+        argv = self._flags(target, {"fixed-schedule": True, "random-seed": 42})
+        return self._replay_of(self._trace(target), [Invocation(self.mooncake_workload, None, argv)], target)
+
+    def _trace(self, target: Target) -> Trace:
         if self.trace_file:
-            trace = {"trace": seen_by_client(self.trace_file, target)}
-        runs = [{"folder": name, "concurrency": None, "argv": argv}]
-        return {**self._tool(target), "runs": runs, **trace}
+            return Trace(seen_by_client(self.trace_file, target))
+        name = f"{self.mooncake_workload}_trace.jsonl"
+        folder = "arxiv-trace" if self.mooncake_workload == "mooncake" else "traces"
+        return Trace(f"{tokens.SCRATCH}/{name}", url=f"{_MOONCAKE}/{folder}/{name}")
 
 
 class SglangBench(_External):
@@ -151,13 +180,26 @@ class SglangBench(_External):
             raise ValueError(f"{self.num_requests} requests cannot fill the highest concurrency; send more")
         return self
 
-    def _replay(self, target: Target) -> dict[str, Any]:
-        def argv(concurrency: int) -> list[str]:
-            server = {"backend": "sglang-oai", "base-url": target.url, "model": target.served_name}
-            prompts = {"tokenizer": target.model, "dataset-name": self.dataset_name, "seed": concurrency}
-            lengths = {"random-input-len": self.isl, "random-output-len": self.osl, "random-range-ratio": 1}
-            load = {"max-concurrency": concurrency, "request-rate": self.req_rate, "warmup-requests": 0}
-            count = self.num_requests or max(128, 2 * concurrency)
-            return flags({**server, **prompts, **lengths, **load, "num-prompts": count, "output-details": True})
+    def _replay(self, target: Target) -> Replay:
+        invocations = [Invocation(f"concurrency_{each}", each, self._flags(target, each)) for each in self.measured]
+        return Replay(destination(target), "sglang", invocations, _calls(target))
 
-        return {"tool": "sglang", "runs": self._runs(argv)}
+    def _flags(self, target: Target, concurrency: int) -> list[str]:
+        return flags(
+            {
+                "backend": "sglang-oai",
+                "base-url": target.url,
+                "model": target.served_name,
+                "tokenizer": target.model,
+                "dataset-name": self.dataset_name,
+                "seed": concurrency,
+                "random-input-len": self.isl,
+                "random-output-len": self.osl,
+                "random-range-ratio": 1,
+                "max-concurrency": concurrency,
+                "request-rate": self.req_rate,
+                "warmup-requests": 0,
+                "num-prompts": self.num_requests or max(128, 2 * concurrency),
+                "output-details": True,
+            }
+        )

@@ -1,22 +1,88 @@
-"""Gives each load of a point its identity."""
+"""Gives each load of a point its identity and its names, and puts the loads' steps in order."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from srtslurm.benchmarks.base import Benchmark
+from srtslurm.benchmarks.base import READY, Benchmark, Target
 from srtslurm.rundir.facts import LoadFacts, content_id
+from srtslurm.rundir.steps import Step
+
+
+@dataclass(frozen=True)
+class _PlannedLoad:
+    section: Benchmark
+    facts: LoadFacts
 
 
 def load_facts(benchmarks: Sequence[Benchmark]) -> tuple[LoadFacts, ...]:
     """The loads of a recipe's benchmark and the evaluations after it, in the order in which they are sent."""
-    loads = []
+    return tuple(load.facts for load in _loads(benchmarks))
+
+
+def load_steps(benchmarks: Sequence[Benchmark], target_of: Callable[[Benchmark, LoadFacts], Target]) -> list[Step]:
+    """The steps of all those loads. No two loads share a step's name, a generated file or a result folder."""
+    steps: list[Step] = []
+    folders: set[str] = set()
+    for load in _loads(benchmarks):
+        name = _unused(load.section.step_name, {step.name for step in steps})
+        folder = _unused(load.section.folder, folders)
+        folders.add(folder)
+        target = replace(target_of(load.section, load.facts), load=load.facts.id, name=name, folder=folder)
+        steps = _joined(steps, load.section.steps(target))
+    return _in_turn(steps)
+
+
+def _loads(benchmarks: Sequence[Benchmark]) -> Iterator[_PlannedLoad]:
     seen: Counter[str] = Counter()
     for index, benchmark in enumerate(benchmarks):
         for variant in benchmark.variants():
-            load = replace(variant.describe(), evaluation=index > 0)
-            seen[load.id] += 1
-            if seen[load.id] > 1:
-                load = replace(load, id=content_id(load.id, seen[load.id]))
-            loads.append(load)
-    return tuple(loads)
+            facts = replace(variant.describe(), evaluation=index > 0)
+            seen[facts.id] += 1
+            if seen[facts.id] > 1:
+                facts = replace(facts, id=content_id(facts.id, seen[facts.id]))
+            yield _PlannedLoad(variant, facts)
+
+
+def _unused(name: str, taken: Collection[str]) -> str:
+    candidate = name
+    number = 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{name}-{number}"
+    return candidate
+
+
+def _joined(earlier: list[Step], added: list[Step]) -> list[Step]:
+    """Add a load's steps under unused names. A step that an earlier load already has runs once, for both."""
+    steps = list(earlier)
+    names: dict[str, str] = {}
+    for given in added:
+        step = replace(given, after=tuple(names.get(name, name) for name in given.after))
+        twins = [other for other in earlier if not step.load and other == replace(step, name=other.name)]
+        if twins:
+            names[step.name] = twins[0].name
+        else:
+            names[step.name] = _unused(step.name, {other.name for other in steps})
+            steps.append(replace(step, name=names[step.name]))
+    return steps
+
+
+def _in_turn(steps: list[Step]) -> list[Step]:
+    """Make each client wait for the deployment, for every install, and for the clients before it.
+
+    No install then disturbs a measurement. All earlier clients are named, since a resumed point leaves some out.
+    """
+    awaited = [READY, *(step.name for step in steps if step.role == "setup")]
+    ordered = []
+    for step in steps:
+        if step.role != "benchmark":
+            ordered.append(step)
+            continue
+        others = tuple(name for name in awaited if name not in step.after + step.go_after)
+        if step.go_after:
+            ordered.append(replace(step, go_after=step.go_after + others))
+        else:
+            ordered.append(replace(step, after=step.after + others))
+        awaited.append(step.name)
+    return ordered

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
-from srtslurm.benchmarks.base import Benchmark, Target
+from srtslurm.benchmarks.base import READY, Benchmark, Target
 from srtslurm.errors import Problem, UserError
 from srtslurm.fields import Model
 from srtslurm.loadgen.spec import MAX_REQUESTS, Load, check_load
@@ -18,13 +18,15 @@ from srtslurm.rundir.facts import LoadFacts, LoadKind
 from srtslurm.rundir.steps import Step
 from srtslurm.simulator.load import shorten
 
-Rate = Annotated[
-    PositiveFloat,
-    BeforeValidator(lambda value: math.inf if value == ".inf" else value, json_schema_input_type=float | str),
-]
+
+def _infinity(value: Any) -> Any:
+    return math.inf if value == ".inf" else value
 
 
-class Steady(Model):
+Rate = Annotated[PositiveFloat, BeforeValidator(_infinity, json_schema_input_type=float | str)]
+
+
+class SteadyState(Model):
     tolerance: float = Field(0.02, gt=0, lt=1, description="Stop once the figures are known within this share.")
     metrics: tuple[str, ...] = Field((), description="Latencies that must be known too, such as `median_tpot_ms`.")
 
@@ -49,7 +51,7 @@ class SaBench(Benchmark):
     stall_timeout_seconds: PositiveFloat = Field(Load.stall_s, description="Give up after this long with no token.")
     slo: dict[str, PositiveFloat] = Field({}, description="Limits to search within, in place of `concurrencies`.")
     max_concurrency: int | None = Field(None, gt=0, description="The search's bound; by default twice the batch caps.")
-    steady: Steady | None = Field(None, description="End each measurement once its figures have settled.")
+    steady: SteadyState | None = Field(None, description="End each measurement once its figures have settled.")
 
     sends_lengths = True
 
@@ -61,7 +63,7 @@ class SaBench(Benchmark):
             raise ValueError(f"sa-bench needs {' and '.join(missing)}; give the length in tokens")
         if not (self.concurrencies or self.slo):
             raise ValueError("there is nothing to measure; give concurrencies, or an slo to search within")
-        if self.slo and len(self.concurrencies) + bool(self.max_concurrency) > 1:
+        if self.slo and (len(self.concurrencies) > 1 or (self.concurrencies and self.max_concurrency)):
             raise ValueError("an slo search takes one upper bound; give max_concurrency and no concurrencies")
         if self.max_concurrency and not self.slo:
             raise ValueError("max_concurrency bounds a search; add slo, or list concurrencies")
@@ -72,6 +74,14 @@ class SaBench(Benchmark):
     @property
     def kind(self) -> LoadKind:
         return LoadKind.SEARCH if self.slo else LoadKind.LISTED
+
+    @property
+    def step_name(self) -> str:
+        return "benchmark"
+
+    @property
+    def folder(self) -> str:
+        return f"sa-bench_isl_{self.isl or 0}_osl_{self.osl or 0}"
 
     @property
     def dataset(self) -> str | None:
@@ -112,34 +122,37 @@ class SaBench(Benchmark):
             )
 
     def steps(self, target: Target) -> list[Step]:
-        load, export = self._load(target), []
+        return self.steps_sending(None, target)
+
+    def steps_sending(self, requests: int | None, target: Target) -> list[Step]:
+        """The steps, with that many requests in each measurement in place of a multiple of the concurrency."""
+        load = replace(self._load(target), num_prompts=requests)
+        setup = []
         if target.simulated:
             load = _shortened(load)
-        elif not (target.container or self.custom_tokenizer or self.tokenizer_mode):
-            load = replace(load, tokenizer=target.model)
+        elif target.container or self.custom_tokenizer or self.tokenizer_mode:
+            load, export = self._with_tokenizer(load, target)
+            setup.append(export)
         else:
-            load, step = self._with_tokenizer(load, target)
-            export = [step]
-        client = target.task(
-            "benchmark",
-            [tokens.PYTHON, tokens.ZIPAPP, "loadgen", f"{tokens.FILES}/load.json"],
-            files={"load.json": json.dumps(vars(load))},
-            after=tuple(step.name for step in export),
-            go_after=(target.ready,),
+            load = replace(load, tokenizer=target.model)
+        file = "load.json" if target.name == self.step_name else f"{target.name}.json"
+        client = replace(
+            target.client([tokens.PYTHON, tokens.ZIPAPP, "loadgen", f"{tokens.FILES}/{file}"]),
+            files={file: json.dumps(vars(load))},
+            after=tuple(step.name for step in setup),
+            go_after=(READY,),
         )
-        return [*export, client]
+        return [*setup, client]
 
     def _bound(self, target: Target) -> int:
         return self.max_concurrency or max(self.concurrencies, default=2 * (target.capacity or 0))
 
     def _load(self, target: Target) -> Load:
-        gpus = target.gpus
-        split = f"_ctx_{gpus['prefill']}_gen_{gpus['decode']}" if "prefill" in gpus else ""
         return Load(
             url=target.url,
             model=target.served_name,
-            output=f"{tokens.LOGS}/sa-bench_isl_{self.isl or 0}_osl_{self.osl or 0}",
-            file_suffix=f"_gpus_{sum(gpus.values())}{split}" if gpus else "",
+            output=target.output,
+            file_suffix=_file_suffix(target.gpus),
             isl=self.isl or 0,
             osl=self.osl or 0,
             concurrencies=[self._bound(target)] if self.slo else list(self.measured),
@@ -153,7 +166,7 @@ class SaBench(Benchmark):
             dataset_path=self.dataset_path and target.on_host(self.dataset_path),
             prefix_ratio=self.prefix_ratio,
             seed=self.seed,
-            point=tokens.POINT,
+            prompt_salt=f"{target.point}/{target.name}",
             wait_for_go=True,
             before=target.before + self._slow_down(target),
             stall_s=self.stall_timeout_seconds,
@@ -174,7 +187,7 @@ class SaBench(Benchmark):
         ]
 
     def _with_tokenizer(self, load: Load, target: Target) -> tuple[Load, Step]:
-        """The model, and any special tokenizer's code, may exist only in the engine's container."""
+        """Add a step that exports the tokenizer, whose files and code may exist only in the engine's container."""
         options = {
             "model": target.model,
             "custom-tokenizer": self.custom_tokenizer,
@@ -183,10 +196,18 @@ class SaBench(Benchmark):
         words = [f"--{name}={value}" for name, value in options.items() if value]
         folder = f"{tokens.SCRATCH}/tokenizer-{zlib.crc32(repr((words, target.mounts)).encode()):08x}"
         argv = ["python3", tokens.ZIPAPP, "loadgen.export", *words, f"--output={folder}"]
-        step = target.task(
-            "tokenizer", argv, role="setup", container=target.container, env=target.env, after=target.prepared
-        )
+        # It belongs to no load, so that all those with this tokenizer can share it.
+        step = replace(target.setup("tokenizer", argv), container=target.container, env=target.env, load="")
         return replace(load, tokenizer=folder), step
+
+
+def _file_suffix(gpus: dict[str, int]) -> str:
+    if not gpus:
+        return ""
+    suffix = f"_gpus_{sum(gpus.values())}"
+    if "prefill" in gpus:
+        suffix += f"_ctx_{gpus['prefill']}_gen_{gpus['decode']}"
+    return suffix
 
 
 def _shortened(load: Load) -> Load:
@@ -197,6 +218,7 @@ def _shortened(load: Load) -> Load:
         osl=short.osl,
         num_prompts_mult=min(load.num_prompts_mult, short.num_prompts_mult),
         num_warmup_mult=min(load.num_warmup_mult, short.num_warmup_mult),
+        num_prompts=None,
         warmup_rate=None,
         seed=load.seed or 0,  # so few requests would otherwise differ in length enough to look like a change
         dataset_path=None,

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, get_args
 from pydantic import Field
 
 from srtslurm.benchmarks.base import Benchmark, Target
-from srtslurm.benchmarks.client import Listed, client_steps, common
+from srtslurm.benchmarks.client import Listed, destination, evaluation_steps
 from srtslurm.errors import Problem
 from srtslurm.evals.spec import Verification
 from srtslurm.fields import Count
@@ -41,11 +41,11 @@ class Verify(Benchmark):
         speculates = target.shape.spec_decoding != "none"
         usual = [check for check in get_args(Check) if speculates or check != "acceptance_length"]
         spec = Verification(
-            **common(self.type, target),
+            to=destination(target),
             point=tokens.POINT,
-            checks=[check for check in get_args(Check) if check in (self.checks or usual)],
+            checks=tuple(check for check in get_args(Check) if check in (self.checks or usual)),
             context=self.max_context_length or target.shape.context,
             max_tokens=self.max_tokens,
-            scrapes=[vars(scrape) for scrape in target.scrapes],
+            scrapes=tuple(target.scrapes),
         )
-        return client_steps(self.type, "verify", spec, target, on_host=True)
+        return evaluation_steps("verify", spec, target, on_host=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import pkgutil
 import shutil
 import statistics
@@ -56,77 +57,102 @@ class _Blank(BaseHTTPRequestHandler):
 
 def prepare(spec: Evaluation) -> None:
     """Rehearse with one question, so that a missing package, task, data set or metric shows before the model is up."""
-    if spec.questions:
+    if spec.tasks.questions:
         folder = _task_folder(spec)
         shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
+        folder.mkdir()
         (folder / "questions.py").write_bytes(pkgutil.get_data("srtslurm.evals", "questions.py") or b"")
-        (folder / "task.yaml").write_text(_TASK.format(name=spec.tasks[0], settings=json.dumps(spec.questions)))
+        settings = json.dumps(vars(spec.tasks.questions))
+        (folder / "task.yaml").write_text(_TASK.format(name=spec.tasks.names[0], settings=settings))
     fix = (
         "check the tasks' names; those that score by log-probability need use_chat_template: false; "
         "without internet, give a copy of the data, or an HF_HOME that holds it"
     )
-    with HTTPServer(("127.0.0.1", 0), _Blank) as server, tempfile.TemporaryDirectory(dir=spec.scratch) as output:
+    with HTTPServer(("127.0.0.1", 0), _Blank) as server, tempfile.TemporaryDirectory(dir=spec.to.scratch) as output:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        trial = replace(spec, url=f"http://127.0.0.1:{server.server_port}", options=[*spec.options, "--limit=1"])
+        rehearsal = replace(
+            spec,
+            to=replace(spec.to, url=f"http://127.0.0.1:{server.server_port}"),
+            tasks=replace(spec.tasks, options=(*spec.tasks.options, "--limit=1")),
+            concurrency=1,
+        )
         try:
-            _headline(spec, _tasks([_lm_eval(replace(trial, concurrency=1), Path(output), 0, fix, quiet=True)]))
+            file = _lm_eval(rehearsal, Path(output), 0, fix, quiet=True)
         finally:
             server.shutdown()
+        _headline(spec, _tasks([file]))
 
 
-def evaluate(spec: Evaluation) -> dict[str, Any]:
+def evaluate(spec: Evaluation) -> report.Score:
     fix = "if the server refused a request, check max_tokens against its context length"
-    files = [_lm_eval(spec, Path(spec.output, "lm_eval", str(n + 1)), n, fix) for n in range(spec.repeat)]
+    files = []
+    for number in range(spec.repeat):
+        files.append(_lm_eval(spec, Path(spec.to.output, "lm_eval", str(number + 1)), number, fix))
     tasks = _tasks(files)
     task, metric = _headline(spec, tasks)
-    score, error = tasks[task]["metrics"][metric], None
+    score = tasks[task]["metrics"][metric]
     print(f"{task}: {metric} is {score:.4f}, over {tasks[task]['samples']} questions and {spec.repeat} pass(es)")
-    if spec.min_score is not None and not score >= spec.min_score:
+    error = None
+    if spec.min_score is not None and score < spec.min_score:
         error = f"{task} scored {score:.4f} ({metric}), below the min_score of {spec.min_score:g}"
-    return {
-        "task": task,
-        "metric": metric,
-        "score": score,
-        "samples": tasks[task]["samples"],
-        "source_result": str(files[-1].relative_to(spec.output)),
-        "tasks": tasks,
-        "error": error,
-        "min_score": spec.min_score,
-        "scores": [_tasks([file])[task]["metrics"][metric] for file in files],
-    }
+    return report.Score(
+        task=task,
+        metric=metric,
+        score=score,
+        samples=tasks[task]["samples"],
+        source_result=str(files[-1].relative_to(spec.to.output)),
+        tasks=tasks,
+        error=error,
+        min_score=spec.min_score,
+        scores=[_tasks([file])[task]["metrics"][metric] for file in files],
+    )
 
 
 def _task_folder(spec: Evaluation) -> Path:
-    return Path(spec.scratch, spec.tasks[0])
+    """Where a task of ours is written. Two evaluations of one type may choose different questions."""
+    return Path(spec.to.scratch, f"task-{Path(spec.to.output).name}")
 
 
 def _lm_eval(spec: Evaluation, output: Path, number: int, fix: str, quiet: bool = False) -> Path:
-    """One pass. Returns its results file."""
-    model = {
-        "model": spec.model,
-        "base_url": f"{spec.url}/v1/{'chat/' * spec.chat}completions",
-        "num_concurrent": spec.concurrency,
-        "tokenized_requests": False,
-        "tokenizer_backend": "huggingface" if spec.tokenizer else None,
-        "max_length": spec.context or 10**7,  # by default it cuts prompts to 2048 tokens
-        "timeout": 1800 + spec.generation["max_gen_toks"] // 4,
-        "seed": 1234 + number,
-        **({"tokenizer": spec.tokenizer, "trust_remote_code": True} if spec.tokenizer else {}),
-    }
-    argv = [common.program("lm_eval", spec.package, _PACKAGES, spec.scratch), "--tasks", ",".join(spec.tasks)]
-    argv += ["--model", f"local-{'chat-' * spec.chat}completions", "--model_args", json.dumps(model)]
-    argv += ["--gen_kwargs", json.dumps(spec.generation), "--output_path", str(output), "--log_samples"]
-    argv += ["--apply_chat_template"] * spec.chat + [f"--include_path={_task_folder(spec)}"] * bool(spec.questions)
-    common.execute([*argv, *spec.options], "run lm-eval", fix, quiet)
-    if not (files := sorted(output.rglob("results*.json"))):
+    """Make one pass over the questions, and return its results file."""
+    argv = [common.program("lm_eval", spec.package, _PACKAGES, spec.to.scratch)]
+    argv += ["--tasks", ",".join(spec.tasks.names)]
+    argv += ["--model", "local-chat-completions" if spec.chat else "local-completions"]
+    argv += ["--model_args", json.dumps(_model_arguments(spec, number))]
+    argv += ["--gen_kwargs", json.dumps({"max_gen_toks": spec.max_tokens, **spec.sampling})]
+    argv += ["--output_path", str(output), "--log_samples"]
+    if spec.chat:
+        argv.append("--apply_chat_template")
+    if spec.tasks.questions:
+        argv.append(f"--include_path={_task_folder(spec)}")
+    common.execute([*argv, *spec.tasks.options], "run lm-eval", fix, quiet)
+    files = sorted(output.rglob("results*.json"))
+    if not files:
         raise UserError(f"lm-eval left no results; {fix}")
     return files[-1]
 
 
+def _model_arguments(spec: Evaluation, number: int) -> dict[str, Any]:
+    route = "/v1/chat/completions" if spec.chat else "/v1/completions"
+    arguments = {
+        "model": spec.to.model,
+        "base_url": spec.to.url + route,
+        "num_concurrent": spec.concurrency,
+        "tokenized_requests": False,
+        "tokenizer_backend": None,
+        "max_length": spec.context or 10**7,  # by default it cuts prompts to 2048 tokens
+        "timeout": 1800 + spec.max_tokens // 4,
+        "seed": 1234 + number,
+    }
+    if spec.tokenizer:
+        arguments.update(tokenizer_backend="huggingface", tokenizer=spec.tokenizer, trust_remote_code=True)
+    return arguments
+
+
 def _tasks(files: list[Path]) -> dict[str, Any]:
     """Each task's metrics, averaged over the passes."""
-    passes, tasks = [read_json(file) for file in files], {}
+    passes = [read_json(file) for file in files]
+    tasks = {}
     for task, first in passes[0]["results"].items():
         values = {name: [one["results"][task].get(name) for one in passes] for name in first if name != "sample_len"}
         metrics = {name: statistics.fmean(each) for name, each in values.items() if all(map(_is_number, each))}
@@ -138,13 +164,13 @@ def _tasks(files: list[Path]) -> dict[str, Any]:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, (int, float)) and abs(value) < float("inf")
+    return isinstance(value, (int, float)) and math.isfinite(value)
 
 
 def _headline(spec: Evaluation, tasks: dict[str, Any]) -> tuple[str, str]:
     if not tasks:
-        raise UserError(f"lm-eval has no score for {', '.join(spec.tasks)}; choose a task that has a metric")
-    task = next(name for name in (*spec.tasks, *tasks) if name in tasks)
+        raise UserError(f"lm-eval has no score for {', '.join(spec.tasks.names)}; choose a task that has a metric")
+    task = next(name for name in (*spec.tasks.names, *tasks) if name in tasks)
     names = [name for name in tasks[task]["metrics"] if "_stderr" not in name]
     if spec.metric and spec.metric not in names:
         raise UserError(f"{task} has no metric {spec.metric}; {did_you_mean(spec.metric, names)}")

@@ -18,20 +18,20 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from srtslurm.errors import UserError
-from srtslurm.evals.spec import Client
-from srtslurm.rundir.files import read_json
+from srtslurm.evals.spec import Destination, Spec
+from srtslurm.rundir import records
 from srtslurm.web import Refused, request
 
-C = TypeVar("C", bound=Client)
+S = TypeVar("S", bound=Spec)
 _ERROR = re.compile(r"\w(Error|Exception): \S|\berror:|^ERROR", re.I)
 
 
-def main(kind: type[C], setup: Callable[[C], None], run: Callable[[C], None]) -> int:
+def main(kind: type[S], setup: Callable[[S], None], run: Callable[[S], None]) -> int:
     """`SPEC.json setup` does all that needs no server, and `SPEC.json run` the rest."""
     path, stage = sys.argv[1:]
-    spec = kind(**read_json(Path(path)))
+    spec = records.read(kind, Path(path))
     # A site's proxy fetches packages and data sets, but cannot reach the job's nodes.
-    direct = (os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), urlsplit(spec.url).hostname, "127.0.0.1")
+    direct = (os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), urlsplit(spec.to.url).hostname, "127.0.0.1")
     os.environ["no_proxy"] = ",".join(filter(None, direct))
     try:
         {"setup": setup, "run": run}[stage](spec)
@@ -41,10 +41,10 @@ def main(kind: type[C], setup: Callable[[C], None], run: Callable[[C], None]) ->
     return 0
 
 
-def chat(spec: Client, question: str, **settings: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The answering message, and the usage."""
-    body = {"model": spec.model, "messages": [{"role": "user", "content": question}], **settings}
-    text = request(f"{spec.url}/v1/chat/completions", body)
+def chat(to: Destination, question: str, **settings: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Ask one question, and return the answering message and the usage."""
+    body = {"model": to.model, "messages": [{"role": "user", "content": question}], **settings}
+    text = request(f"{to.url}/v1/chat/completions", body)
     try:
         answer = json.loads(text)
         return dict(answer["choices"][0]["message"]), dict(answer.get("usage") or {})
@@ -57,7 +57,9 @@ def execute(argv: list[str], goal: str, fix: str, quiet: bool = False, cue: str 
 
     Returns the time at which it printed `cue`, if it did.
     """
-    complaint, held, cued = "", [], None
+    complaint = ""
+    held = []
+    cued = None
     with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace") as child:
         for line in child.stdout or ():
             if cue and cue in line:
@@ -70,12 +72,13 @@ def execute(argv: list[str], goal: str, fix: str, quiet: bool = False, cue: str 
                 complaint = line.strip("│ \n")
     if child.returncode:
         print("".join(held), end="", flush=True)
-        raise UserError(f"cannot {goal} ({complaint[:400] or f'exit status {child.returncode}'}); {fix}")
+        cause = complaint[:400] or f"exit status {child.returncode}"
+        raise UserError(f"cannot {goal} ({cause}); {fix}")
     return cued
 
 
 def program(name: str, chosen: str | None, usual: list[str], scratch: str) -> str:
-    """The one on the PATH, unless a package was chosen; or else one installed on this node, once for the job."""
+    """Find a program on the PATH, unless a package was chosen; or else install it on this node, once for the job."""
     if not chosen and (found := shutil.which(name)):
         return found
     packages = [chosen, *usual[1:]] if chosen else usual
@@ -96,4 +99,5 @@ def program(name: str, chosen: str | None, usual: list[str], scratch: str) -> st
 def _installer(python: str) -> list[str]:
     if importlib.util.find_spec("pip"):  # first, as a site's index is usually set up for it alone
         return [sys.executable, "-m", "pip", "--python", python, "install", "--no-compile"]
-    return [*(["uv"] if shutil.which("uv") else [sys.executable, "-m", "uv"]), "pip", "install", "--python", python]
+    uv = ["uv"] if shutil.which("uv") else [sys.executable, "-m", "uv"]
+    return [*uv, "pip", "install", "--python", python]

@@ -41,7 +41,7 @@ def load(kind: str, file: str | None, count: int | None, **settings: Any) -> Any
 
 
 def choose(kind: str, rows: Sequence[Row], count: int | None, settings: dict[str, Any]) -> list[Row]:
-    """The same questions every time, drawn from the whole set, which is sorted by subject."""
+    """Choose the same questions every time, drawn from the whole set, which is sorted by subject."""
     rng = random.Random(0)
     drawn = (rows[index] for index in rng.sample(range(len(rows)), len(rows)))
     if kind == "longbenchv2":
@@ -61,7 +61,8 @@ def _question(text: str, choices: Iterable[Any], letter: str) -> Row:
 
 
 def _gpqa(row: Row, rng: random.Random) -> Row:
-    choices, place = [row[f"Incorrect Answer {number}"] for number in (1, 2, 3)], rng.randrange(4)
+    choices = [row[f"Incorrect Answer {number}"] for number in (1, 2, 3)]
+    place = rng.randrange(4)
     choices.insert(place, row["Correct Answer"])
     return _question(row["Question"], choices, LETTERS[place])
 
@@ -70,7 +71,9 @@ def _longbench(rows: Iterable[Row], categories: list[str], longest: int, model: 
     tokenizer = importlib.import_module("transformers").AutoTokenizer.from_pretrained(model, trust_remote_code=True)
     for row in rows:
         domain = re.sub(r"\W", "_", row["domain"].lower()).replace("repository", "repo")
-        if domain.startswith(tuple(categories) or "") and len(row["context"]) < longest * _MOST_CHARACTERS_PER_TOKEN:
+        if categories and not domain.startswith(tuple(categories)):
+            continue
+        if len(row["context"]) < longest * _MOST_CHARACTERS_PER_TOKEN:
             text = f"<text>\n{row['context']}\n</text>\n\n{row['question']}"
             question = _question(text, (row[f"choice_{letter}"] for letter in LETTERS), row["answer"])
             if len(tokenizer.encode(question["prompt"])) <= longest:
@@ -78,6 +81,6 @@ def _longbench(rows: Iterable[Row], categories: list[str], longest: int, model: 
 
 
 def score(question: Row, replies: list[str]) -> dict[str, float]:
-    """The last answer counts, and none that was only thought of."""
+    """Score the last answer given, and none that the model only thought of."""
     reply = replies[0].rpartition("</think>")[2].partition("<think>")[0]
     return {"acc": float(_ANSWER.findall(reply)[-1:] == [question["letter"]])}

@@ -12,51 +12,59 @@ import sys
 import tempfile
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from srtslurm import web
 from srtslurm.errors import UserError
 from srtslurm.evals import common
-from srtslurm.evals.restore import DONE, WINDOW
-from srtslurm.evals.spec import Replay
-from srtslurm.rundir.files import publish, read_json, write_json
-from srtslurm.rundir.old import PHASE_MARK
+from srtslurm.evals.spec import Invocation, Replay, Trace
+from srtslurm.rundir import control
+from srtslurm.rundir.files import publish, read_json
+from srtslurm.rundir.state import Phase
+from srtslurm.rundir.status import Status
+from srtslurm.rundir.steps import Call
 
 _WARMUP_REQUESTS = 5
-# aiperf's flags that say when a measurement ends.
-_ENDINGS = {
-    *("--request-count", "--num-requests", "--benchmark-duration", "--fixed-schedule"),
-    *("--conversation-num", "--num-conversations", "--num-sessions"),
-}
 
 
-class Aiperf:
+@dataclass(frozen=True)
+class ToolResult:
+    file: Path
+    failed: int  # requests
+    # When its requests ran. The servers idle while a tool starts up and exports, which would dilute load and power.
+    start_time: float | None = None
+    end_time: float | None = None
+
+
+class AiperfTool:
     def __init__(self, spec: Replay) -> None:
-        program = common.program("aiperf", spec.package, ["aiperf>=0.13,<0.14", "tiktoken"], spec.scratch)
-        tokenizer = _as_cached(Path(spec.tokenizer), spec.scratch) if Path(spec.tokenizer).is_dir() else spec.tokenizer
-        self.command = [program, "profile", "--tokenizer", tokenizer, "--input-file", spec.trace]
-        most, given = max(one["concurrency"] or 0 for one in spec.runs), spec.runs[0]["argv"]
-        if most and not _ENDINGS.intersection(given):  # left alone, it sends only the first ten or so
-            if (sessions := _count_sessions(Path(spec.trace))) < most:
+        assert spec.trace
+        program = common.program("aiperf", spec.package, ["aiperf>=0.13,<0.14", "tiktoken"], spec.to.scratch)
+        tokenizer = spec.tokenizer
+        if Path(tokenizer).is_dir():
+            tokenizer = _as_cached(Path(tokenizer), spec.to.scratch)
+        self.command = [program, "profile", "--tokenizer", tokenizer, "--input-file", spec.trace.path]
+        if spec.trace.send_all:  # left alone, it sends only the first ten or so
+            sessions = _count_sessions(Path(spec.trace.path))
+            most = max(invocation.concurrency or 0 for invocation in spec.invocations)
+            if sessions < most:
                 raise UserError(f"the trace's {sessions} sessions cannot fill a concurrency of {most}; lower it")
             self.command += ["--conversation-num", str(sessions)]
 
-    def measure(self, argv: list[str], folder: Path) -> int:
-        """Returns how many requests failed."""
+    def measure(self, argv: list[str], folder: Path) -> ToolResult:
         argv = [*self.command, *argv, "--artifact-dir", str(folder)]
         common.execute(argv, "run aiperf", "check aiperf_args and the trace")
-        export = read_json(folder / "profile_export_aiperf.json")
-        # It writes local times with no zone, so only this side can tell what they mean.
-        if all(times := [export.get("start_time"), export.get("end_time")]):
-            _note_window(folder, *(datetime.fromisoformat(each).timestamp() for each in times))
-        return sum(error.get("count", 1) for error in export.get("error_summary") or ())
+        file = folder / "profile_export_aiperf.json"
+        export = read_json(file)
+        failed = sum(error.get("count", 1) for error in export.get("error_summary") or ())
+        return ToolResult(file, failed, _timestamp(export.get("start_time")), _timestamp(export.get("end_time")))
 
 
-def _note_window(folder: Path, start: float, end: float) -> None:
-    """The servers idle while a tool starts up and writes its export, which would dilute their load and power."""
-    write_json(folder / WINDOW, {"start_time": start, "end_time": end})
+def _timestamp(text: str | None) -> float | None:
+    """aiperf writes local times with no zone, so only the machine that ran it can tell what they mean."""
+    return datetime.fromisoformat(text).timestamp() if text else None
 
 
 def _count_sessions(trace: Path) -> int:
@@ -73,86 +81,122 @@ def _count_sessions(trace: Path) -> int:
 
 def _as_cached(folder: Path, scratch: str) -> str:
     """aiperf 0.13 cannot load a tokenizer from a folder when offline, as its workers are. It can from a hub cache."""
-    cache, commit = tempfile.mkdtemp(dir=scratch), "0" * 40
-    publish(Path(cache, "models--local--model/refs/main"), commit.encode())
-    (snapshots := Path(cache, "models--local--model/snapshots")).mkdir()
-    (snapshots / commit).symlink_to(folder.absolute())
+    cache = tempfile.mkdtemp(dir=scratch)
+    commit = "0" * 40
+    repository = Path(cache, "models--local--model")
+    (repository / "snapshots").mkdir(parents=True)
+    (repository / "snapshots" / commit).symlink_to(folder.absolute())
+    publish(repository / "refs/main", commit.encode())
     os.environ.update(HF_HUB_CACHE=cache, HF_HUB_OFFLINE="1")
     return "local/model"
 
 
-class Sglang:
+class SglangTool:
     def __init__(self, spec: Replay) -> None:
-        if not (package := importlib.util.find_spec("sglang")):
+        package = importlib.util.find_spec("sglang")
+        if not package:
             raise UserError("SGLang is not installed where the client runs; name a container_image that has it")
         moved = not Path(package.origin or "").with_name("bench_serving.py").exists()  # from 1.0
         self.command = [sys.executable, "-um", "sglang.benchmark.serving" if moved else "sglang.bench_serving"]
 
-    def measure(self, argv: list[str], folder: Path) -> int:
-        argv = [*self.command, *argv, "--output-file", str(folder / "sglang.jsonl")]
+    def measure(self, argv: list[str], folder: Path) -> ToolResult:
+        file = folder / "sglang.jsonl"
+        argv = [*self.command, *argv, "--output-file", str(file)]
         fix = "see the workers' logs; without internet, use random-ids"
-        cued = common.execute(argv, "run SGLang's benchmark", fix, cue="Starting main benchmark run")
-        export = read_json(folder / "sglang.jsonl")
-        if cued:
-            start = cued + 1  # it sleeps for a second first
-            _note_window(folder, start, start + export["duration"])
-        return sum(map(bool, export["errors"]))
+        announced = common.execute(argv, "run SGLang's benchmark", fix, cue="Starting main benchmark run")
+        export = read_json(file)
+        failed = sum(map(bool, export["errors"]))
+        if not announced:
+            return ToolResult(file, failed)
+        start_time = announced + 1  # it sleeps for a second first
+        return ToolResult(file, failed, start_time, start_time + export["duration"])
 
 
-_TOOLS: dict[str, type[Aiperf | Sglang]] = {"aiperf": Aiperf, "sglang": Sglang}
+_TOOLS: dict[str, type[AiperfTool | SglangTool]] = {"aiperf": AiperfTool, "sglang": SglangTool}
 
 
 def setup(spec: Replay) -> None:
-    if not _pending(spec):
-        return
-    if spec.trace_url:
-        try:
-            with urllib.request.urlopen(spec.trace_url, timeout=120) as answer:
-                publish(Path(spec.trace), answer.read())
-        except (OSError, http.client.HTTPException) as error:
-            raise UserError(f"cannot fetch {spec.trace_url} ({error}); give a copy as trace_file") from None
-    if spec.trace and not Path(spec.trace).exists():
-        raise UserError(f"the client cannot see {spec.trace}; mount its folder with container_mounts")
+    if spec.trace:
+        _provide(spec.trace)
     command = _TOOLS[spec.tool](spec).command
     common.execute([*command, "--help"], f"start {spec.tool}", "mend its installation", quiet=True)
 
 
+def _provide(trace: Trace) -> None:
+    if trace.url:
+        try:
+            with urllib.request.urlopen(trace.url, timeout=120) as answer:
+                publish(Path(trace.path), answer.read())
+        except (OSError, http.client.HTTPException) as error:
+            raise UserError(f"cannot fetch {trace.url} ({error}); give a copy as trace_file") from None
+    if not Path(trace.path).exists():
+        raise UserError(f"the client cannot see {trace.path}; mount its folder with container_mounts")
+
+
 def run(spec: Replay) -> None:
-    if not (pending := _pending(spec)):
+    pending = _assigned(spec.invocations)
+    if not pending:
         return
-    tool, errors = _TOOLS[spec.tool](spec), []
-    with contextlib.suppress(ValueError, OSError):  # each request in flight holds a file
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    _phase("warmup", pending[0])
+    tool = _TOOLS[spec.tool](spec)
+    _raise_file_limit()
+    control.send(control.PhaseChange(Phase.WARMUP, pending[0].concurrency))
     for number in range(_WARMUP_REQUESTS):  # not from the trace, whose prompts would then be cached
-        body = {"model": spec.model, "prompt": f"{number} warm " * 16, "max_tokens": 8}
-        web.request(f"{spec.url}/v1/completions", body)
-    for one in pending:
-        folder = Path(spec.output, one["folder"])
-        folder.mkdir(parents=True, exist_ok=True)
-        _post(spec.before)
-        _phase("measure", one)
-        failed = tool.measure(one["argv"], folder)
-        _phase("idle", one)
+        body = {"model": spec.to.model, "prompt": f"{number} warm " * 16, "max_tokens": 8}
+        web.request(f"{spec.to.url}/v1/completions", body)
+    failures = []
+    for invocation in pending:
+        failed = _measure(spec, tool, invocation)
         if failed:
-            errors.append(f"{failed} in {one['folder']}")
-        else:
-            (folder / DONE).touch()
-    if errors:
-        raise UserError(f"requests failed: {', '.join(errors)}; see the workers' logs")
+            failures.append(f"{failed} in {invocation.folder}")
+    if failures:
+        raise UserError(f"requests failed: {', '.join(failures)}; see the workers' logs")
 
 
-def _pending(spec: Replay) -> list[dict[str, Any]]:
-    return [one for one in spec.runs if not Path(spec.output, one["folder"], DONE).exists()]
+def _assigned(invocations: list[Invocation]) -> list[Invocation]:
+    assignment = control.assignment()
+    if assignment is None:
+        return invocations
+    return [each for each in invocations if each.concurrency is None or each.concurrency in assignment.concurrencies]
 
 
-def _phase(name: str, one: dict[str, Any]) -> None:
-    print(PHASE_MARK + json.dumps({"phase": name, "concurrency": one["concurrency"]}), flush=True)
+def _raise_file_limit() -> None:
+    """Each request in flight holds a file."""
+    with contextlib.suppress(ValueError, OSError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def _post(calls: list[dict[str, Any]]) -> None:
+def _measure(spec: Replay, tool: AiperfTool | SglangTool, invocation: Invocation) -> int:
+    """Make and report one measurement, and return how many of its requests failed."""
+    concurrency = invocation.concurrency
+    folder = Path(spec.to.output, invocation.folder)
+    folder.parent.mkdir(exist_ok=True)
+    folder.mkdir(exist_ok=True)
+    _post(spec.before)
+    control.send(control.PhaseChange(Phase.MEASURE, concurrency))
+    try:
+        result = tool.measure(invocation.argv, folder)
+    except (UserError, OSError) as error:
+        control.send(control.Measured(concurrency, Status.FAILED, (), (str(folder),), str(error)))
+        raise
+    control.send(control.PhaseChange(Phase.IDLE, concurrency))
+    control.send(
+        control.Measured(
+            concurrency=concurrency,
+            status=Status.FAILED_REQUESTS if result.failed else Status.OK,
+            results=(str(result.file),),
+            attachments=(str(folder),),
+            error=f"{result.failed} requests failed" if result.failed else "",
+            start_time=result.start_time,
+            end_time=result.end_time,
+        )
+    )
+    return result.failed
+
+
+def _post(calls: list[Call]) -> None:
     with ThreadPoolExecutor(len(calls) or 1) as pool:  # at once, so that every profiler covers the same time
-        list(pool.map(lambda call: web.request(call["url"], call.get("body") or {}), calls))
+        list(pool.map(lambda call: web.request(call.url, call.body or {}), calls))
 
 
 if __name__ == "__main__":

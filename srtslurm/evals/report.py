@@ -1,65 +1,101 @@
-"""accuracy_report.json, with the fields that AMD's Magpie gives it. `report FOLDER...` fails if any holds an error."""
+"""accuracy_report.json, with the fields that AMD's Magpie gives it, and the entry point of an evaluation."""
 
 from __future__ import annotations
 
-import sys
+import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from srtslurm.errors import UserError
 from srtslurm.evals import common
-from srtslurm.evals.common import C
-from srtslurm.evals.restore import DONE
-from srtslurm.evals.spec import Client
-from srtslurm.rundir.files import read_json, write_json
+from srtslurm.evals.common import S
+from srtslurm.evals.spec import Spec
+from srtslurm.rundir import control
+from srtslurm.rundir.files import write_json
+from srtslurm.rundir.measurement import ACCURACY_REPORT
+from srtslurm.rundir.status import Status
 
-REPORT = "accuracy_report.json"
+
+@dataclass(frozen=True)
+class Score:
+    """What an evaluation found."""
+
+    task: str | None = None
+    metric: str | None = None
+    score: float | None = None
+    samples: int | None = None
+    source_result: str | None = None
+    tasks: dict[str, dict[str, Any]] = field(default_factory=dict)  # each task's `metrics` and `samples`
+    error: str | None = None  # why the point fails
+    min_score: float | None = None
+    scores: list[float] = field(default_factory=list)  # of each pass
 
 
-def main(kind: type[C], provider: str, prepare: Callable[[C], None], evaluate: Callable[[C], dict[str, Any]]) -> int:
-    """Leaves a report however the evaluation ends. `evaluate` gives its fields, with an error if the model fails."""
+def main(kind: type[S], provider: str, prepare: Callable[[S], None], evaluate: Callable[[S], Score]) -> int:
+    """Run one stage of an evaluation, and leave a report however it ends."""
 
-    def attempt(spec: C, work: Callable[[C], Any]) -> Any:
-        _write(spec, provider, status="ERROR", error="it did not finish")  # a kill leaves no time to say so
+    def setup(spec: S) -> None:
+        if spec.to.simulated:
+            return
+        _write(spec, provider, "ERROR", _UNFINISHED)
         try:
-            return work(spec)
+            prepare(spec)
         except (UserError, OSError) as error:
-            _write(spec, provider, status="ERROR", error=str(error))
+            _write(spec, provider, "ERROR", Score(error=str(error)))
             raise
 
-    def setup(spec: C) -> None:
-        if not (spec.simulated or Path(spec.output, DONE).exists()):
-            attempt(spec, prepare)
-
-    def run(spec: C) -> None:
-        if not Path(spec.output, DONE).exists():
-            _write(spec, provider, status="COMPLETED", **attempt(spec, _simulate if spec.simulated else evaluate))
-            Path(spec.output, DONE).touch()
-        if error := _error(Path(spec.output)):
-            raise UserError(error)
+    def run(spec: S) -> None:
+        _write(spec, provider, "ERROR", _UNFINISHED)
+        start_time = time.time()
+        try:
+            score = _simulate(spec) if spec.to.simulated else evaluate(spec)
+        except (UserError, OSError) as error:
+            _write(spec, provider, "ERROR", Score(error=str(error)))
+            _announce(spec, Status.FAILED, str(error), start_time)
+            raise
+        _write(spec, provider, "COMPLETED", score)
+        if score.error:
+            print(score.error)
+            _announce(spec, Status.CHECK_FAILED, score.error, start_time)
+        else:
+            _announce(spec, Status.OK, "", start_time)
 
     return common.main(kind, setup, run)
 
 
-def _simulate(spec: Client) -> dict[str, Any]:
-    common.chat(spec, "Hello there", max_tokens=4)
+_UNFINISHED = Score(error="it did not finish")  # written beforehand, since a kill leaves no time to say so
+
+
+def _simulate(spec: Spec) -> Score:
+    common.chat(spec.to, "Hello there", max_tokens=4)
     print("simulated: the endpoint answers, and there is no model to score")
-    return {}
+    return Score()
 
 
-def _write(spec: Client, provider: str, **fields: Any) -> None:
-    empty = dict.fromkeys(("status", "task", "metric", "score", "samples", "source_result", "error"))
-    report = {"schema_version": "1.0", "provider": provider, **empty, "tasks": {}, **fields}
-    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    write_json(Path(spec.output, REPORT), {**report, "simulated": spec.simulated, "created_at": now})
+def _write(spec: Spec, provider: str, status: str, score: Score) -> None:
+    report = {
+        "schema_version": "1.0",
+        "provider": provider,
+        "status": status,
+        **vars(score),
+        "simulated": spec.to.simulated,
+        "created_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+    }
+    write_json(Path(spec.to.output, ACCURACY_REPORT), report)
 
 
-def _error(folder: Path) -> str | None:
-    return read_json(folder / REPORT)["error"] if (folder / REPORT).exists() else "it left no report"
-
-
-if __name__ == "__main__":
-    errors = [f"{folder.name}: {error}" for folder in map(Path, sys.argv[1:]) if (error := _error(folder))]
-    sys.exit(f"error: {' | '.join(errors)}" if errors else 0)
+def _announce(spec: Spec, status: Status, error: str, start_time: float) -> None:
+    control.send(
+        control.Measured(
+            concurrency=None,
+            status=status,
+            results=(f"{spec.to.output}/{ACCURACY_REPORT}",),
+            attachments=(spec.to.output,),
+            error=error,
+            start_time=start_time,
+            end_time=time.time(),
+        )
+    )

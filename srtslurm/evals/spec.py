@@ -1,53 +1,95 @@
 """What each client is to do. The planner writes one of these as JSON."""
 
-from __future__ import annotations
+from dataclasses import dataclass
+from typing import Any, Optional
 
-from dataclasses import dataclass, field
-from typing import Any
+from srtslurm.rundir.steps import Call, Scrape
 
 
 @dataclass(frozen=True)
-class Client:
+class Destination:
+    """Where a client sends its requests, and where it leaves its files."""
+
     url: str
     model: str  # the name that requests give
-    output: str  # its folder under the point's logs
+    output: str  # its own folder under the point's logs
     scratch: str
     simulated: bool
 
 
 @dataclass(frozen=True)
-class Evaluation(Client):
-    tasks: list[str]
-    tokenizer: str | None  # only for tasks that may score by log-probability
-    context: int | None
-    package: str | None
+class Spec:
+    to: Destination
+
+
+@dataclass(frozen=True)
+class Questions:
+    """The settings of a task in questions.py."""
+
+    kind: str
+    file: Optional[str]
+    count: Optional[int]
+    categories: tuple[str, ...] = ()
+    longest: Optional[int] = None  # tokens in a question
+    tokenizer: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class TaskChoice:
+    """What lm-eval is to ask."""
+
+    names: tuple[str, ...]  # the first is the headline
+    options: tuple[str, ...] = ()  # for lm-eval's command line
+    questions: Optional[Questions] = None
+
+
+@dataclass(frozen=True)
+class Evaluation(Spec):
+    tasks: TaskChoice
+    tokenizer: Optional[str]  # only for tasks that may score by log-probability
+    context: Optional[int]
+    package: Optional[str]
     concurrency: int
     chat: bool
     repeat: int
-    options: list[str]  # for lm-eval's command line
-    generation: dict[str, Any]
-    metric: str | None
-    min_score: float | None
-    questions: dict[str, Any] = field(default_factory=dict)  # settings of a task in questions.py
-
-
-@dataclass(frozen=True)
-class Verification(Client):
-    point: str
-    checks: list[str]
-    context: int | None
     max_tokens: int
-    scrapes: list[dict[str, Any]]
+    sampling: dict[str, Any]  # passed on to lm-eval
+    metric: Optional[str]
+    min_score: Optional[float]
 
 
 @dataclass(frozen=True)
-class Replay(Client):
+class Verification(Spec):
+    point: str
+    checks: tuple[str, ...]
+    context: Optional[int]
+    max_tokens: int
+    scrapes: tuple[Scrape, ...]
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """One run of another project's load generator, which gives one measurement."""
+
+    folder: str
+    concurrency: Optional[int]
+    argv: list[str]
+
+
+@dataclass(frozen=True)
+class Trace:
+    path: str
+    url: str = ""  # where to fetch it from, if it is not there
+    send_all: bool = False  # no flag says when a measurement ends, so each sends every session once
+
+
+@dataclass(frozen=True)
+class Replay(Spec):
     """Measurements by another project's load generator."""
 
     tool: str  # aiperf or sglang
-    runs: list[dict[str, Any]]  # {"folder", "concurrency", "argv"}
-    before: list[dict[str, Any]]  # see loadgen.spec.Load
-    package: str | None = None
+    invocations: list[Invocation]
+    before: list[Call]  # sent ahead of each measurement
+    package: Optional[str] = None
     tokenizer: str = ""
-    trace: str = ""
-    trace_url: str = ""  # where to fetch the trace from
+    trace: Optional[Trace] = None

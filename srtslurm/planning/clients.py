@@ -2,16 +2,17 @@
 
 from dataclasses import replace
 
-from srtslurm.benchmarks.base import READY, Target
-from srtslurm.benchmarks.client import defer_failures, wait_for_setup
+from srtslurm.benchmarks import loads
+from srtslurm.benchmarks.base import Benchmark, Target
 from srtslurm.engines.base import PUBLIC_PORT
 from srtslurm.planning.context import Context, slurm_options
 from srtslurm.planning.servers import Servers, metrics_url
 from srtslurm.rundir import tokens
+from srtslurm.rundir.facts import LoadFacts
 from srtslurm.rundir.steps import Step
 
 
-def aim(context: Context) -> Target:
+def base_target(context: Context) -> Target:
     """What clients can be told before any step is planned."""
     decoding = context.roles.decoding
     return Target(
@@ -30,12 +31,17 @@ def aim(context: Context) -> Target:
         mounts=context.mounts,
         simulated=context.site.simulate,
         srun_options=slurm_options(context.recipe.srun_options),
+        point=context.recipe.name,
     )
+
+
+aim = base_target
 
 
 def addresses(servers: Servers) -> dict[str, str]:
     """The variables through which a user's own client finds the deployment."""
-    context, metrics = servers.context, []
+    context = servers.context
+    metrics = []
     env = {
         "SRT_FRONTEND_HOST": tokens.ip(servers.public_node),
         "SRT_FRONTEND_PORT": tokens.port(PUBLIC_PORT),
@@ -55,15 +61,13 @@ def addresses(servers: Servers) -> dict[str, str]:
 
 
 def client_steps(context: Context, target: Target) -> list[Step]:
-    steps: list[Step] = []
-    for index, benchmark in enumerate(context.recipe.benchmarks):
-        image = getattr(benchmark, "container_image", None)
-        own = replace(
+    def target_of(benchmark: Benchmark, load: LoadFacts) -> Target:
+        image = benchmark.client_image
+        return replace(
             target,
             container=context.container(context.image_or_models(image), prepared=not image),
             env=target.env | context.env(context.recipe.environment | benchmark.env),
-            ready=steps[-1].name if steps else READY,
-            before=[] if index else target.before,
+            before=[] if load.evaluation else target.before,
         )
-        steps += benchmark.steps(own)
-    return defer_failures(wait_for_setup(steps), target)
+
+    return loads.load_steps(context.recipe.benchmarks, target_of)

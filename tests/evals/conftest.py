@@ -12,15 +12,17 @@ import pytest
 
 from srtslurm.benchmarks import BENCHMARKS
 from srtslurm.benchmarks.base import Target
+from srtslurm.benchmarks.loads import load_steps
 from srtslurm.engines.base import Shape
 from srtslurm.jobs import bundle
-from srtslurm.rundir import tokens
-from srtslurm.rundir.files import write_json
+from srtslurm.rundir import control, records, tokens
+from srtslurm.rundir.facts import Facts
 from srtslurm.rundir.layout import PointDir
-from srtslurm.runtime import attempts
+from srtslurm.rundir.state import State
+from srtslurm.rundir.status import Status
 
 OLDEST_PYTHON = Path(__file__).parents[2] / ".tools/python3.9/bin/python3"
-FACTS = {"model": "org/model", "total_gpus": 8, "gpu_type": "mi325x", "topology": "1a", "backend": "vllm"}
+FACTS = Facts("p", "d", (), model="org/model", total_gpus=8, gpu_type="mi325x", topology="1a", backend="vllm")
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -71,25 +73,32 @@ class Job:
         }
         for path in (self.point.logs, self.programs, folder / "files", folder / "scratch"):
             path.mkdir(parents=True)
-        write_json(self.point.facts, FACTS)
-        write_json(self.point.state, {})
+        records.write(self.point.facts, FACTS)
+        records.write(self.point.state, State(Status.RUNNING))
+        self.measured = []  # what the clients have reported
 
     def target(self, **changes):
         usual = {"node": 0, "container": None, "prepared": (), "env": {}, "gpus": {"agg": 8}, "shape": Shape()}
         return Target(self.url, "served", "/model", **{"capacity": None, "workers": [], **usual, **changes})
 
-    def steps(self, section, **changes):
-        return BENCHMARKS[section["type"]].model_validate(section).steps(self.target(**changes))
+    def steps(self, *sections, **changes):
+        benchmarks = [BENCHMARKS[section["type"]].model_validate(section) for section in sections]
+        return load_steps(benchmarks, lambda *_: self.target(**changes))
 
-    def run(self, steps):
-        """Until a critical step fails. Gives that step's name and its output, or None and the last one's."""
+    def run(self, steps, concurrencies=None):
+        """Runs steps until one fails. Gives that step's name and its output, or None and the last one's."""
+        env = os.environ | {"PATH": f"{self.programs}:{os.environ['PATH']}"}
+        if concurrencies is not None:
+            env[control.ASSIGNMENT] = str(self.values[tokens.FILES] / "assignment")
+            records.write(Path(env[control.ASSIGNMENT]), control.Assignment(concurrencies))
         for step in steps:
             for name, text in step.files.items():
                 (self.values[tokens.FILES] / name).write_text(self.fill(text))
-            env = os.environ | {"PATH": f"{self.programs}:{os.environ['PATH']}"} | step.env
-            done = subprocess.run(list(map(self.fill, step.argv)), env=env, capture_output=True, text=True)
+            done = subprocess.run(list(map(self.fill, step.argv)), env=env | step.env, capture_output=True, text=True)
             assert "Traceback" not in done.stderr, done.stderr
-            if done.returncode and step.critical:
+            marked = [line.removeprefix(control.MARK) for line in done.stdout.splitlines() if control.MARK in line]
+            self.measured += [each for each in map(control.parse, marked) if isinstance(each, control.Measured)]
+            if done.returncode:
                 return step.name, done.stdout + done.stderr
         return None, done.stdout + done.stderr
 
@@ -99,10 +108,6 @@ class Job:
     def install(self, name, source):
         (self.programs / name).write_text(f"#!{sys.executable} -S\n{source}")
         (self.programs / name).chmod(0o755)
-
-    def resume(self):
-        attempts.set_aside(self.point)
-        write_json(self.point.state, {})
 
     def report(self, kind):
         return json.loads((self.point.logs / kind / "accuracy_report.json").read_text())

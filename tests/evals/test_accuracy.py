@@ -1,10 +1,10 @@
 """What is done with lm-eval's results. tests/real_engines runs the real program."""
 
 import json
+from pathlib import Path
 
 import pytest
 
-from srtslurm.benchmarks.client import defer_failures
 from srtslurm.engines.base import Shape
 from srtslurm.evals import questions
 
@@ -68,28 +68,36 @@ def test_a_failed_install_says_what_to_do(job, tmp_path):
     assert failed == "gsm8k-setup" and "put lm_eval on the PATH" in output and job.report("gsm8k")["status"] == "ERROR"
 
 
-def test_a_resumed_point_repeats_only_what_did_not_complete(job, server):
-    steps = job.steps({"type": "gsm8k", "min_score": 0.8})
+def test_a_server_that_refuses_gives_no_score(job, server):
     server.answer = lambda *_: (503, {})
-    assert job.run(steps)[0] == "gsm8k" and (job.report("gsm8k")["status"], job.report("gsm8k")["score"]) == (
-        "ERROR",
-        None,
-    )
-    server.answer = lambda *_: (200, {})
-    for _ in range(2):  # a low score stands, rather than being tried until it passes
-        job.resume()
-        failed, output = job.run(steps)
-        assert failed == "gsm8k" and "below the min_score of 0.8" in output and len(server.seen) == 2
-        assert (job.report("gsm8k")["status"], job.report("gsm8k")["score"]) == ("COMPLETED", 0.5)
+    assert job.run(job.steps({"type": "gsm8k", "min_score": 0.8}))[0] == "gsm8k"
+    assert (job.report("gsm8k")["status"], job.report("gsm8k")["score"]) == ("ERROR", None)
+    (measured,) = job.measured
+    assert measured.status == "failed" and "503" in measured.error
 
 
-@pytest.mark.parametrize(("least", "failing"), [(0.8, "evaluations"), (0.5, None)])
-def test_a_low_score_fails_the_point_after_later_evaluations_have_reported(job, least, failing):
-    steps = job.steps({"type": "gsm8k", "min_score": least}) + job.steps({"type": "lm-eval"}, ready="gsm8k")
-    failed, output = job.run(defer_failures(steps, job.target()))
-    assert (failed, job.report("lm-eval")["score"]) == (failing, 0.5) and ("gsm8k scored 0.5" in output) == bool(
-        failing
+@pytest.mark.parametrize(("least", "status"), [(0.8, "check_failed"), (0.5, "ok")])
+def test_a_score_is_held_against_its_minimum(job, least, status):
+    assert job.run(job.steps({"type": "gsm8k", "min_score": least}))[0] is None
+    (measured,) = job.measured
+    assert (measured.status, measured.results) == (status, (str(job.point.logs / "gsm8k/accuracy_report.json"),))
+    assert ("gsm8k scored 0.5" in measured.error) == (status == "check_failed")
+    assert (job.report("gsm8k")["status"], job.report("gsm8k")["score"]) == ("COMPLETED", 0.5)
+
+
+def test_two_evaluations_of_one_type_keep_their_own_questions(job, server):
+    assert (
+        job.run(
+            job.steps(
+                {"type": "mmlu", "num_examples": 3, "repeat": 1}, {"type": "mmlu", "num_examples": 7, "repeat": 1}
+            )
+        )[0]
+        is None
     )
+    folders = [word.partition("=")[2] for _, body in server.seen for word in body["argv"] if "include_p" in word]
+    tasks = [Path(folder, "task.yaml").read_text() for folder in folders]
+    assert '"count": 3' in tasks[0] and '"count": 7' in tasks[1]
+    assert job.report("mmlu")["status"] == job.report("mmlu-2")["status"] == "COMPLETED"
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,6 @@ import pytest
 import yaml
 
 import srtslurm
-from srtslurm.benchmarks.client import wait_for_setup
-from srtslurm.evals.restore import WINDOW
 
 # Fails one request at concurrency 8 until a file says otherwise.
 AIPERF = """
@@ -41,7 +39,7 @@ RECIPE = {
 }
 
 
-def test_a_trace_is_replayed_with_fresh_prompts_and_only_failed_measurements_are_repeated(job, server, tmp_path):
+def test_a_trace_is_replayed_with_fresh_prompts_and_only_assigned_measurements_are_made(job, server, tmp_path):
     job.install("aiperf", AIPERF)
     (trace := tmp_path / "trace.jsonl").write_text('{"session_id": "a"}\n' * 3 + "{}\n" * 11 + "\n")
     section = {"type": "trace-replay", "trace_file": str(trace), "concurrencies": "8x4", "aiperf_args": {"ui": "none"}}
@@ -49,8 +47,9 @@ def test_a_trace_is_replayed_with_fresh_prompts_and_only_failed_measurements_are
     failed, output = job.run(steps)
     assert failed == "trace-replay" and "requests failed: 1 in concurrency_8" in output
     (tmp_path / "mended").touch()
-    job.resume()
-    assert job.run(steps)[0] is None and len(list(job.point.logs.rglob("profile_export_aiperf.json"))) == 2
+    assert job.run(steps, concurrencies=(8,))[0] is None
+    assert [(each.concurrency, each.status) for each in job.measured] == [(8, "failed_requests"), (4, "ok"), (8, "ok")]
+    assert job.measured[1].results == (str(job.point.logs / "trace-replay/concurrency_4/profile_export_aiperf.json"),)
 
     calls = [json.loads(line) for line in (tmp_path / "calls").read_text().splitlines()]
     given = [
@@ -62,28 +61,12 @@ def test_a_trace_is_replayed_with_fresh_prompts_and_only_failed_measurements_are
     assert [path for path, _ in server.seen].count("/start_profile") == 3
 
 
-def replayed(job, tmp_path):
-    job.install("aiperf", AIPERF)
-    (trace := tmp_path / "trace.jsonl").write_text("{}\n" * 9)
-    steps = job.steps({"type": "trace-replay", "trace_file": str(trace), "concurrencies": [2, 4]})
-    assert job.run(steps)[0] is None
-    return steps
-
-
 def test_aiperfs_times_are_read_in_the_clients_own_zone(job, tmp_path, monkeypatch):
     monkeypatch.setenv("TZ", "JST-9")
-    replayed(job, tmp_path)
-    window = json.loads((job.point.logs / "trace-replay/concurrency_2" / WINDOW).read_text())
-    assert window == {"start_time": 1_798_876_800.5, "end_time": 1_798_876_860}
-
-
-def test_a_measurement_that_a_restart_touched_is_repeated(job, tmp_path):
-    steps = replayed(job, tmp_path)
-    job.point.state.write_text(json.dumps({"disruptions": [{"step": "decode-1", "event": "lost", "concurrency": 4}]}))
-    job.resume()
-    assert job.run(steps)[0] is None
-    calls = [json.loads(line) for line in (tmp_path / "calls").read_text().splitlines()]
-    assert [call[call.index("--concurrency") + 1] for call in calls] == ["2", "4", "4"]
+    job.install("aiperf", AIPERF)
+    (trace := tmp_path / "trace.jsonl").write_text("{}\n" * 9)
+    job.run(job.steps({"type": "trace-replay", "trace_file": str(trace), "concurrencies": 2}))
+    assert [(each.start_time, each.end_time) for each in job.measured] == [(1_798_876_800.5, 1_798_876_860)]
 
 
 @pytest.mark.parametrize(("text", "said"), [(None, "container_mounts"), ("{}\n", "cannot fill"), ("{}\n{", ":2: not")])
@@ -126,5 +109,5 @@ def test_settings_that_cannot_be_honoured_are_reported(cli, tmp_path, section, s
 
 def test_no_measurement_starts_while_a_later_client_is_installed(job):
     load = {"type": "sa-bench", "isl": 8, "osl": 8, "concurrencies": 1}
-    first, *_, last = wait_for_setup(job.steps(load) + job.steps({"type": "gsm8k"}, ready="benchmark"))
+    first, *_, last = job.steps(load, {"type": "gsm8k"})
     assert "gsm8k-setup" in first.go_after and "gsm8k-setup" not in first.after and "benchmark" in last.after

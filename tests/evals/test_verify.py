@@ -5,7 +5,9 @@ import pytest
 
 from srtslurm.engines import ENGINES
 from srtslurm.engines.base import Shape
-from srtslurm.rundir.files import write_json
+from srtslurm.rundir import records
+from srtslurm.rundir.state import State, StepState
+from srtslurm.rundir.status import Status
 from srtslurm.rundir.steps import Scrape
 
 CONTEXT = 524288
@@ -41,7 +43,8 @@ class Model:
 @pytest.fixture
 def steps(job):
     workers = {"prefill": 10, "decode": 3 * CONTEXT}
-    write_json(job.point.state, {"steps": {role: {"role": role, "kv_cache_tokens": n} for role, n in workers.items()}})
+    states = {role: StepState(role, log_facts={"kv_cache_tokens": size}) for role, size in workers.items()}
+    records.write(job.point.state, State(Status.RUNNING, steps=states))
     scrapes = [Scrape(f"{job.url}/metrics", ENGINES["vllm"].sums)]
     return job.steps({"type": "verify"}, shape=Shape(spec_decoding="mtp"), scrapes=scrapes)
 
@@ -67,7 +70,8 @@ def test_a_sound_deployment_passes_and_its_figures_are_in_the_markdown(job, serv
 )
 def test_each_fault_fails_its_own_check_and_the_point(job, server, steps, failing, spoil):
     server.answer = Model(spoil)
-    assert job.run(steps)[0] == "verify"
+    job.run(steps)
+    assert [each.status for each in job.measured] == ["check_failed"]
     report, text = job.report("verify"), (job.point.logs / "verify/verify.md").read_text()
     assert (report["status"], report["error"], len(report["tasks"])) == ("COMPLETED", f"checks failed: {failing}", 6)
     assert all(line.count("|") == 4 and line.count("`") % 2 == 0 for line in text.splitlines()[-8:])
