@@ -57,7 +57,6 @@ class Launch:
     options: list[str] = field(default_factory=list)  # srun's
     env: dict[str, str] = field(default_factory=dict)
     on_abort: list[str] = field(default_factory=list)  # to run on its nodes if it did not end well by itself
-    after: list[str] = field(default_factory=list)
     at_exit: dict[str, list[str]] = field(default_factory=dict)  # to run on them as the job ends, in order of name
 
 
@@ -259,16 +258,6 @@ RUNTIMES: dict[str, type[ContainerRuntime]] = {
     "docker": Docker,
     "podman": Podman,
 }
-
-
-class _Absent(Docker):
-    program = ""
-
-    def __bool__(self) -> bool:
-        return False
-
-
-RUNTIMES["none"] = _Absent
 
 
 def runtime_for(job: Job) -> ContainerRuntime | None:

@@ -28,10 +28,7 @@ _CAUSES = {
 
 
 class Ending:
-    def __init__(self, launcher: Launcher, agents: Agents = None, job: Job = None, log: Path = None) -> None:
-        if agents is None:
-            agents, job, log = launcher.agents, launcher.job, launcher.folder.log(launcher.launcher.job_id)
-            launcher = launcher.launcher
+    def __init__(self, launcher: Launcher, agents: Agents, job: Job, log: Path) -> None:
         self._launcher = launcher
         self._agents = agents
         self._log = log

@@ -172,8 +172,6 @@ class SlurmLauncher:
 
 
 Launcher = Union[LocalLauncher, SlurmLauncher]
-Local = LocalLauncher
-Slurm = SlurmLauncher
 
 
 def _reaches_srun(variable: str, job: Job) -> bool:

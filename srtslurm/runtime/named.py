@@ -99,11 +99,3 @@ class NamedContainers:
 
     def _has_install(self, instance: _Instance) -> bool:
         return instance in self._creators and self._creators[instance].installs
-
-
-class Named:
-    def __init__(self, *_: object) -> None:
-        pass
-
-    async def discard(self, *_: object) -> None:
-        pass

@@ -111,9 +111,6 @@ class Agents:
     def cancel_at_exit(self, nodes: Iterable[int], name: str) -> None:
         self._send("cancel_at_exit", dict.fromkeys(nodes, name))
 
-    def tell(self, verb: str, by_node: Mapping[int, object]) -> None:
-        self._send({"sweep": "kill", "groups": "watch_groups"}[verb], by_node)
-
     async def close(self) -> None:
         for child in self._children:
             assert child.stdin
