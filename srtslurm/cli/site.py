@@ -2,13 +2,17 @@
 
 import platform
 import re
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from srtslurm.cli.options import Sets, Unsets
+from srtslurm.cli.options import Sets, Unsets, show_findings, typed_edits
+from srtslurm.cli.terminal import print_data, print_message
 from srtslurm.errors import UserError, did_you_mean
 from srtslurm.text import table
+
+if TYPE_CHECKING:  # at run time it would load the planner for every command
+    from srtslurm.sweep import Sweep
 
 
 def doctor(
@@ -25,31 +29,40 @@ def doctor(
     \b
       srtslurm doctor configs/gb300-fp4-glm5-8k1k.yaml --check-flags
     """
-    from srtslurm.jobs import bundle, display, slurm
+    from srtslurm import sweep
+    from srtslurm.jobs import slurm
     from srtslurm.jobs.doctor import Level, examine, examine_site
-    from srtslurm.jobs.status import Run
-    from srtslurm.planning.checks.loading import as_one_run, load_valid_points
-    from srtslurm.planning.flag_check import flag_checks
-    from srtslurm.site.site import load_cluster
 
     if not files and (check_flags or local or sets or unsets):
         raise typer.BadParameter("these options are about a recipe; name its file")
-    cluster = load_cluster()
-    sound = list(load_valid_points(files or (), cluster, sets=sets or (), unsets=unsets or (), local=local))
-    points = as_one_run([each.planned for each in sound])
+    planned = sweep.plan(files or (), typed_edits(sets, unsets), local=local)
+    show_findings(planned.findings)
     if not local:
         slurm.require()
-    findings = examine(points, cluster, local=local) if points else examine_site(cluster)
-    print(table([(each.level, each.subject, each.text) for each in findings]), flush=True)
-    well = all(each.level is not Level.ERROR for each in findings)
-    if well and check_flags:
-        checks = flag_checks(zip((each.context for each in sound), points, strict=True))
-        if not checks:
-            raise UserError("the flags are unchecked: this engine has no parser that can be run on its own")
-        folder = bundle.write(bundle.default_path(points, cluster), checks, cluster, local=local, pack=True)
-        display.say(f"Checking flags in {folder.path}")
-        well = display.drive(Run(folder), submit=True, wait=True)
-    raise typer.Exit(0 if well else 1)
+    if files:
+        findings = examine(planned.points, planned.site.cluster, local=local)
+    else:
+        findings = examine_site(planned.site.cluster)
+    print_data(table([(str(finding.level), finding.subject, finding.text) for finding in findings]))
+    if any(finding.level is Level.ERROR for finding in findings):
+        raise typer.Exit(1)
+    if check_flags and not _flags_are_accepted(planned, local):
+        raise typer.Exit(1)
+
+
+def _flags_are_accepted(planned: "Sweep", local: bool) -> bool:
+    """Run a job that passes each distinct command line through the parser in its image."""
+    from srtslurm.jobs import bundle, display
+    from srtslurm.jobs.status import Run
+    from srtslurm.planning.flag_check import flag_checks
+
+    cluster = planned.site.cluster
+    checks = flag_checks(zip((each.context for each in planned.valid_points), planned.points, strict=True))
+    if not checks:
+        raise UserError("the flags are unchecked: this engine has no parser that can be run on its own")
+    folder = bundle.write(bundle.default_path(planned.points, cluster), checks, cluster, local=local, pack=True)
+    print_message(f"Checking flags in {folder.path}")
+    return display.drive(Run(folder), submit=True, wait=True)
 
 
 def setup(
@@ -63,21 +76,25 @@ def setup(
     \b
       srtslurm setup --arch aarch64
     """
-    from srtslurm.jobs import display, slurm, staging
-    from srtslurm.site.site import load_cluster
+    from srtslurm.jobs import slurm, staging
+    from srtslurm.site.site import read_cluster
 
-    cluster = load_cluster()
+    cluster, warnings = read_cluster()
+    show_findings(warnings)
     arch = arch or cluster.architecture or slurm.architecture(cluster.default_partition) or platform.machine()
     arch = {"arm64": "aarch64", "amd64": "x86_64"}.get(arch, arch)
     if arch not in staging.CONDA_PLATFORMS:
         raise typer.BadParameter(did_you_mean(arch, staging.CONDA_PLATFORMS), param_hint="--arch")
     if python_version and not re.fullmatch(r"3\.\d\d", python_version):
         raise typer.BadParameter("the load generator needs 3.10 or newer, written so", param_hint="--python-version")
-    display.say(f"Staging for {arch}")
+    print_message(f"Staging for {arch}")
     python = staging.stage_python(cluster, arch, python_version)
     for name, problem in staging.stage_programs(cluster, arch):
-        display.say(f"warning: {name} is not staged: {problem}" if problem else f"{name} is ready")
-    print(python.parent)
+        if problem:
+            print_message(f"warning: {name} is not staged: {problem}")
+        else:
+            print_message(f"{name} is ready")
+    print_data(str(python.parent))
 
 
 COMMANDS = [doctor, setup]

@@ -18,7 +18,7 @@ from srtslurm.jobs import bundle, packing, script, slurm, staging
 from srtslurm.jobs.local import search_path
 from srtslurm.planning.records import PlannedPoint
 from srtslurm.rundir.layout import RunDir
-from srtslurm.runtime.failure import some
+from srtslurm.runtime.joblog import abridge
 from srtslurm.site.cluster import Cluster
 
 REGISTRY_DEADLINE_S = 6
@@ -135,7 +135,7 @@ def _merged(findings: Sequence[Diagnosis]) -> list[Diagnosis]:
     subjects: dict[tuple[Level, str], list[str]] = {}
     for finding in findings:
         subjects.setdefault((finding.level, finding.text), []).append(finding.subject)
-    return [Diagnosis(level, some(names, 2), text) for (level, text), names in subjects.items()]
+    return [Diagnosis(level, abridge(names, 2), text) for (level, text), names in subjects.items()]
 
 
 def _variables(points: Sequence[PlannedPoint]) -> Iterator[Diagnosis]:

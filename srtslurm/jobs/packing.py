@@ -14,10 +14,11 @@ def group(points: Sequence[PlannedPoint], pack: bool) -> list[list[PlannedPoint]
     """The points of each job, in the order in which they run."""
     if not pack:
         return [[point] for point in points]
-    alike: dict[str, dict[str, list[PlannedPoint]]] = {}
+    by_allocation: dict[str, dict[str, list[PlannedPoint]]] = {}
     for point in points:
-        alike.setdefault(_needs(point), {}).setdefault(_workers(point), []).append(point)
-    return [job for deployments in alike.values() for job in _fill(list(deployments.values()))]
+        by_workers = by_allocation.setdefault(_allocation_key(point), {})
+        by_workers.setdefault(_workers_key(point), []).append(point)
+    return [job for by_workers in by_allocation.values() for job in _fill(list(by_workers.values()))]
 
 
 def saved_gpu_hours(jobs: Sequence[Sequence[PlannedPoint]]) -> float:
@@ -31,25 +32,27 @@ def saved_gpu_hours(jobs: Sequence[Sequence[PlannedPoint]]) -> float:
 
 
 def time_limit_s(job: Sequence[PlannedPoint]) -> int:
-    """What its points would have had apart, as far as the partition allows."""
+    """A job's time limit: what its points would have had apart, as far as the partition allows."""
     total = sum(point.allocation.time_limit_s for point in job)
-    return total if len(job) == 1 else int(min(total, _longest_s(job[0])))
+    if len(job) == 1:
+        return total
+    return int(min(total, _longest_s(job[0])))
 
 
-def _needs(point: PlannedPoint) -> str:
+def _allocation_key(point: PlannedPoint) -> str:
     """Points can share an allocation if this is equal. One that serves until it is cancelled shares with none."""
     allocation = point.allocation
     alone = point.facts.name if point.plan.hold else ""
     return repr((allocation.nodes, sorted(allocation.directives.items()), allocation.segment, point.secrets, alone))
 
 
-def _workers(point: PlannedPoint) -> str:
+def _workers_key(point: PlannedPoint) -> str:
     return repr([step for step in point.plan.steps if step.worker is not None])
 
 
 def _stays_loaded(before: PlannedPoint, point: PlannedPoint) -> bool:
-    """Workers load side by side, so a load is saved only if the supervisor will keep all of them."""
-    if _workers(before) != _workers(point):
+    """Whether a point saves its model load. Workers load side by side, so the supervisor has to keep all of them."""
+    if _workers_key(before) != _workers_key(point):
         return False
     kept = handed_on(before.plan, point.plan, {step.name for step in before.plan.steps})
     return all(step.name in kept for step in point.plan.steps if step.service and step.worker is not None)
@@ -60,8 +63,12 @@ def _longest_s(point: PlannedPoint) -> float:
 
 
 def _expected_s(point: PlannedPoint, loaded: bool) -> float:
+    """The time to allow a point, if its model is already loaded or if not."""
     limit_s = point.allocation.time_limit_s
-    return min(limit_s, MARGIN * (point.measure_s + (0 if loaded else point.load_s))) if point.measure_s else limit_s
+    if not point.measure_s:  # nothing says how long its benchmark takes
+        return limit_s
+    load_s = 0 if loaded else point.load_s
+    return min(limit_s, MARGIN * (load_s + point.measure_s))
 
 
 def _fill(deployments: list[list[PlannedPoint]]) -> Iterator[list[PlannedPoint]]:
@@ -71,10 +78,14 @@ def _fill(deployments: list[list[PlannedPoint]]) -> Iterator[list[PlannedPoint]]
     for points in deployments:
         costs_s = [_expected_s(points[0], loaded=False)]
         costs_s += [_expected_s(point, _stays_loaded(before, point)) for before, point in itertools.pairwise(points)]
-        for index, point in enumerate(points):
-            if job and used_s + (costs_s[index] if index else sum(costs_s)) > _longest_s(point):
+        for point, cost_s in zip(points, costs_s, strict=True):
+            needed_s = sum(costs_s) if point is points[0] else cost_s
+            if job and used_s + needed_s > _longest_s(point):
                 yield job
-                job, used_s = [], 0
-            used_s += costs_s[index] if job else _expected_s(point, loaded=False)
+                job = []
+            if job:
+                used_s += cost_s
+            else:
+                used_s = _expected_s(point, loaded=False)
             job.append(point)
     yield job

@@ -44,15 +44,19 @@ def locate(reference: str) -> tuple[str, str]:
     name, _, digest = name.partition("@")
     host, slash, rest = name.partition("/")
     if not (slash and re.search(r"[.:]|^localhost$", host)):
-        host, rest = "docker.io", name
+        host = "docker.io"
+        rest = name
     repository, _, tag = rest.partition(":")
     if host.endswith("docker.io"):
-        host, repository = "registry-1.docker.io", repository if "/" in repository else f"library/{repository}"
+        host = "registry-1.docker.io"
+        if "/" not in repository:
+            repository = f"library/{repository}"
     scheme = "http" if re.fullmatch(r"(localhost|127\.[\d.]+)(:\d+)?", host) else "https"
     return f"{scheme}://{host}/v2/{repository}", digest or tag or "latest"
 
 
 def resolve(reference: str) -> Image:
+    """Look an image up. Raises MissingError if the registry says that it has none, and else UncheckedError."""
     repository, tag = locate(reference)
     try:
         body = _get(f"{repository}/manifests/{tag}")
@@ -72,7 +76,8 @@ def resolve(reference: str) -> Image:
         raise UncheckedError(f"the registry cannot be reached ({getattr(error, 'reason', error)})") from None
     except (ValueError, LookupError, TypeError):
         raise UncheckedError("the registry's answer was not an image's manifest") from None
-    return Image(f"sha256:{hashlib.sha256(body).hexdigest()}", frozenset(ARCHITECTURES.get(n, n) for n in names))
+    architectures = frozenset(ARCHITECTURES.get(name, name) for name in names)
+    return Image(f"sha256:{hashlib.sha256(body).hexdigest()}", architectures)
 
 
 def _get(url: str, token: str = "") -> bytes:
@@ -88,7 +93,8 @@ def _get(url: str, token: str = "") -> bytes:
         if token or error.code != 401 or not realm.startswith(("https://", "http://")):
             raise
     grant = json.loads(_read(urllib.request.Request(f"{realm}?{urllib.parse.urlencode(challenge)}")))
-    return _get(url, grant["token" if "token" in grant else "access_token"] or "none")
+    token = grant["token"] if "token" in grant else grant["access_token"]
+    return _get(url, token or "none")  # an empty one would start the exchange again
 
 
 def _read(request: urllib.request.Request) -> bytes:

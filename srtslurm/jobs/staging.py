@@ -36,7 +36,7 @@ def pythons(cluster: Cluster) -> dict[str, str]:
 
 
 def stage_python(cluster: Cluster, architecture: str, nodes_version: str = "") -> Path:
-    """With `nodes_version`, the nodes' own Python is used. Otherwise one is fetched."""
+    """Stage the load generator's libraries, for the nodes' own Python of that version or else for a fetched one."""
     import importlib.metadata
 
     folder = root(cluster) / architecture
@@ -44,10 +44,9 @@ def stage_python(cluster: Cluster, architecture: str, nodes_version: str = "") -
     libraries = folder / "packages" / f"libraries-{version}"
     # The versions that run here, where they exist for that Python, so that measurements agree.
     wanted = [f"{name}<={importlib.metadata.version(name)}" for name in LIBRARIES]
-    target = (f"--python-version={version}", f"--python-platform={architecture}-manylinux_2_28")
-    _uv(
-        "pip", "install", f"--python={sys.executable}", f"--target={libraries}", *target, "--only-binary=:all:", *wanted
-    )
+    options = [f"--python={sys.executable}", f"--target={libraries}", "--only-binary=:all:"]
+    options += [f"--python-version={version}", f"--python-platform={architecture}-manylinux_2_28"]
+    _uv("pip", "install", *options, *wanted)
     interpreter = cluster.python if nodes_version else str(_fetch_python(folder / "packages", architecture))
     launcher = f'#!/bin/sh\nPYTHONPATH={shlex.quote(str(libraries))} exec {shlex.quote(interpreter)} -s "$@"\n'
     publish(folder / "python", launcher.encode(), 0o777)
@@ -55,20 +54,22 @@ def stage_python(cluster: Cluster, architecture: str, nodes_version: str = "") -
 
 
 def stage_programs(cluster: Cluster, architecture: str) -> Iterator[tuple[str, str]]:
-    """Each program's name, and why it could not be staged if it could not."""
+    """Stage each program that the nodes lack. Yields its name, and the reason if that failed."""
     folder = root(cluster) / architecture
     (folder / "bin").mkdir(parents=True, exist_ok=True)
     for name in PROGRAMS:
         link = folder / "bin" / name
         native = architecture == platform.machine() and shutil.which(name)
-        try:
-            if not (name in cluster.binaries or link.exists() or native):
-                program = _conda(folder / "packages" / name, architecture, name, name)
+        problem = ""
+        if not (name in cluster.binaries or link.exists() or native):
+            try:
+                program = _conda(folder / "packages" / name, architecture, package=name, program=name)
+            except UserError as error:
+                problem = f"{error}; put a build for {architecture} at {link}"
+            else:
                 link.unlink(missing_ok=True)
                 link.symlink_to(program)
-            yield name, ""
-        except UserError as error:
-            yield name, f"{error}; put a build for {architecture} at {link}"
+        yield name, problem
 
 
 def _fetch_python(packages: Path, architecture: str) -> Path:
@@ -84,6 +85,7 @@ def _fetch_python(packages: Path, architecture: str) -> Path:
 
 
 def _conda(prefix: Path, architecture: str, package: str, program: str) -> Path:
+    """Install a package of conda-forge's, and return the path of its program."""
     if not shutil.which("micromamba"):
         raise UserError("micromamba, which would fetch it from conda-forge, is not installed")
     if not prefix.exists():

@@ -2,35 +2,42 @@
 
 from srtslurm.planning.context import Context, slurm_options
 from srtslurm.planning.records import AllocationRequest
+from srtslurm.site.cluster import Cluster
 
 _CLIENT_CPUS = 16
+_FOR_WORKERS = ("gres", "gpus", "segment", "cpus-")
 
 
 def allocate(context: Context, tasks_per_node: int) -> AllocationRequest:
-    recipe, cluster = context.recipe, context.site.cluster
+    cluster = context.site.cluster
     given = context.directives
-    # Left to its defaults, Slurm gives each task one core, and the engines would be measured starving.
-    exclusive = cluster.use_exclusive_sbatch_directive
-    if exclusive is None:
-        exclusive = not any(name.startswith(("cpus-per", "oversubscribe")) for name in given)
-    asks_gpus = cluster.use_gpus_per_node_directive and not given.keys() & {"gres", "gpus"}
-    ours = {
-        "account": cluster.default_account,
-        "partition": cluster.default_partition,
-        "ntasks-per-node": str(tasks_per_node),
-        "gpus-per-node": str(context.roles.gpus_per_node) if asks_gpus else "",
-        "exclusive": "true" if exclusive else "",
-    }
-    if context.site.server:
-        ours |= {"gpus-per-node": "", "exclusive": "", "cpus-per-task": str(_CLIENT_CPUS)}
-        given = {
-            name: value for name, value in given.items() if not name.startswith(("gres", "gpus", "segment", "cpus-"))
-        }
-    named = {"account": recipe.slurm.account, "partition": recipe.slurm.partition}
-    directives = {name: value for name, value in ours.items() if value} | given | {k: v for k, v in named.items() if v}
+    defaults = {"account": cluster.default_account, "partition": cluster.default_partition}
+    defaults["ntasks-per-node"] = str(tasks_per_node)
+    if context.site.server:  # the job runs only the client
+        nodes: tuple[int, ...] = (1,)
+        defaults["cpus-per-task"] = str(_CLIENT_CPUS)
+        given = {name: value for name, value in given.items() if not name.startswith(_FOR_WORKERS)}
+    else:
+        nodes = context.layout.components
+        if cluster.use_gpus_per_node_directive and not given.keys() & {"gres", "gpus"}:
+            defaults["gpus-per-node"] = str(context.roles.gpus_per_node)
+        if _is_exclusive(cluster, given):
+            defaults["exclusive"] = "true"
+    named = {"account": context.recipe.slurm.account, "partition": context.recipe.slurm.partition}
     return AllocationRequest(
-        nodes=(1,) if context.site.server else context.layout.components,
+        nodes=nodes,
         time_limit_s=context.time_limit_s,
-        directives=slurm_options(directives),
+        directives=slurm_options(_stated(defaults) | given | _stated(named)),
         segment=False if "segment" in given else cluster.use_segment_sbatch_directive,
     )
+
+
+def _is_exclusive(cluster: Cluster, given: dict[str, str]) -> bool:
+    if cluster.use_exclusive_sbatch_directive is not None:
+        return cluster.use_exclusive_sbatch_directive
+    # Left to its defaults, Slurm gives each task one core, and the engines would be measured starving.
+    return not any(name.startswith(("cpus-per", "oversubscribe")) for name in given)
+
+
+def _stated(options: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in options.items() if value}

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from srtslurm.rundir.status import Status
 from srtslurm.rundir.steps import Job
-from srtslurm.runtime.failure import Failure, say
+from srtslurm.runtime.failure import Failure
+from srtslurm.runtime.joblog import log
 from srtslurm.runtime.launchers import Launcher, slurm_ending
 from srtslurm.runtime.nodes import Agents
 
@@ -28,12 +29,12 @@ _CAUSES = {
 
 
 class Ending:
-    def __init__(self, launcher: Launcher, agents: Agents, job: Job, log: Path) -> None:
+    def __init__(self, launcher: Launcher, agents: Agents, job: Job, job_log: Path) -> None:
         self._launcher = launcher
         self._agents = agents
-        self._log = log
+        self._log = job_log
         # A requeued job appends to its log, so that holds an earlier ending too.
-        self._log_start = log.stat().st_size if log.exists() else 0
+        self._log_start = job_log.stat().st_size if job_log.exists() else 0
         self._signalled: Status | None = None
         self.begun = asyncio.Event()
 
@@ -47,16 +48,16 @@ class Ending:
         if not self.begun.is_set():
             self._signalled = status
             self.begun.set()
-            say(f"{why}: stopping")
+            log(f"{why}: stopping")
 
     def by_slurm(self) -> Status | None:
         """The reason that Slurm has given for ending the job. It writes that just before it sends the signal."""
         if self._launcher.local:
             return None
         text = self._agents.messages
-        with contextlib.suppress(OSError), self._log.open("rb") as log:
-            log.seek(self._log_start)
-            text += "".join(line.decode(errors="replace") for line in log if b"*** JOB " in line)
+        with contextlib.suppress(OSError), self._log.open("rb") as file:
+            file.seek(self._log_start)
+            text += "".join(line.decode(errors="replace") for line in file if b"*** JOB " in line)
         return slurm_ending(text)
 
     def status(self) -> Status | None:

@@ -13,7 +13,8 @@ from srtslurm.rundir.files import publish
 from srtslurm.rundir.state import ImageFacts
 from srtslurm.rundir.steps import Step
 from srtslurm.runtime.containers import ContainerRuntime, FileRuntime, is_path, reference, short_hash
-from srtslurm.runtime.failure import Failure, say
+from srtslurm.runtime.failure import Failure
+from srtslurm.runtime.joblog import log
 from srtslurm.runtime.nodes import Agents
 
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
@@ -48,7 +49,7 @@ class Images:
         async with self._importing:
             if file.exists():
                 return
-            say(f"importing {image}")
+            log(f"importing {image}")
             self._folder.mkdir(exist_ok=True)
             draft = file.with_name(f".{os.urandom(6).hex()}{file.suffix}")
             argv = tuple(self._runtime.import_command(image, str(draft)))

@@ -15,7 +15,8 @@ from typing import Any
 
 from srtslurm.rundir import records
 from srtslurm.runtime import agent
-from srtslurm.runtime.failure import Failure, say, some
+from srtslurm.runtime.failure import Failure
+from srtslurm.runtime.joblog import abridge, log
 from srtslurm.runtime.launchers import Launcher, Node
 
 _ANSWER_S = 300  # a site's prolog may run ahead of the first step
@@ -152,7 +153,7 @@ class Agents:
         lines = sorted(self.messages.splitlines(), key=lambda line: not line.startswith("srun: "))
         cause = " ".join(lines[-2:]) or f"nothing within {_ANSWER_S} s"
         fix = f"check that the nodes are up, and can run {sys.executable} and read the run's folder"
-        return Failure(f"no answer from {some(names)}: {cause}", fix)
+        return Failure(f"no answer from {abridge(names)}: {cause}", fix)
 
     def _give_up(self) -> None:
         self._gone = True
@@ -174,6 +175,6 @@ class Agents:
     async def _read_messages(self, stream: asyncio.StreamReader) -> None:
         async for line in stream:
             self.messages += line.decode(errors="replace")
-            say(line.decode(errors="replace").rstrip())
+            log(line.decode(errors="replace").rstrip())
             if _AGENT_ENDED.match(line):  # srun itself goes on for as long as any other agent does
                 asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._give_up)
