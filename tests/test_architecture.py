@@ -1,6 +1,7 @@
 """The rules that keep the parts apart."""
 
 import ast
+import collections
 import sys
 
 import pytest
@@ -11,7 +12,7 @@ from tests.conftest import ROOT
 # A package may import only those before it.
 ORDER = [
     *("errors", "text", "rundir", "web", "runtime", "loadgen", "simulator", "evals", "fields", "engines", "frontends"),
-    *("benchmarks", "recipe", "site", "planning", "convert", "jobs", "results", "report", "api", "cli"),
+    *("benchmarks", "recipe", "site", "planning", "sweep", "convert", "jobs", "results", "report", "api", "cli"),
 ]
 SOURCES = {
     path.relative_to(ROOT / "srtslurm"): ast.parse(path.read_bytes()) for path in (ROOT / "srtslurm").rglob("*.py")
@@ -50,8 +51,6 @@ def test_the_supervisor_needs_only_the_standard_library():
 
 def test_planning_has_no_way_to_read_the_world():
     for path, tree in within("planning", "engines", "frontends", "benchmarks"):
-        if "checks" in path.parts:
-            continue
         roots = {name.partition(".")[0] for name in imports(tree)}
         assert not roots & {"os", "time", "datetime", "random", "socket", "subprocess", "shutil", "uuid"}, path
 
@@ -65,3 +64,24 @@ def test_only_an_engine_compares_its_name():
             if isinstance(node, ast.Compare | ast.MatchValue):
                 names = {part.value for part in ast.walk(node) if isinstance(part, ast.Constant)}
                 assert not names & ENGINES.keys(), f"{path}:{node.lineno}"
+
+
+def test_no_class_name_has_two_meanings():
+    homes = collections.defaultdict(list)
+    for path, tree in SOURCES.items():
+        for node in tree.body:
+            if isinstance(node, ast.ClassDef):
+                homes[node.name].append(str(path))
+    assert not {name: paths for name, paths in homes.items() if len(paths) > 1}
+
+
+def test_only_the_command_line_prints_on_the_login_node():
+    for path, tree in within(*ORDER[ORDER.index("fields") : ORDER.index("cli")]):
+        calls = {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
+        assert not calls & {"print", "sys.stdout.write", "sys.stderr.write"}, path
+
+
+def test_a_run_carries_all_that_its_code_imports():
+    carried = {"errors", "rundir", "web", "runtime", "loadgen", "simulator", "evals"}
+    for path, tree in within(*carried):
+        assert {name.split(".")[1] for name in imports(tree) if name.startswith("srtslurm.")} <= carried, path
