@@ -26,11 +26,11 @@ def import_(
     \b
       srtslurm import vllm-recipe models/zai-org/GLM-5.2.yaml --hardware mi325x --feature spec_decoding > glm.yaml
     """
-    from srtslurm.convert.vllm_choice import Wish
+    from srtslurm.convert.vllm_choice import ImportOptions
     from srtslurm.convert.vllm_format import read
     from srtslurm.convert.vllm_recipe import convert
 
-    imported = convert(read(file), Wish(hardware, variant, strategy, feature or (), without or (), nodes))
+    imported = convert(read(file), ImportOptions(hardware, variant, strategy, feature or (), without or (), nodes))
     print(imported.text, end="")
     print(*imported.messages, sep="\n", file=sys.stderr)
 

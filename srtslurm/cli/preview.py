@@ -62,22 +62,25 @@ class SweepTable:
     def show(self) -> None:
         if not self.rows:
             return
-        lines = [[*cells, _varies(settings)] for cells, settings in self.rows]
+        lines = []
+        legends: dict[tuple[str, ...], int] = {}
         # Where the settings' names do not fit, the rows have only values, and the names follow the table.
-        long = (tuple(settings) for row, (_, settings) in zip(lines, self.rows, strict=True) if len(row[-1]) > _ROOM)
-        legends = {names: number for number, names in enumerate(dict.fromkeys(long), 1)}
-        for row, (_, settings) in zip(lines, self.rows, strict=True):
+        for _, settings in self.rows:
+            if len(_varies(settings)) > _ROOM:
+                legends.setdefault(tuple(settings), len(legends) + 1)
+        for cells, settings in self.rows:
+            varies = _varies(settings)
             if number := legends.get(tuple(settings)):
-                row[-1] = textwrap.shorten(f"[{number}] {', '.join(settings.values())}", _ROOM, placeholder="...")
+                varies = textwrap.shorten(f"[{number}] {', '.join(settings.values())}", _ROOM, placeholder="...")
+            lines.append([*cells, varies])
         print(table([_HEADINGS, *lines], _RIGHT))
         for names, number in legends.items():
-            print(
-                textwrap.fill(f"[{number}] {', '.join(names)}", 120, subsequent_indent="    ", break_on_hyphens=False)
-            )
+            legend = f"[{number}] {', '.join(names)}"
+            print(textwrap.fill(legend, 120, subsequent_indent="    ", break_on_hyphens=False))
         count = len(self.rows)
         print(f"\n{counted(count, 'point')}, at most {self.gpu_hours:,.0f} GPU-hours at the time limit.")
-        deployments = {point.facts.deployment_id for point in self.points} if len(self.points) == count else ()
-        if self.pack or 0 < len(deployments) < count:
+        deployments = {point.facts.deployment_id for point in self.points}
+        if self.pack or (count <= _MOST_TO_PACK and len(deployments) < count):
             self._show_packing()
 
     def _show_packing(self) -> None:
@@ -105,7 +108,7 @@ def _load(facts: Facts) -> str:
 
 
 def _varies(settings: dict[str, str]) -> str:
-    """Says once what several settings of a role share."""
+    """The last column, which says once what several settings of a role share."""
     merged: dict[tuple[str, str], list[str]] = {}
     for name, value in settings.items():
         role, _, rest = name.partition(".")

@@ -13,9 +13,10 @@ def cluster_schema() -> dict[str, Any]:
 
 
 def recipe_schema() -> dict[str, Any]:
-    """A single recipe, a grid, or a base with variants. What only a whole point can show is left to `check`."""
+    """Describes a single recipe, a grid, or a base with variants. What only a whole point shows is left to `check`."""
     recipe = _as_typed(Recipe.model_json_schema())
-    definitions, properties = recipe.pop("$defs"), recipe["properties"]
+    definitions = recipe.pop("$defs")
+    properties = recipe["properties"]
     restart = definitions["Role"]["properties"]["restart"]
     definitions["Role"]["properties"]["restart"] = {"anyOf": [restart, {"type": "string"}]}
     properties["topology"]["anyOf"].append({"type": "array", "items": {"type": "string"}})

@@ -10,7 +10,7 @@ from srtslurm.planning.checks.examine import to_schema_2
 from srtslurm.planning.checks.review import Review
 from srtslurm.recipe import document
 from srtslurm.recipe.document import Document
-from srtslurm.recipe.expand import RawPoint, expand
+from srtslurm.recipe.expand import RawPoint, expand, is_variant
 from srtslurm.recipe.model import Recipe
 from srtslurm.recipe.sources import Selection
 from srtslurm.site.site import Site
@@ -19,7 +19,7 @@ Data = dict[str, Any]
 
 
 def migrate(file: str, site: Site) -> tuple[str, int]:
-    """The new text, and how many points it was proved on."""
+    """Gives the new text, and how many points it was proved on."""
     review = Review(site)
     before = sweep.collect(review, list(sweep.stream(review, [file]))).points
     if names := sorted({name for point in before for name in point.secrets}):
@@ -51,7 +51,7 @@ def _rewritten(source: Document) -> Data:
     base = _translated(next(iter(expand(source, "base"))))
     new = {"schema": base.pop("schema"), "base": base}
     for section, changes in source.data.items():
-        if section.startswith(("override_", "zip_override_")):
+        if is_variant(section):
             variants = [_translated(point) for point in expand(source, section)]
             own_names = "name" in (changes or {})
             variants = [{k: v for k, v in data.items() if k != "schema"} for data in variants]
@@ -76,10 +76,13 @@ def _zipped(base: Data, variants: list[Data]) -> Data:
         if isinstance(old, dict | None) and all(isinstance(value, dict) for value in values):
             changes[name] = _zipped(old or {}, values)  # type: ignore[arg-type]
         else:
-            alike = (
-                len(values) > 1
-                and all(value == values[0] for value in values)
-                and not isinstance(values[0], list | dict)
-            )
-            changes[name] = values[0] if alike else [_difference(old, value) for value in values]
+            changes[name] = _zip_list(old, values)
     return changes
+
+
+def _zip_list(old: Any, values: list[Any]) -> Any:
+    """What a zip group says for one key: its values in turn, or just the one that all of them are."""
+    first = values[0]
+    if len(values) > 1 and not isinstance(first, list | dict) and all(value == first for value in values):
+        return first
+    return [_difference(old, value) for value in values]

@@ -25,13 +25,13 @@ _DISPLAYED = (
 )
 
 
-class Open(Model):
+class OpenSection(Model):
     """The format grows, so keys that we do not know are kept, to be reported."""
 
     model_config = ConfigDict(extra="allow")
 
 
-class Layer(Open):
+class Layer(OpenSection):
     """Flags and variables. Sections spell them in three ways."""
 
     base_args: Words = ()
@@ -62,8 +62,8 @@ class Variant(Layer):
     default_modes: Options = Field({})
 
 
-class Feature(Open):
-    """Also one mode of a feature, and what replaces either on some hardware."""
+class Feature(OpenSection):
+    """A feature, one mode of it, or what replaces either on some hardware."""
 
     args: Words | None = None
     strategies: Words = ()
@@ -75,7 +75,7 @@ class Feature(Open):
     companion: dict[str, Any] = Field({})
 
 
-class Router(Open):
+class RouterSettings(OpenSection):
     policy: str = ""
     intra_node_data_parallel_size: Count | None = None
 
@@ -87,26 +87,28 @@ class Strategy(Layer):
     nodes: int | dict[str, int] | None = None
     parallelism: str = ""
     pool_modes: Words = ()
-    router: Router = Router.model_construct()
+    router: RouterSettings = RouterSettings.model_construct()
     prefill: "Strategy | None" = None
     decode: "Strategy | None" = None
 
     def role(self, name: str) -> "Strategy":
-        return self if name == "agg" else getattr(self, name) or Strategy()
+        if name == "agg":
+            return self
+        return getattr(self, name) or Strategy()
 
 
-class Meta(Open):
+class Meta(OpenSection):
     tasks: Words = ()
     hardware: Options = Field({})
 
 
-class Dependency(Open):
+class Dependency(OpenSection):
     command: str
     optional: bool = False
     brand: str | Words = ""
 
 
-class ModelFile(Open):
+class ModelFile(OpenSection):
     meta: Meta = Field({}, validate_default=True)
     model: Checkpoint
     variants: dict[str, Variant] = Field({"default": {}}, validate_default=True, min_length=1)
@@ -123,7 +125,7 @@ class ModelFile(Open):
     guide: str = ""
 
 
-class Profile(Open):
+class HardwareProfile(OpenSection):
     id: str = ""
     brand: str
     generation: str | Words = ""
@@ -137,25 +139,27 @@ class Profile(Open):
         return self.generation if isinstance(self.generation, str) else next(iter(self.generation), "")
 
     def keyed(self, values: Mapping[str, T]) -> T | None:
-        """The most specific entry."""
+        """The entry that is most specific to this hardware."""
         return next((values[k] for k in (self.id, self.family, self.brand.lower(), "default") if k in values), None)
 
     def number(self, value: int | dict[str, int] | None) -> int | None:
         return self.keyed(value) if isinstance(value, dict) else value
 
     def by_family(self, overrides: Mapping[str, T]) -> T | None:
-        return overrides.get(self.family, overrides.get("nvidia") if self.brand == "NVIDIA" else None)
+        if self.family not in overrides and self.brand == "NVIDIA":
+            return overrides.get("nvidia")
+        return overrides.get(self.family)
 
 
-class Taxonomy(Open):
-    hardware_profiles: dict[str, Profile]
+class Taxonomy(OpenSection):
+    hardware_profiles: dict[str, HardwareProfile]
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     document: Document
     spec: ModelFile
-    profiles: dict[str, Profile]
+    profiles: dict[str, HardwareProfile]
     strategies: dict[str, Strategy]
     checkout: Path | None
 
@@ -166,15 +170,15 @@ class Source:
         return UserError(f"{self.where(*key)}: error: {cause}; {fix}")
 
 
-def read(file: str) -> Source:
+def read(file: str) -> ModelSource:
     """Strategies and profiles come from the checkout that holds the file. A file on its own gets ours."""
     source, spec = _read(file, ModelFile)
     root = next((folder for folder in Path(file).resolve().parents if (folder / "taxonomy.yaml").is_file()), None)
     if not (root and (root / "strategies").is_dir()):
-        return Source(source, spec, _own_profiles(), _own_strategies(), None)
+        return ModelSource(source, spec, _own_profiles(), _own_strategies(), None)
     profiles = _read(str(root / "taxonomy.yaml"), Taxonomy)[1].hardware_profiles
     strategies = {path.stem: _read(str(path), Strategy)[1] for path in (root / "strategies").glob("*.yaml")}
-    return Source(source, spec, profiles, strategies, root)
+    return ModelSource(source, spec, profiles, strategies, root)
 
 
 def _read(file: str, model: type[M]) -> tuple[Document, M]:
@@ -196,19 +200,21 @@ def _read(file: str, model: type[M]) -> tuple[Document, M]:
 
 
 def unknown_keys(value: Any, key: Key = ()) -> Iterator[Key]:
-    if isinstance(value, Open):
+    if isinstance(value, OpenSection):
         extra = value.model_extra or {}
         yield from ((*key, name) for name in extra if name not in _DISPLAYED)
-        value = {name: item for name, item in value if isinstance(item, Open | dict | tuple) and name not in extra}
+        value = {
+            name: item for name, item in value if isinstance(item, OpenSection | dict | tuple) and name not in extra
+        }
     if isinstance(value, dict | tuple):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+        for name, item in document.entries(value):
             yield from unknown_keys(item, (*key, name))
 
 
-def _own_profiles() -> dict[str, Profile]:
+def _own_profiles() -> dict[str, HardwareProfile]:
     generations = {"sm_90": "hopper", "sm_100": "blackwell", "sm_103": "blackwell", "gfx942": "amd", "gfx950": "amd"}
     return {
-        name: Profile(
+        name: HardwareProfile(
             brand=row["vendor"].upper(),
             generation=generations[row["arch"]],
             gpu_count=row["gpus_per_node"],

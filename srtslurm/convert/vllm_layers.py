@@ -8,30 +8,49 @@ from srtslurm.convert.vllm_format import Layer
 from srtslurm.engines.base import kebab
 from srtslurm.fields import Flags
 
-_TP, _PP, _DP = (f"--{kind}-parallel-size" for kind in ("tensor", "pipeline", "data"))
+_TP = "--tensor-parallel-size"
+_PP = "--pipeline-parallel-size"
+_DP = "--data-parallel-size"
 _SHORT = {"-tp": _TP, "-pp": _PP, "-dp": _DP, "-ep": "--enable-expert-parallel", "-sc": "--speculative-config"}
 # Their builder keeps these only for the NVL72 racks.
 _RACK_ONLY = {"VLLM_USE_NCCL_SYMM_MEM", "NCCL_CUMEM_ENABLE", "NCCL_MNNVL_ENABLE", "NCCL_NVLS_ENABLE", "UCX_NET_DEVICES"}
 
 
 def image(choice: Choice) -> str:
-    model, brand = choice.source.spec.model, choice.profile.brand.lower()
+    model = choice.source.spec.model
+    brand = choice.profile.brand.lower()
     exact = choice.variant.hardware_overrides.get(choice.profile.id)
     if exact and exact.docker_image and isinstance(exact.docker_image, str):
         return exact.docker_image
-    for given in (choice.variant.docker_image, model.docker_image):
-        # An image that names no brand is a CUDA one.
-        found = given[brand] if isinstance(given, dict) and brand in given else given if brand == "nvidia" else ""
-        name = found.get("cu130") or found.get("cu129") if isinstance(found, dict) else found
-        if name and isinstance(name, str):
+    for layer in (choice.variant, model):
+        if name := _image_for(layer, brand):
             return name
-    return f"vllm/vllm-openai{'-rocm' * (brand == 'amd')}:{'nightly' if model.nightly_required else 'latest'}"
+    repository = "vllm/vllm-openai-rocm" if brand == "amd" else "vllm/vllm-openai"
+    tag = "nightly" if model.nightly_required else "latest"
+    return f"{repository}:{tag}"
+
+
+def _image_for(layer: Layer, brand: str) -> str:
+    """A layer gives one image, or one for each brand, or one for each version of CUDA."""
+    images: object = layer.docker_image
+    if isinstance(images, dict) and brand in images:
+        images = images[brand]
+    elif brand != "nvidia":
+        return ""  # an image that names no brand is a CUDA one
+    if isinstance(images, dict):
+        images = images.get("cu130") or images.get("cu129")
+    return images if isinstance(images, str) else ""
 
 
 def stack(choice: Choice, role: str, last: Iterable[str]) -> tuple[Flags, dict[str, str]]:
     """A role's flags and variables. The words in `last` go over all the layers."""
-    spec, profile, variant, overrides = choice.source.spec, choice.profile, choice.variant, choice.overrides
-    by_family = profile.by_family(overrides.hardware_overrides)
+    spec = choice.source.spec
+    profile = choice.profile
+    variant = choice.variant
+    overrides = choice.overrides
+    by_family = [profile.by_family(overrides.hardware_overrides)]
+    if not by_family[0]:
+        by_family = [profile.by_family(spec.hardware_overrides), profile.by_family(variant.hardware_overrides)]
     layers = [
         spec.model,
         variant,
@@ -40,7 +59,7 @@ def stack(choice: Choice, role: str, last: Iterable[str]) -> tuple[Flags, dict[s
         Layer(vllm_args=tuple(_parallelism(choice, role))),
         Layer(env=overrides.env),
         overrides.role(role),
-        *([by_family] if by_family else (profile.by_family(owner.hardware_overrides) for owner in (spec, variant))),
+        *by_family,
         overrides.hardware_overrides.get(profile.id),
         overrides.role(role).hardware_overrides.get(profile.id),
     ]
@@ -55,27 +74,34 @@ def stack(choice: Choice, role: str, last: Iterable[str]) -> tuple[Flags, dict[s
 
 
 def _parallelism(choice: Choice, role: str) -> list[str]:
-    profile, mode, nodes = choice.profile, choice.mode(role), choice.nodes_of(role)
+    profile = choice.profile
+    mode = choice.mode(role)
+    nodes = choice.nodes_of(role)
     local = profile.gpu_count
     gpus = nodes * local or local // 2
     if choice.strategy == "single_node_tp":
         fits_one = 0 < choice.variant.vram_minimum_gb <= profile.vram_gb / local
         stated = profile.number(choice.variant.tp) or profile.number(choice.overrides.tp)
-        sizes = {_TP: min(stated or (1 if fits_one else local), local)}
-    elif mode in ("tp_pp", "tp_dp"):
-        sizes = {_TP: local, _PP if mode == "tp_pp" else _DP: nodes}
+        usual = 1 if fits_one else local
+        sizes = {_TP: min(stated or usual, local)}
+    elif mode == "tp_pp":
+        sizes = {_TP: local, _PP: nodes}
+    elif mode == "tp_dp":
+        sizes = {_TP: local, _DP: nodes}
     elif mode != "dep":
         sizes = {_TP: gpus}
     elif role != "agg" and (tp := profile.number(choice.overrides.role(role).tp)):
         sizes = {_TP: tp, _DP: max(1, nodes) * max(1, local // tp)}
     else:
         sizes = {_DP: max(gpus, local)}
-    experts = ["--enable-expert-parallel"] * (role != "agg" and mode != "tp")
-    return [*(f"{flag}={size}" for flag, size in sizes.items()), *experts]
+    words = [f"{flag}={size}" for flag, size in sizes.items()]
+    if role != "agg" and mode != "tp":
+        words.append("--enable-expert-parallel")
+    return words
 
 
 def parse(words: Iterable[str]) -> Flags:
-    """As vLLM's parser reads them: the last of a flag wins, however each is spelt. Raises ValueError."""
+    """Reads flags as vLLM's parser does: the last of each wins, however it is spelt. Raises ValueError."""
     values: dict[str, list[str]] = {}
     name = ""
     for word in filter(None, words):
@@ -87,11 +113,18 @@ def parse(words: Iterable[str]) -> Flags:
             values[name].append(word)
         else:
             raise ValueError(f"{word} follows no flag")
-    return {name: _typed(given[0]) if len(given) == 1 else given or True for name, given in values.items()}
+    return {name: _typed(given) for name, given in values.items()}
 
 
-def _typed(text: str) -> str | float:
-    """A number only where it would be written back the same."""
+def _typed(words: list[str]) -> bool | float | str | list[str]:
+    """A flag's value. It is a number only where that would be written back the same."""
+    if not words:
+        return True
+    if len(words) > 1:
+        return words
+    text = words[0]
     if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text):
         return int(text)
-    return float(text) if re.fullmatch(r"[0-9]+\.[0-9]+", text) and str(float(text)) == text else text
+    if re.fullmatch(r"[0-9]+\.[0-9]+", text) and str(float(text)) == text:
+        return float(text)
+    return text

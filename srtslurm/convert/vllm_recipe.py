@@ -1,5 +1,6 @@
 """Turns a model file of vllm-project/recipes into a recipe that has passed our own checks."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,8 +10,8 @@ from typing import Any
 import yaml
 
 from srtslurm.convert import vllm_layers
-from srtslurm.convert.vllm_choice import DISAGGREGATED, Choice, Wish, choose, features
-from srtslurm.convert.vllm_format import Feature, Source, unknown_keys
+from srtslurm.convert.vllm_choice import DISAGGREGATED, Choice, ImportOptions, choose, features
+from srtslurm.convert.vllm_format import Feature, ModelSource, unknown_keys
 from srtslurm.engines.base import Shape
 from srtslurm.engines.vllm import VLLM
 from srtslurm.errors import Problem, RecipeError
@@ -35,9 +36,9 @@ class Imported:
     messages: list[str]  # also at the head of the text, as comments
 
 
-def convert(source: Source, wish: Wish) -> Imported:
-    choice = choose(source, wish)
-    enabled = features(choice, wish)
+def convert(source: ModelSource, options: ImportOptions) -> Imported:
+    choice = choose(source, options)
+    enabled = features(choice, options)
     try:
         recipe, findings = _recipe(choice, enabled)
     except RecipeError as error:
@@ -46,11 +47,11 @@ def convert(source: Source, wish: Wish) -> Imported:
         raise source.refuse(("model", "base_args"), str(error), "put its flag before it") from None
     body = yaml.dump(recipe, Dumper=yaml.CSafeDumper, sort_keys=False, width=1_000_000)
     findings += [*_remarks(choice, enabled), *_left_in_guide(source.spec.guide, recipe), *_check(source, body)]
+    is_verified = source.spec.meta.hardware.get(choice.profile.id) == "verified"
     lines = [
         f"{Path(source.document.file).name} of vllm-project/recipes: variant {choice.variant_name}, {choice.strategy}.",
         f"Features: {', '.join(enabled) or 'none'}.",
-        f"{choice.profile.id} is {'' if source.spec.meta.hardware.get(choice.profile.id) == 'verified' else 'not '}"
-        "marked verified for this model.",
+        f"{choice.profile.id} {'is' if is_verified else 'is not'} marked verified for this model.",
         *(f"{finding.level}: {finding.cause}; {finding.fix}" for finding in dict.fromkeys(findings)),
     ]
     # A line break in the file's own text would end the comment.
@@ -63,12 +64,16 @@ def _note(cause: str, fix: str, level: str = "note") -> Problem:
 
 
 def _recipe(choice: Choice, enabled: dict[str, Feature]) -> tuple[dict[str, Any], list[Problem]]:
-    profile, divided = choice.profile, choice.strategy == DISAGGREGATED
+    profile = choice.profile
+    divided = choice.strategy == DISAGGREGATED
     model = choice.variant.model_id or choice.source.spec.model.model_id
     last = [word for feature in enabled.values() for word in feature.args or ()]
     roles: dict[str, dict[str, Any]] = {}
-    findings, shapes, routed = [], [], divided
-    for name in ("prefill", "decode") if divided else ("agg",):
+    findings: list[Problem] = []
+    shapes: list[Shape] = []
+    routed = divided
+    names = ("prefill", "decode") if divided else ("agg",)
+    for name in names:
         args, env = vllm_layers.stack(choice, name, last)
         # Under hybrid balancing each node serves only its own ranks, so without a router the others would idle.
         routed |= "data-parallel-hybrid-lb" in args
@@ -95,23 +100,30 @@ def _recipe(choice: Choice, enabled: dict[str, Feature]) -> tuple[dict[str, Any]
         "roles": roles,
         "benchmark": _benchmark(choice, shapes),
     }
-    return recipe, findings + (_mend_for_amd(recipe) if profile.brand == "AMD" else [])
+    if profile.brand == "AMD":
+        findings += _mend_for_amd(recipe)
+    return recipe, findings
 
 
 def _router(choice: Choice, shapes: list[Shape]) -> dict[str, Any]:
-    own, usual = choice.overrides.router, choice.source.strategies[choice.strategy].router
+    own = choice.overrides.router
+    usual = choice.source.strategies[choice.strategy].router
     args: dict[str, Any] = {"policy": own.policy or usual.policy or "round_robin"}
     # The router names a rank in each request, so it may only count ranks that both pools have on every node.
     ranks = min(min(shape.dp, choice.profile.gpu_count // (shape.tp * shape.pp)) for shape in shapes)
-    if len(shapes) > 1 and (ranks := own.intra_node_data_parallel_size or ranks) > 1:
+    ranks = own.intra_node_data_parallel_size or ranks
+    if len(shapes) > 1 and ranks > 1:
         args["intra-node-data-parallel-size"] = ranks
     return {"type": "vllm-router", "container_image": ROUTER_IMAGE, "enable_multiple_frontends": False, "args": args}
 
 
 def _fit(choice: Choice, role: str, shape: Shape) -> Iterator[Problem]:
-    profile, needed = choice.profile, choice.variant.vram_minimum_gb
-    gpus, offered = shape.gpus or profile.gpu_count, max(1, choice.nodes_of(role))
-    nodes, key = -(-gpus // profile.gpu_count), ("variants", choice.variant_name, "vram_minimum_gb")
+    profile = choice.profile
+    needed = choice.variant.vram_minimum_gb
+    gpus = shape.gpus or profile.gpu_count
+    offered = max(1, choice.nodes_of(role))
+    nodes = math.ceil(gpus / profile.gpu_count)
+    key = ("variants", choice.variant_name, "vram_minimum_gb")
     cause = f"the {choice.variant_name} variant needs {needed:g} GB"
     if needed > nodes * profile.vram_gb:
         cause += f", and {nodes} {profile.id} node{'s have' if nodes > 1 else ' has'} {nodes * profile.vram_gb:g}"
@@ -150,7 +162,7 @@ def _mend_for_amd(recipe: dict[str, Any]) -> list[Problem]:
 
 
 def _benchmark(choice: Choice, shapes: list[Shape]) -> dict[str, Any]:
-    """Their files have none, so this is a start that the servers can take."""
+    """A first benchmark that the servers can take, since their files have none."""
     contexts = filter(None, (shape.context or choice.source.spec.model.context_length for shape in shapes))
     length = min([1024, *(context // 2 for context in contexts)])
     most = min(64, shapes[-1].max_batch or 64, shapes[-1].graph_max or 64)
@@ -158,7 +170,8 @@ def _benchmark(choice: Choice, shapes: list[Shape]) -> dict[str, Any]:
 
 
 def _remarks(choice: Choice, enabled: dict[str, Feature]) -> Iterator[Problem]:
-    source, spec = choice.source, choice.source.spec
+    source = choice.source
+    spec = source.spec
     if not source.checkout:
         yield _note("no taxonomy.yaml and strategies/ lie above the file", "our own hardware and strategies were used")
     for key in unknown_keys(spec):
@@ -186,7 +199,7 @@ def _left_in_guide(guide: str, recipe: dict[str, Any]) -> Iterator[Problem]:
         yield _note(f"commands in the file's guide also set {', '.join(missing)}", "add those that suit this hardware")
 
 
-def _check(source: Source, text: str) -> list[Problem]:
+def _check(source: ModelSource, text: str) -> list[Problem]:
     """Reads the recipe back as `check` will."""
     (point,) = expand(document.parse(text, source.document.file))
     verdict = examine(point, _SITE)

@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -74,6 +74,11 @@ class Document:
 
 def dotted(key: Key) -> str:
     return ".".join(map(str, key))
+
+
+def entries(container: dict[str, Any] | list[Any] | tuple[Any, ...]) -> Iterable[tuple[str | int, Any]]:
+    """A mapping's values by name, or a list's by index."""
+    return container.items() if isinstance(container, dict) else enumerate(container)
 
 
 def read(file: str) -> Document:

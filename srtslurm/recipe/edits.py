@@ -26,7 +26,10 @@ def spelling(mapping: dict[str, Any], name: str) -> str:
     if name in mapping:
         return name
     kebab = name.replace("_", "-")
-    return next((other for other in (kebab, name.replace("-", "_"), f"--{kebab}") if other in mapping), name)
+    for other in (kebab, name.replace("-", "_"), f"--{kebab}"):
+        if other in mapping:
+            return other
+    return name
 
 
 def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -62,6 +65,15 @@ def get(data: Any, key: Key, default: Any = None) -> Any:
         else:
             return default
     return data
+
+
+def as_mapping(value: Any) -> dict[str, Any]:
+    """Raw data may hold anything where a mapping belongs. Validation refuses that later; until then it is empty."""
+    return value if isinstance(value, dict) else {}
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
 
 
 def leaves(data: dict[str, Any], key: Key = ()) -> Iterator[tuple[Key, Any]]:
@@ -128,15 +140,22 @@ def apply(data: T, key: Key, value: Any) -> T:
 
 
 def _applied(data: Any, key: Key, value: Any) -> Any:
-    name, rest = key[0], key[1:]
+    name = key[0]
+    rest = key[1:]
     if isinstance(name, int):
         if not isinstance(data, list) or name >= len(data):
             if value is None:
                 return data
             raise LookupError(f"there is no item {name}")
-        middle = [_applied(data[name], rest, value)] if rest else [] if value is None else [value]
-        return [*data[:name], *middle, *data[name + 1 :]]
-    mapping = data if isinstance(data, dict) else {}
+        items = list(data)
+        if rest:
+            items[name] = _applied(data[name], rest, value)
+        elif value is None:
+            del items[name]
+        else:
+            items[name] = value
+        return items
+    mapping = as_mapping(data)
     name = spelling(mapping, name)
     if value is None and name not in mapping:
         return data
@@ -144,4 +163,6 @@ def _applied(data: Any, key: Key, value: Any) -> Any:
         mapping = dict(mapping)
         del mapping[name]
         return mapping
-    return {**mapping, name: _applied(in_full(name, mapping.get(name)), rest, value) if rest else value}
+    if rest:
+        value = _applied(in_full(name, mapping.get(name)), rest, value)
+    return {**mapping, name: value}

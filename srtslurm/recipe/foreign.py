@@ -1,12 +1,21 @@
 """srt-slurm's keys that we do not act on: features refused by name, and keys that only fed its own reporting."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from srtslurm.benchmarks import BENCHMARKS
+from srtslurm.engines import ENGINES
 from srtslurm.errors import Problem, RecipeError
+from srtslurm.fields import Model
+from srtslurm.frontends import FRONTENDS
 from srtslurm.recipe.document import Key, dotted
-from srtslurm.recipe.edits import apply, get
+from srtslurm.recipe.edits import ABSENT, apply, as_list, as_mapping, get
 
+_REGISTRIES: dict[str | int, Mapping[str, type[Model]]] = {
+    "engine": ENGINES,
+    "frontend": FRONTENDS,
+    "benchmark": BENCHMARKS,
+}
 _TYPES = {
     "atom": "ATOM",
     "atomesh": "ATOM",
@@ -52,28 +61,34 @@ _REPORTING: list[Key] = [
 
 def strip(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
     """The recipe without these keys. Raises RecipeError if it asks for a feature that we lack."""
-    unused = [key for key in _REPORTING if key[0] in data and get(data, key, key) is not key]
-    refused, switched_off = {}, []
+    unused = [key for key in _REPORTING if key[0] in data and get(data, key, ABSENT) is not ABSENT]
+    refused: dict[Key, str] = {}
+    switched_off = []
     for key, section in _sections(data):
         is_service = key[:1] == ("services",)
         features = _SERVICE_KEYS if is_service else _KEYS
         for name in features.keys() & section.keys():
+            if _is_ours(key, section, name):
+                continue
             if section[name] in (None, False, []):
                 switched_off.append((*key, name))
             else:
                 refused[(*key, name)] = features[name]
-        if feature := _TYPES.get(str(section.get("type"))):
-            refused[(*key, "type")] = feature
+        kind = str(section.get("type"))
+        if kind in _TYPES and kind not in _registry(key):
+            refused[(*key, "type")] = _TYPES[kind]
         if "lmcache-mp" in (section.get("connector"), get(section, ("args", "connector"))):
             refused[(*key, "connector")] = _TYPES["lmcache-server"]
         if is_service:
             unused += [(*key, name) for name in _SERVICE_REPORTING if name in section]
-            refused |= {(*key, "placement"): "node pools"} if get(section, ("placement", "pool")) else {}
+            if get(section, ("placement", "pool")):
+                refused[(*key, "placement")] = "node pools"
     if refused:
         fix = "run this recipe with srtctl"
         raise RecipeError(
             *(Problem(dotted(key), f"{what}: not supported by srtslurm", fix) for key, what in refused.items())
         )
+    unused = [key for key in unused if not _is_ours(key[:-1], as_mapping(get(data, key[:-1])), str(key[-1]))]
     if names := list(map(dotted, unused)):
         cause = f"{', '.join(names)}: not used, being for srt-slurm's own tools and reporting"
         problems.append(Problem(names[0], cause, "`srtslurm report` shows a run", "note"))
@@ -82,12 +97,24 @@ def strip(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
     return data
 
 
+def _registry(section: Key) -> Mapping[str, type[Model]]:
+    """The types that we have for a section. These, and their keys, are never foreign."""
+    return _REGISTRIES.get(section[-1], {}) if section else {}
+
+
+def _is_ours(key: Key, section: dict[str, Any], name: str) -> bool:
+    model = _registry(key).get(str(section.get("type")))
+    return model is not None and name in model.model_fields
+
+
 def _sections(data: dict[str, Any]) -> Iterator[tuple[Key, dict[str, Any]]]:
-    roles, services = data.get("roles"), data.get("services")
     keys: list[Key] = [(), ("engine",), ("frontend",), ("dynamo",), ("benchmark",)]
-    for name in roles if isinstance(roles, dict) else ():
+    for name in as_mapping(data.get("roles")):
         keys += [("roles", name), ("roles", name, "engine")]
-    keys += [("services", index) for index in range(len(services) if isinstance(services, list) else 0)]
+    keys += [("services", index) for index in range(len(as_list(data.get("services"))))]
     for key in keys:
-        if section := get(data, key):
-            yield key, section if isinstance(section, dict) else {"type": section}
+        section = get(data, key)
+        if isinstance(section, dict):
+            yield key, section
+        elif section:
+            yield key, {"type": section}

@@ -93,7 +93,7 @@ class Recipe(Model):
     benchmark: AnyBenchmark = Field({}, validate_default=True)
     evaluations: tuple[AnyBenchmark, ...] = Field((), description="More benchmarks, run in turn on the same servers.")
     services: tuple[Service, ...] = ()
-    slurm: sections.Slurm = sections.Slurm.default()
+    slurm: sections.SlurmSection = sections.SlurmSection.default()
     environment: Environment = Field({}, description="For workers, routers and clients; wins over a role's `env`.")
     container_mounts: Options = Field({}, description="Host path to container path. `$VARS` expand.")
     extra_mount: Words = Field((), description="The same, as `HOST:CONTAINER[:FLAGS]`.")

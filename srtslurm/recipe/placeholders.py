@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from srtslurm.fields import as_text
-from srtslurm.recipe.document import PLACEHOLDER, Key
+from srtslurm.recipe.document import PLACEHOLDER, Key, entries
 
 
 class Stray(NamedTuple):
@@ -20,10 +20,13 @@ def slots(data: Any, names: dict[str, Any], key: Key = ()) -> Iterator[tuple[Key
     """The texts that hold a parameter's placeholder."""
     if isinstance(data, dict) and len(data) == 1 and next(iter(data)) in names and None in data.values():
         yield key, f"{{{next(iter(data))}}}"  # an unquoted {name}, which YAML reads as a mapping
-    elif isinstance(data, dict | list):
-        # Last item first, so that deleting one does not move those still to be filled.
-        for name, value in data.items() if isinstance(data, dict) else reversed(list(enumerate(data))):
+    elif isinstance(data, dict):
+        for name, value in data.items():
             yield from slots(value, names, (*key, name))
+    elif isinstance(data, list):
+        # Last item first, so that deleting one does not move those still to be filled.
+        for index in reversed(range(len(data))):
+            yield from slots(data[index], names, (*key, index))
     elif isinstance(data, str) and any(name in names for name in PLACEHOLDER.findall(data)):
         yield key, data
 
@@ -41,11 +44,12 @@ def fill(text: str, parameters: dict[str, Any]) -> Any:
 
 
 def strays(data: Any, names: dict[str, Any], key: Key = ()) -> Iterator[Stray]:
-    for name, value in data.items() if isinstance(data, dict) else enumerate(data):
+    for name, value in entries(data):
         if isinstance(name, str) and "{" in name:
             yield from (Stray((*key, name), found, "key") for found in PLACEHOLDER.findall(name))
         if isinstance(value, dict | list):
             yield from strays(value, names, (*key, name))
         elif isinstance(value, str) and "{" in value:
-            unknown = (match for match in PLACEHOLDER.finditer(value) if match[1] not in names)
-            yield from (Stray((*key, name), match[1], "whole" if match[0] == value else "part") for match in unknown)
+            for match in PLACEHOLDER.finditer(value):
+                if match[1] not in names:
+                    yield Stray((*key, name), match[1], "whole" if match[0] == value else "part")

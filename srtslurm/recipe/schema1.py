@@ -1,6 +1,7 @@
 """Translates srt-slurm's schema 1, and the keys that early schema 2 kept from it, into schema 2."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,9 +10,11 @@ from srtslurm.engines import DEFAULT_ENGINE, ENGINES
 from srtslurm.errors import Problem, did_you_mean
 from srtslurm.frontends import DEFAULT_FRONTEND, FRONTENDS
 from srtslurm.recipe.document import Key
-from srtslurm.recipe.edits import ABSENT, Edit, apply, get, in_full
+from srtslurm.recipe.edits import Edit, apply, as_mapping, get, in_full
 
 _MODES = {"prefill": "prefill", "decode": "decode", "aggregated": "agg"}
+_CONFIGS = [f"{name}_config" for name in (*ENGINES, "kv_events")]
+_INFRA_KEYS = ("etcd_nats_dedicated_node", "nats_max_payload_mb")
 _TYPED: dict[str, tuple[str, dict[str, Any]]] = {
     "benchmark": (DEFAULT_BENCHMARK, BENCHMARKS),
     "frontend": (DEFAULT_FRONTEND, FRONTENDS),
@@ -58,7 +61,9 @@ def old_keys(key: Key) -> list[Key]:
 
 def spellings(key: Key) -> list[Key]:
     """A key as either schema has it."""
-    return list(dict.fromkeys([key, new_key(key), *old_keys(new_key(key))])) if len(key) > 1 else [key]
+    if len(key) == 1:
+        return [key]
+    return list(dict.fromkeys([key, new_key(key), *old_keys(new_key(key))]))
 
 
 def in_either_schema(edits: Iterable[Edit]) -> Iterator[Edit]:
@@ -74,33 +79,48 @@ def old_names(section: Key) -> list[str]:
 
 
 def translate(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
-    """Keys that it does not know stay where they are, to be refused by name."""
+    """The recipe in schema 2. Keys that neither schema has stay where they are, to be refused by name."""
     is_old = data.get("schema", 1) == 1 and ("backend" in data or not data.keys() & {"roles", "engine"})
     if isinstance(data.get("backend"), str):
         data = {**data, "backend": {"type": data["backend"]}}
     engine = get(data, ("backend", "type")) or DEFAULT_ENGINE
     data = _unused_engine_configs(data, engine, problems)
     data = _one_dynamo_source(data, problems)
-    if get(data, ("backend", "kv_events_config")) is True:
-        data = apply(
-            data, ("backend", "kv_events_config"), dict.fromkeys(list(_MODES)[: 3 if engine == "sglang" else 2], True)
-        )
+    data = _kv_events(data, engine)
     data = _move(data)
-    data = _drop_empty_roles(data) if is_old else data
+    if is_old:
+        data = _drop_empty_roles(data)
     data = _colocation(data)
     data = _mooncake(data)
     data = _infra(data, problems)
     data = _engine(data, problems)
-    for section, flag in (("frontend", "dedicated_node"), ("benchmark", "client_dedicated_node")):
-        if (dedicated := get(data, (section, flag), ABSENT)) is not ABSENT:
-            data = apply(data, (section, flag), None)
-            data = apply(data, (section, "placement", "node"), "dedicated") if dedicated else data
+    data = _dedicated_nodes(data)
     if get(data, ("frontend", "type")) == "sglang" and (is_old or _meant_the_router(data)):
         data = apply(data, ("frontend", "type"), "sglang-router")
-    if isinstance(period := get(data, ("telemetry", "default_frequency")), int | float):  # seconds, despite its name
-        data = apply(data, ("telemetry", "collect_interval_ms"), round(period * 1000))
+    period_s = get(data, ("telemetry", "default_frequency"))  # seconds, despite its name
+    if isinstance(period_s, int | float) and math.isfinite(period_s):
+        data = apply(data, ("telemetry", "collect_interval_ms"), round(period_s * 1000))
         data = apply(data, ("telemetry", "default_frequency"), None)
     return {**_other_types_keys(data, problems, is_old), "schema": 2}
+
+
+def _kv_events(data: dict[str, Any], engine: Any) -> dict[str, Any]:
+    """`true` stands for prefill and decode, and under SGLang for aggregated workers too."""
+    if get(data, ("backend", "kv_events_config")) is not True:
+        return data
+    modes = {"prefill": True, "decode": True}
+    if engine == "sglang":
+        modes["aggregated"] = True
+    return apply(data, ("backend", "kv_events_config"), modes)
+
+
+def _dedicated_nodes(data: dict[str, Any]) -> dict[str, Any]:
+    for section, flag in (("frontend", "dedicated_node"), ("benchmark", "client_dedicated_node")):
+        dedicated = get(data, (section, flag))
+        data = apply(data, (section, flag), None)
+        if dedicated:
+            data = apply(data, (section, "placement", "node"), "dedicated")
+    return data
 
 
 def _move(data: dict[str, Any]) -> dict[str, Any]:
@@ -114,7 +134,7 @@ def _move(data: dict[str, Any]) -> dict[str, Any]:
     for section, values in moved.items():
         # What is there already came from `--set` or from schema 2, and wins.
         given = in_full(str(section[-1]), get(data, section))
-        for name, present in given.items() if isinstance(given, dict) else ():
+        for name, present in as_mapping(given).items():
             if isinstance(present, dict) and isinstance(values.get(name), dict):
                 values[name] = values[name] | present
             elif present is not None:
@@ -142,7 +162,7 @@ def _one_dynamo_source(data: dict[str, Any], problems: list[Problem]) -> dict[st
 
 def _drop_empty_roles(data: dict[str, Any]) -> dict[str, Any]:
     """Schema 1 let settings stand for a role that had no workers."""
-    roles = data["roles"] if isinstance(data.get("roles"), dict) else {}
+    roles = as_mapping(data.get("roles"))
     kept = {name: role for name, role in roles.items() if get(role, ("workers",)) or get(role, ("nodes",))}
     return {**data, "roles": kept} if kept and not data.get("topology") else data
 
@@ -168,9 +188,10 @@ def _add_service(data: dict[str, Any], service: dict[str, Any]) -> dict[str, Any
 def _mooncake(data: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(store := get(data, ("backend", "mooncake_kv_store")), dict):
         return data
-    store, data = dict(store), apply(data, ("backend", "mooncake_kv_store"), None)
+    store = dict(store)
+    data = apply(data, ("backend", "mooncake_kv_store"), None)
     if isinstance(store.get("env"), dict):
-        for role in data.get("roles", {}):
+        for role in as_mapping(data.get("roles")):
             for name, value in store["env"].items():
                 data = apply(data, ("roles", role, "env", name), value)
         del store["env"]
@@ -182,45 +203,43 @@ def _mooncake(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _infra(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
-    if not isinstance(infra := data.get("infra", False), dict | None):
+    if "infra" not in data or not isinstance(data["infra"], dict | None):
         return data
-    infra, data, known = infra or {}, apply(data, ("infra",), None), ("etcd_nats_dedicated_node", "nats_max_payload_mb")
+    infra = data["infra"] or {}
+    data = apply(data, ("infra",), None)
     for name, value in infra.items():
-        if name not in known:
-            problems.append(Problem(f"infra.{name}", f"infra has no key {name}", did_you_mean(name, known)))
+        if name not in _INFRA_KEYS:
+            problems.append(Problem(f"infra.{name}", f"infra has no key {name}", did_you_mean(name, _INFRA_KEYS)))
         elif not isinstance(value, int | None):
             problems.append(Problem(f"infra.{name}", f"{name} is {value!r}", "remove the quotes"))
-    placement = {"placement": {"node": "dedicated"}} if infra.get(known[0]) else {}
-    options = {"options": {"max_payload_mb": infra[known[1]]}} if infra.get(known[1]) else {}
-    if placement:
-        data = _add_service(data, {"name": "etcd", "type": "etcd", **placement})
-    if placement or options:
-        data = _add_service(data, {"name": "nats", "type": "nats", **placement, **options})
+    nats: dict[str, Any] = {}
+    if infra.get("etcd_nats_dedicated_node"):
+        nats["placement"] = {"node": "dedicated"}
+        data = _add_service(data, {"name": "etcd", "type": "etcd", **nats})
+    if infra.get("nats_max_payload_mb"):
+        nats["options"] = {"max_payload_mb": infra["nats_max_payload_mb"]}
+    if nats:
+        data = _add_service(data, {"name": "nats", "type": "nats", **nats})
     return data
 
 
 def _engine(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
     """What is left of `backend` is the engine's type and options."""
-    if not isinstance(backend := data.get("backend", False), dict | None):
+    if "backend" not in data or not isinstance(data["backend"], dict | None):
         return data
     options = {}
-    for name, value in (backend or {}).items():
-        if not (name.endswith("_config") and isinstance(value, dict | bool | None) and (value or name in _CONFIGS)):
+    for name, value in (data["backend"] or {}).items():
+        is_by_mode = name.endswith("_config") and isinstance(value, dict | bool | None)
+        if not is_by_mode or not (value or name in _CONFIGS):
             options[name] = value
             continue
-        for mode in value if isinstance(value, dict) else ():
+        for mode in as_mapping(value):  # every mode that exists has been moved to its role
             fix = did_you_mean(mode, _MODES) if name in _CONFIGS else did_you_mean(name, _CONFIGS)
             problems.append(Problem(f"backend.{name}.{mode}", f"there is no {name}.{mode}", fix))
-    engine = data.get("engine") or {}
-    engine = (
-        {**options, **({"type": engine} if isinstance(engine, str) else engine)}
-        if isinstance(engine, str | dict)
-        else engine
-    )
+    engine = in_full("engine", data.get("engine") or {})
+    if isinstance(engine, dict):
+        engine = options | engine
     return {**apply(data, ("backend",), None), "engine": engine}
-
-
-_CONFIGS = [f"{name}_config" for name in (*ENGINES, "kv_events")]
 
 
 def _meant_the_router(data: dict[str, Any]) -> bool:

@@ -40,7 +40,7 @@ class Resources(Model):
     het_jobs: bool | None = Field(None, description="Give prefill and decode a job component each.")
 
 
-class Slurm(Model):
+class SlurmSection(Model):
     account: str = Field("", description="By default the cluster file's.")
     partition: str = Field("", description="By default the cluster file's.")
     time_limit: TimeLimit | None = Field(None, description="Such as `4:00:00`; by default the cluster file's.")

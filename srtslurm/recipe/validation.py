@@ -8,7 +8,7 @@ from typing import Any, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from srtslurm.errors import Problem, RecipeError, did_you_mean
+from srtslurm.errors import Problem, RecipeError, did_you_mean, nearest
 from srtslurm.fields import M
 from srtslurm.recipe.document import Key, dotted
 
@@ -24,7 +24,7 @@ _SHAPES = {
 
 
 def validate(model: type[M], data: Any, more_names: Callable[[Key], Iterable[str]] = lambda section: ()) -> M:
-    """`more_names` gives further keys to suggest for a section."""
+    """The data as a model, or else a RecipeError. `more_names` gives further keys to suggest for a section."""
     try:
         return model.model_validate(data)
     except ValidationError as error:
@@ -58,13 +58,16 @@ def _follow(model: type[BaseModel], location: Key) -> tuple[Key, list[type[BaseM
 
 
 def _explain(model: type[BaseModel], details: ErrorDetails, more_names: Callable[[Key], Iterable[str]]) -> Problem:
-    kind, value, context = details["type"], details["input"], details.get("ctx", {})
+    kind = details["type"]
+    value = details["input"]
+    context = details.get("ctx", {})
     key, _ = _follow(model, details["loc"])
     path = dotted(key)
     if kind == "extra_forbidden":
         return Problem(path, f"unknown key {path}", _place_for(model, details["loc"], more_names))
     if kind == "missing":
-        return Problem(path, f"{path} is missing", f"add it, or pass --set {path}{'.path' * (path == 'model')}=...")
+        settable = "model.path" if path == "model" else path
+        return Problem(path, f"{path} is missing", f"add it, or pass --set {settable}=...")
     if kind == "union_tag_invalid":
         fix = did_you_mean(context["tag"], context["expected_tags"].replace("'", "").split(", "))
         return Problem(f"{path}.type", f"no {key[-1]} type is named {context['tag']}", fix)
@@ -75,18 +78,19 @@ def _explain(model: type[BaseModel], details: ErrorDetails, more_names: Callable
     if kind == "value_error":
         cause, _, fix = str(context["error"]).rpartition("; ")
         return Problem(path, f"{path}: {cause}" if path else cause, fix)
-    if shape := _SHAPES.get(kind.partition("_")[0] if kind.endswith(("_type", "_parsing", "_float")) else ""):
+    shape = _SHAPES.get(kind.partition("_")[0])
+    if shape and kind.endswith(("_type", "_parsing", "_float")):
         wanted, _, fix = shape.partition("; ")
         is_list = isinstance(value, list) and not kind.startswith(("dict", "model"))
         return Problem(path, f"{path} is {_shown(value)}, not {wanted}", fix, is_list=is_list)
-    return Problem(
-        path, f"{path} cannot be {_shown(value)}", details["msg"].replace("Input", "it").replace("String", "it")
-    )
+    fix = details["msg"].replace("Input", "it").replace("String", "it")
+    return Problem(path, f"{path} cannot be {_shown(value)}", fix)
 
 
 def _place_for(model: type[BaseModel], location: Key, more_names: Callable[[Key], Iterable[str]]) -> str:
     """The fix for an unknown key, which may be misspelt, at the wrong depth, or for another `type`."""
-    name, (section, models) = str(location[-1]), _follow(model, location[:-1])
+    name = str(location[-1])
+    section, models = _follow(model, location[:-1])
     names = [field.alias or name for model in models for name, field in model.model_fields.items()]
     names += more_names(section)
     fix = did_you_mean(name, names)
@@ -95,27 +99,33 @@ def _place_for(model: type[BaseModel], location: Key, more_names: Callable[[Key]
     homes = [home for home in dict.fromkeys(_keys(model)) if home[-1] == name]
     if (*section, name) in homes:
         return "remove it: it belongs to another type"
-    if nearest := [dotted(home) for home in homes if len(home) == min(map(len, homes))]:
-        return f"did you mean {' or '.join(nearest)}?"
+    if shallowest := [dotted(home) for home in homes if len(home) == min(map(len, homes))]:
+        return f"did you mean {' or '.join(shallowest)}?"
     if name.isupper() and "env" in names:
         return "indent variables beneath env"
-    return "indent flags beneath args" if "args" in names and not fix.startswith("did") and "-" in name else fix
+    if "args" in names and "-" in name and not nearest(name, names):
+        return "indent flags beneath args"
+    return fix
 
 
 def _keys(model: type[BaseModel], section: Key = ()) -> Iterator[Key]:
     """Every key that the model knows, outside lists."""
     for name, field in model.model_fields.items():
-        places, origin = [(*section, name)], get_origin(field.annotation)
-        yield places[0]
+        places = [(*section, name)]
+        yield from places
+        origin = get_origin(field.annotation)
+        if origin is tuple:
+            continue
         if origin is dict:
-            yield from (places := [(*section, name, key) for key in get_args(get_args(field.annotation)[0])])
-        for inner in _models(field.annotation) if origin is not tuple else ():
+            places = [(*section, name, key) for key in get_args(get_args(field.annotation)[0])]
+            yield from places
+        for inner in _models(field.annotation):
             for place in places:
                 yield from _keys(inner, place)
 
 
 def _shown(value: Any) -> str:
-    """Never the inside of a mapping or a list, nor an assignment, which could hold a secret."""
+    """A value for a message: never the inside of a mapping, a list or an assignment, which could hold a secret."""
     if isinstance(value, dict | list):
         return "a mapping" if isinstance(value, dict) else "a list"
     return re.sub(r"(?<=[A-Za-z])[=:].*", "...'", repr(value)[:60])

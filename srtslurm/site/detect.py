@@ -23,7 +23,9 @@ def detect(kfd_nodes: Path = KFD_NODES) -> tuple[str, int] | None:
     # A machine may also have a display adapter or a processor's own graphics, so known and numerous types come first.
     gpu_type = max(found, key=lambda name: (name in TABLE, found[name]))
     mask = os.environ.get("CUDA_VISIBLE_DEVICES" if nvidia else "ROCR_VISIBLE_DEVICES")  # neither source heeds it
-    return gpu_type, min(found[gpu_type], len(mask.split(","))) if mask else found[gpu_type]
+    if mask:
+        return gpu_type, min(found[gpu_type], len(mask.split(",")))
+    return gpu_type, found[gpu_type]
 
 
 def _nvidia() -> list[str]:
@@ -32,11 +34,14 @@ def _nvidia() -> list[str]:
         names = subprocess.run(argv, capture_output=True, text=True, timeout=30, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return []
-    return [
-        next((word for word in re.findall(r"\w+", name) if word in TABLE), row_name(name.removeprefix("nvidia")))
-        for name in names.lower().splitlines()
-        if name.strip()
-    ]
+    return [_nvidia_type(name) for name in names.lower().splitlines() if name.strip()]
+
+
+def _nvidia_type(name: str) -> str:
+    for word in re.findall(r"\w+", name):
+        if word in TABLE:
+            return str(word)
+    return row_name(name.removeprefix("nvidia"))
 
 
 def _amd(kfd_nodes: Path) -> list[str]:

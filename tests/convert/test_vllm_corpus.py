@@ -12,7 +12,7 @@ from dataclasses import replace
 import pytest
 
 from srtslurm.convert import vllm_format
-from srtslurm.convert.vllm_choice import Wish, choose, features
+from srtslurm.convert.vllm_choice import ImportOptions, choose, features
 from srtslurm.convert.vllm_recipe import convert
 from srtslurm.errors import UserError
 from srtslurm.planning.checks.examine import examine
@@ -65,19 +65,19 @@ def gpus_of(flags):
 def compare(case):
     """Returns what became of the case."""
     source, amd = read(case["model_file"]), case["hardware"].startswith("mi")
-    wish = Wish(case["hardware"], case["variant"], case["strategy"])
-    choice = choose(source, wish)
-    assert [name.partition("=")[0] for name in features(choice, wish)] == case["features"]
+    options = ImportOptions(case["hardware"], case["variant"], case["strategy"])
+    choice = choose(source, options)
+    assert [name.partition("=")[0] for name in features(choice, options)] == case["features"]
     if case["recommended"] and case["fits_one_node"]:
-        assert choose(source, replace(wish, strategy="")).strategy == case["strategy"]
+        assert choose(source, replace(options, strategy="")).strategy == case["strategy"]
     theirs = [process for process in case["roles"] if process["role"] != "router"]
     nodes = max(-(-gpus_of(flags_of(process["argv"])) // choice.profile.gpu_count) for process in theirs)
     if choice.variant.vram_minimum_gb > nodes * choice.profile.vram_gb:
         with pytest.raises(UserError, match="cannot fit"):
-            convert(source, wish)
+            convert(source, options)
         return "refused"
 
-    imported = convert(source, wish)
+    imported = convert(source, options)
     assert (f"{case['hardware']} is marked verified" in imported.text) == case["verified"]
     (point,) = expand(document.parse(imported.text, "imported.yaml"))
     steps = examine(point, SITE).planned.plan.steps
@@ -142,12 +142,12 @@ def test_every_case(cases):
 def test_a_file_on_its_own_imports_as_it_does_in_a_checkout(cases, tmp_path):
     firsts = {(case["strategy"], case["hardware"]): case for case in cases if case["fits_one_node"]}
     for case in firsts.values():
-        source, wish = read(case["model_file"]), Wish(case["hardware"], case["variant"], case["strategy"])
+        source, options = read(case["model_file"]), ImportOptions(case["hardware"], case["variant"], case["strategy"])
 
         shutil.copy(case["model_file"], tmp_path / "alone.yaml")
         alone = vllm_format.read(str(tmp_path / "alone.yaml"))
         assert source.checkout and not alone.checkout
-        one, other = (document.parse(convert(given, wish).text, "").data for given in (source, alone))
+        one, other = (document.parse(convert(given, options).text, "").data for given in (source, alone))
         assert one == other
     for name, ours in alone.profiles.items():
         theirs = source.profiles[name]

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from srtslurm.convert.vllm_choice import Wish
+from srtslurm.convert.vllm_choice import ImportOptions
 from srtslurm.convert.vllm_format import read
 from srtslurm.convert.vllm_layers import parse
 from srtslurm.convert.vllm_recipe import convert
@@ -35,10 +35,10 @@ compatible_strategies: [single_node_tp, single_node_dep, multi_node_tp, multi_no
 
 @pytest.fixture
 def run(tmp_path):
-    def imported(hardware="h200", changes=None, **wish):
+    def imported(hardware="h200", changes=None, **options):
         file = tmp_path / "model.yaml"
         file.write_text(yaml.safe_dump(merge(yaml.safe_load(MODEL), changes or {}), sort_keys=False))
-        result = convert(read(str(file)), Wish(hardware, **wish))
+        result = convert(read(str(file)), ImportOptions(hardware, **options))
         return yaml.safe_load(result.text), "\n".join(result.messages)
 
     return imported
@@ -65,7 +65,7 @@ def test_features(run):
 
 
 @pytest.mark.parametrize(
-    ("wish", "message"),
+    ("options", "message"),
     [
         ({"hardware": "h100"}, r":4: error: the model is not offered on h100"),
         ({"variant": "larg"}, "did you mean large"),
@@ -87,9 +87,9 @@ def test_features(run):
         ({"changes": {"strategy_min_gpus": 16}, "strategy": "single_node_tp"}, "not offered"),
     ],
 )
-def test_refusals(run, wish, message):
+def test_refusals(run, options, message):
     with pytest.raises(UserError, match=message):
-        run(**wish)
+        run(**options)
 
 
 @pytest.mark.parametrize(
