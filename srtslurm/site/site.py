@@ -43,7 +43,8 @@ def read_cluster(file: str | None = None) -> tuple[Cluster, list[Finding]]:
         problems += invalid.problems
     if problems:
         faults = sorted((source.line(tuple(each.key.split("."))), each.cause, each.fix) for each in problems)
-        raise InvalidRecipeError(error(f"{file}:{line}", cause, fix) for line, cause, fix in faults)
+        errors = [error(f"{file}:{line}", cause, fix) for line, cause, fix in faults]
+        raise InvalidRecipeError([*source.warnings(), *errors])
     site = Site(cluster, str(Path.cwd()), environ=dict(os.environ))
     paths = {name: site.path(str(data[name])) for name in _PATHS if data.get(name)}
     return cluster.model_copy(update=paths), list(source.warnings())

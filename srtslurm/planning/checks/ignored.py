@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from srtslurm.errors import Problem, did_you_mean
+from srtslurm.errors import Problem, did_you_mean, nearest
 from srtslurm.planning.context import Context
 from srtslurm.recipe import schema1
 from srtslurm.recipe.document import dotted
@@ -23,10 +23,10 @@ def placeholders(point: RawPoint) -> Iterator[Problem]:
         if form == "key" and name in point.parameters:
             yield Problem(dotted(key), f"{{{name}}} is in a key, and only values are filled in", "use a zip group")
         elif name not in _FILLED_LATER and key[0] not in ("services", "container_mounts"):
-            fix = (
-                did_you_mean(name, point.parameters) if point.parameters else "add it to a `sweep`, or write its value"
-            )
-            if form == "whole" or fix.startswith("did"):
+            fix = "add it to a `sweep`, or write its value"
+            if point.parameters:
+                fix = did_you_mean(name, point.parameters)
+            if form == "whole" or nearest(name, point.parameters):
                 yield Problem(dotted(key), f"{{{name}}} is not a parameter of the sweep", fix)
     for name in point.unused:
         cause = f"nothing uses the parameter {name}, so its points are all the same"
@@ -36,7 +36,9 @@ def placeholders(point: RawPoint) -> Iterator[Problem]:
 def review(point: RawPoint, context: Context) -> Iterator[Problem]:
     for key, cause, fix in (*_idle_roles(point, context), *_switched_off(context)):
         yield Problem(key, cause, fix, "warning")
-    recipe, roles, site = context.recipe, context.roles, context.site
+    recipe = context.recipe
+    roles = context.roles
+    site = context.site
     if recipe.dynamo.source and recipe.dynamo.install and not recipe.frontend.uses_dynamo:
         cause = f"Dynamo is not installed, since the frontend is {recipe.frontend.type}"
         yield Problem("dynamo", cause, "remove the section", "note")
@@ -49,14 +51,16 @@ def review(point: RawPoint, context: Context) -> Iterator[Problem]:
 
 def _idle_roles(point: RawPoint, context: Context) -> Iterator[tuple[str, str, str]]:
     for role, keys in _ROLE_SETTINGS.items():
-        given = () if role in context.roles.by_name else [key for key in keys if get(point.data, key)]
+        if role in context.roles.by_name:
+            continue
+        given = [key for key in keys if get(point.data, key)]
         if given and not _used_elsewhere(point, role):
             cause = f"there are no {role} workers, so {dotted(given[0])} is not used"
             yield dotted(given[0]), cause, f"move it to {' or '.join(context.roles.by_name)}, or remove it"
 
 
 def _used_elsewhere(point: RawPoint, role: str) -> bool:
-    """A sweep over layouts keeps settings for every role, and that is no mistake."""
+    """Whether another point of the file has the role. A sweep over layouts keeps settings for every role."""
     data = point.document.data
     topologies = str([get(section, ("topology",)) for section in (data, *data.values())])
     variants = [section for name, section in data.items() if "override_" in name]

@@ -42,6 +42,7 @@ class Review:
         expanded = list(self._expand(selections))
         namer = Namer((selection.document.file, group) for selection, points in expanded for group in points.groups)
         for selection, expansion in expanded:
+            self.add(expansion.errors)
             try:
                 for point in self._valid_points(selection, expansion):
                     # The sound groups of a faulty file are examined, so that all its mistakes show at once.

@@ -1,5 +1,6 @@
 """Mistakes that a valid recipe can still hold."""
 
+import math
 import re
 from collections.abc import Iterator
 
@@ -32,8 +33,11 @@ def review(recipe: Recipe, roles: Roles) -> Iterator[Problem]:
 
 def _flag(role: SizedRole, *parts: str) -> str:
     """The key of the role's first setting whose name has one of these parts."""
-    name = next((name for part in parts for name in role.args if part in name.replace("_", "-")), None)
-    return f"roles.{role.name}.args" + (f".{name}" if name else "")
+    for part in parts:
+        for name in role.args:
+            if part in name.replace("_", "-"):
+                return f"roles.{role.name}.args.{name}"
+    return f"roles.{role.name}.args"
 
 
 def _parallelism(role: SizedRole) -> Iterator[Problem]:
@@ -51,13 +55,15 @@ def _parallelism(role: SizedRole) -> Iterator[Problem]:
 
 
 def _context_length(recipe: Recipe, role: SizedRole) -> Iterator[Problem]:
-    benchmark, context = recipe.benchmark, role.shape.context
+    benchmark = recipe.benchmark
+    context = role.shape.context
     if not (context and benchmark.sends_lengths and benchmark.isl and benchmark.osl):
         return
-    if role.name == "prefill" and not role.engine.prefill_sees_output:
-        needed, sum_of = benchmark.isl, "isl"
-    else:
-        needed, sum_of = benchmark.isl + benchmark.osl, "isl + osl"
+    needed = benchmark.isl
+    sum_of = "isl"
+    if role.name != "prefill" or role.engine.prefill_sees_output:
+        needed += benchmark.osl
+        sum_of = "isl + osl"
     if context < needed:
         cause = f"{role.name}'s context of {context} tokens is shorter than {sum_of}, {needed}"
         yield Problem(f"roles.{role.name}.args.{role.engine.vocabulary['context']}", cause, "raise it", "unfit")
@@ -65,13 +71,12 @@ def _context_length(recipe: Recipe, role: SizedRole) -> Iterator[Problem]:
 
 def _agreement(prefill: SizedRole, decode: SizedRole) -> Iterator[Problem]:
     pairs = {"served-model-name": [role.engine.served_name(role.args) for role in (prefill, decode)]}
-    for name in decode.engine.must_agree if prefill.engine.type == decode.engine.type else ():
-        pairs[name] = [get(role.args, tuple(name.split("."))) for role in (prefill, decode)]
+    if prefill.engine.type == decode.engine.type:
+        for name in decode.engine.must_agree:
+            pairs[name] = [get(role.args, tuple(name.split("."))) for role in (prefill, decode)]
     for name, (one, other) in pairs.items():
-        if (
-            not {str(one).lower(), str(other).lower()} & {"none", "auto", "default"}
-            and str(one).lower() != str(other).lower()
-        ):
+        values = {str(one).lower(), str(other).lower()}
+        if len(values) > 1 and values.isdisjoint({"none", "auto", "default"}):
             cause = f"{name} is {one} for prefill but {other} for decode, which cannot work together"
             yield Problem(f"roles.decode.args.{name}", cause, "give both the same")
 
@@ -79,11 +84,12 @@ def _agreement(prefill: SizedRole, decode: SizedRole) -> Iterator[Problem]:
 def _load(recipe: Recipe, role: SizedRole) -> Iterator[Problem]:
     if not (most := max(recipe.benchmark.measured, default=0)):
         return
-    shape, capacity = role.shape, role.capacity
+    shape = role.shape
+    capacity = role.capacity
     if capacity and most > OVERFILL * capacity:
         cause = f"concurrency {most} is far beyond the {capacity} requests that {role.name} runs at once"
         yield Problem("benchmark.concurrencies", cause, "raise the batch cap; the rest only queue", "warning")
-    per_rank = -(-min(most, capacity or most) // (role.workers * shape.dp))
+    per_rank = math.ceil(min(most, capacity or most) / (role.workers * shape.dp))
     if shape.graph_max and per_rank > shape.graph_max:
         cause = (
             f"concurrency {most} puts {per_rank} requests on a rank, past its largest CUDA graph of {shape.graph_max}"
@@ -100,9 +106,8 @@ def review_layout(roles: Roles, layout: Layout) -> Iterator[Problem]:
     if idle := len(layout.engine_nodes) - len(layout.nodes_of()):
         spare = (r for r in roles if isinstance(r.spec.nodes, int) and r.spec.nodes > len(layout.nodes_of(r.name)))
         key = f"roles.{next(spare, roles.decoding).name}.nodes"
-        yield Problem(
-            key, f"{idle} of {layout.nodes} nodes would stand idle", "lower the count, or leave it out", "warning"
-        )
+        cause = f"{idle} of {layout.nodes} nodes would stand idle"
+        yield Problem(key, cause, "lower the count, or leave it out", "warning")
 
 
 def review_image(image: str) -> Iterator[Problem]:

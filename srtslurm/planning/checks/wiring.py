@@ -7,7 +7,7 @@ from dataclasses import replace
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.frontends import FRONTENDS
 from srtslurm.planning import services
-from srtslurm.planning.clients import aim
+from srtslurm.planning.clients import base_target
 from srtslurm.planning.context import Context
 from srtslurm.planning.profiling import profiler_for
 from srtslurm.planning.roles import within_args
@@ -30,7 +30,9 @@ def review(context: Context) -> Iterator[Problem]:
 
 
 def _frontend(context: Context) -> Iterator[Problem]:
-    frontend, roles, direct = context.recipe.frontend, context.roles, context.serving.public_host
+    frontend = context.recipe.frontend
+    roles = context.roles
+    direct = context.serving.public_host
     for role in roles:
         if not isinstance(role.engine, frontend.engines):
             able = [name for name, other in FRONTENDS.items() if isinstance(role.engine, other.engines)]
@@ -55,12 +57,13 @@ def _engines(context: Context) -> Iterator[Problem]:
 
 
 def _site(context: Context) -> Iterator[Problem]:
-    site, roles, recipe = context.site, context.roles, context.recipe
+    site = context.site
+    roles = context.roles
     for key, mount in context.given_mounts:
         if not re.fullmatch(r"(<<.*>>)?[^:]*:/.*", mount) or mount[0] == ":" or "," in mount.split(":")[0]:
             yield Problem(key, f"{mount} is not a mount", "write HOST_PATH:/CONTAINER_PATH, with no comma in either")
     if site.server:
-        if recipe.benchmark.holds:
+        if context.recipe.benchmark.holds:
             yield Problem("benchmark.type", "there is nothing to run against the server", "name a benchmark type")
         return
     runtime = site.cluster.container_runtime
@@ -68,13 +71,8 @@ def _site(context: Context) -> Iterator[Problem]:
         if context.contained and not context.image(role):
             fix = "name one, or set container_runtime: none in srtslurm.yaml to use what is installed"
             yield Problem("model.container", f"there is no image for {role.engine.type}", fix)
-        if (
-            role.engine.uses_mpi
-            and role.gpus > 1
-            and context.contained
-            and not site.local
-            and runtime in ("docker", "podman")
-        ):
+        has_ranks = role.engine.uses_mpi and role.gpus > 1
+        if has_ranks and context.contained and not site.local and runtime in ("docker", "podman"):
             cause = f"Slurm cannot start {role.engine.type}'s MPI ranks in {runtime}"
             yield Problem("engine", cause, "set container_runtime to pyxis or apptainer")
     if site.local and not site.simulate and not roles.decoding.engine.simulated and len(context.layout.nodes_of()) > 1:
@@ -85,16 +83,18 @@ def _site(context: Context) -> Iterator[Problem]:
 def _services(context: Context) -> Iterator[Problem]:
     owners: dict[object, str] = {}
     for index, service in enumerate(context.recipe.services):
-        key, place, nodes = f"services.{index}", services.place(service), services.nodes_for(context, service)
+        key = f"services.{index}"
+        place = services.place(service)
+        nodes = services.nodes_for(context, service)
         claims: list[tuple[object, str]] = [(service.name, "that name")]
-        claims += [((service.type,), f"to be {service.type}")] if service.type in INFRASTRUCTURE else []
+        if service.type in INFRASTRUCTURE:
+            claims.append(((service.type,), f"to be {service.type}"))
         if service.enabled and (port := service.readiness and service.readiness.probed_port):
             claims += [((node, port), f"port {port} on one node") for node in nodes]
         for claim, what in claims:
             if claim in owners:
-                yield Problem(
-                    f"{key}.name", f"{owners[claim]} and {service.name} both want {what}", "give each its own"
-                )
+                cause = f"{owners[claim]} and {service.name} both want {what}"
+                yield Problem(f"{key}.name", cause, "give each its own")
             owners[claim] = service.name
         if _OUR_STEPS.fullmatch(service.name):
             yield Problem(f"{key}.name", f"{service.name} names one of the job's own steps", "rename the service")
@@ -107,7 +107,9 @@ def _services(context: Context) -> Iterator[Problem]:
 
 def _profiling(context: Context) -> Iterator[Problem]:
     profiling = context.recipe.profiling
-    for name, chosen in profiling.by_role.items() if profiling.type != "none" else ():
+    if profiling.type == "none":
+        return
+    for name, chosen in profiling.by_role.items():
         key = f"profiling.{'aggregated' if name == 'agg' else name}"
         if not (role := context.roles.by_name.get(name)):
             yield Problem(key, f"there are no {name} workers to profile", "remove it")
@@ -121,7 +123,7 @@ def _profiling(context: Context) -> Iterator[Problem]:
 
 
 def _clients(context: Context) -> Iterator[Problem]:
-    target = aim(context)
+    target = base_target(context)
     earlier: list[str] = []
     for index, benchmark in enumerate(context.recipe.benchmarks):
         key = f"evaluations.{index - 1}" if index else "benchmark"
