@@ -27,10 +27,10 @@ REPEATS = 3
 
 PREPARE = """
 import sys
-from srtslurm.loadgen import prompts, spec, target
+from srtslurm.loadgen import endpoint, prompts, spec
 load = spec.Load("http://localhost", "m", "", 8192, 1, [1], tokenizer=sys.argv[1], range_ratio=1, chat_template=False)
 batch = prompts.prepare(load, prompts.generator()).batch(40960, prompts.generator(1))
-request = target.Target(load).request
+request = endpoint.Endpoint(load).request
 assert sum(len(request(batch.text(i), 1)) for i in range(len(batch))) > 40960 * 8192
 """
 

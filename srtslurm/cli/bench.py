@@ -4,7 +4,7 @@ import re
 import sys
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Option
@@ -12,6 +12,7 @@ from typer import Option
 from srtslurm.errors import UserError
 from srtslurm.loadgen import own_process
 from srtslurm.loadgen.spec import Load, check_load
+from srtslurm.rundir.status import Status
 
 
 def bench(
@@ -94,7 +95,7 @@ def _concurrencies(text: str) -> list[int]:
 
 def _limits(settings: list[str]) -> dict[str, float]:
     limits = {}
-    for setting in ",".join(settings).split(",") if settings else []:
+    for setting in (part for option in settings for part in option.split(",")):
         name, _, limit = (part.strip() for part in setting.partition("="))
         if name in limits:
             raise typer.BadParameter(f"--slo limits {name} twice")
@@ -106,38 +107,19 @@ def _limits(settings: list[str]) -> dict[str, float]:
 
 
 def _measure(load: Load) -> bool:
-    from srtslurm.loadgen import output, search
-    from srtslurm.loadgen.session import Observer, Session
+    from srtslurm.cli.bench_display import BenchDisplay
+    from srtslurm.loadgen import search
+    from srtslurm.loadgen.session import Session
 
-    class Terminal(Observer):
-        """One line that is redrawn on a terminal; in a log, a line every ten seconds."""
-
-        label, shown = "", 0.0
-        clear = "\r\033[K" if sys.stderr.isatty() else ""
-
-        def phase(self, name: str, concurrency: int) -> None:
-            self.label, self.shown = f"concurrency {concurrency}, {name}", time.monotonic()
-            if name != "idle" and not self.clear:
-                print(self.label, file=sys.stderr)
-
-        def progress(self, ended: int, failed: int, planned: int) -> None:
-            if self.clear or time.monotonic() - self.shown > 10:
-                self.shown = time.monotonic()
-                line = f"{self.clear}{self.label}: {ended}/{planned} ({ended / planned:.0%}), {failed} failed"
-                print(line, end="" if self.clear else "\n", file=sys.stderr, flush=True)
-
-        def result(self, result: dict[str, Any]) -> None:
-            print(self.clear, end="", file=sys.stderr, flush=True)
-            print(output.describe(result), file=sys.stdout if result["status"] == "ok" else sys.stderr, flush=True)
-
-    results = Session(load, Terminal()).run()
+    results = Session(load, BenchDisplay()).run()
     if load.slo:
         print(search.conclusion(results, load.slo))
-    elif skipped := [str(c) for c in load.concurrencies if c not in results]:
+    elif skipped := [str(concurrency) for concurrency in load.concurrencies if concurrency not in results]:
         print(f"not measured, as they would fail too: concurrency {', '.join(skipped)}", file=sys.stderr)
     print(f"results are in {load.output}", file=sys.stderr)
-    found = not load.slo or search.answer(results, load.slo) is not None
-    return found and all(result["status"] == "ok" for result in results.values())
+    if load.slo and search.answer(results, load.slo) is None:
+        return False
+    return all(result["status"] == Status.OK for result in results.values())
 
 
 COMMANDS = [bench]

@@ -61,11 +61,11 @@ def _export_vocabulary(tokenizer: Any, output: Path) -> None:
 def _load(model: str, choice: str | None) -> Any:
     """The tokenizer that the image's code makes: by class path, by vLLM's mode, or by transformers' own choice."""
     if choice and "." in choice:
-        return _first(f"load {choice}", [lambda: _from_class(choice, model)])
+        return _first_that_works(f"load {choice}", [lambda: _from_class(choice, model)])
     if choice and choice != "slow":
-        return _first(f"load the tokenizer in mode {choice}", _vllm_loaders(model, choice))
+        return _first_that_works(f"load the tokenizer in mode {choice}", _vllm_loaders(model, choice))
     options = {"use_fast": False} if choice else {}
-    return _first(
+    return _first_that_works(
         f"load the tokenizer of {model}", [lambda: _from_class("transformers.AutoTokenizer", model, **options)]
     )
 
@@ -89,12 +89,14 @@ def _render(tokenizer: Any) -> Template:
 
 def _deepseek_v4_template(model: str, folder: Path, choice: str) -> Template:
     """DeepSeek-V4's chat format is a program. vLLM's copy has defaults of its own; SGLang's follows the environment."""
-    env, goal = os.environ, "find DeepSeek-V4's chat format"
+    env = os.environ
+    goal = "find DeepSeek-V4's chat format"
     if "vllm" in choice.lower() or ("sglang" not in choice.lower() and importlib.util.find_spec("vllm")):
-        return _render(_first(goal, _vllm_loaders(model, "deepseek_v4")))
+        return _render(_first_that_works(goal, _vllm_loaders(model, "deepseek_v4")))
     setting = env.get("SGLANG_DEFAULT_THINKING", env.get("SGLANG_ENABLE_THINKING", ""))
     thinking = setting.strip().lower() in ("1", "true", "yes", "on")
-    if not thinking or env.get("SGLANG_DSV4_REASONING_EFFORT", env.get("SGLANG_REASONING_EFFORT", "")).strip() != "max":
+    effort = env.get("SGLANG_DSV4_REASONING_EFFORT", env.get("SGLANG_REASONING_EFFORT", "")).strip()
+    if not thinking or effort != "max":
         return "<｜begin▁of▁sentence｜><｜User｜>", "<｜Assistant｜>" + ("<think>" if thinking else "</think>")
     # The highest effort adds an instruction, whose words only the program has. SGLang 1.0 no longer ships it.
     programs = [
@@ -102,10 +104,12 @@ def _deepseek_v4_template(model: str, folder: Path, choice: str) -> Template:
         lambda: runpy.run_path(str(folder / "encoding" / "encoding_dsv4.py"))["encode_messages"],
     ]
     messages = [{"role": "system", "content": ""}, *CONVERSATION]
-    return files.split_template(_first(goal, programs)(messages, thinking_mode="thinking", reasoning_effort="max"))
+    return files.split_template(
+        _first_that_works(goal, programs)(messages, thinking_mode="thinking", reasoning_effort="max")
+    )
 
 
-def _first(goal: str, ways: Sequence[Callable[[], T]]) -> T:
+def _first_that_works(goal: str, ways: Sequence[Callable[[], T]]) -> T:
     reasons = []
     for way in ways:
         try:

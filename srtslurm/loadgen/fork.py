@@ -14,9 +14,10 @@ T = TypeVar("T")
 
 
 def in_children(calls: Sequence[Callable[[], T]], poll: Callable[[], None] = lambda: None) -> list[T]:
-    """Their results, as they come. `poll` is called meanwhile, and once more at the end."""
+    """Return the calls' results, in any order. `poll` is called meanwhile, and once more at the end."""
     context = multiprocessing.get_context("fork")
-    children, results = [], []
+    children = []
+    results = []
     pipes: list[Any] = []
     try:
         for call in calls:
@@ -28,9 +29,10 @@ def in_children(calls: Sequence[Callable[[], T]], poll: Callable[[], None] = lam
         while pipes:
             for pipe in wait(pipes, POLL_S):
                 with pipes.pop(pipes.index(pipe)) as reader:
-                    results.append(reader.recv())
-                if isinstance(results[-1], UserError):
-                    raise results[-1]
+                    result = reader.recv()
+                if isinstance(result, UserError):
+                    raise result
+                results.append(result)
             poll()
     except EOFError:
         raise UserError("a process of the load generator was killed, or failed as shown above") from None

@@ -1,99 +1,118 @@
-"""From records to sa-bench's figures, and to a verdict on whether they can be trusted."""
+"""From records to sa-bench's figures."""
 
 from collections import Counter
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from srtslurm.loadgen.pool import FAILURE_SHARE, Outcome
+from srtslurm.loadgen import verdict
+from srtslurm.loadgen.pool import TrafficLog
+from srtslurm.loadgen.result import Result, with_figures
 from srtslurm.loadgen.spec import PERCENTILES
-from srtslurm.loadgen.tally import Records
+from srtslurm.loadgen.table import Records
+from srtslurm.loadgen.totals import Histogram
 
 PEAK_WINDOW_S = 10
 
 Floats = NDArray[np.float64]
-Result = dict[str, Any]
+Statistics = dict[str, float | None]  # None where there was no sample
+STATISTICS = ("mean", "std", *PERCENTILES)
 
 
 def latencies_ms(records: Records) -> dict[str, Floats]:
-    """For each request; NaN where it failed, and for the TPOT of a single token."""
-    fine = np.where(records["error"] == b"", 1000.0, np.nan)
+    """Each request's latencies. They are NaN where it failed, and for the TPOT of a single token."""
+    to_ms = np.where(records["error"] == b"", 1000.0, np.nan)
     steps = np.where(records["output_tokens"] > 1, records["output_tokens"] - 1, np.nan)
     return {
-        "ttft": (records["first"] - records["start"]) * fine,
-        "tpot": (records["last"] - records["first"]) * fine / steps,
-        "e2el": (records["last"] - records["start"]) * fine,
+        "ttft": (records["first"] - records["start"]) * to_ms,
+        "tpot": (records["last"] - records["first"]) * to_ms / steps,
+        "e2el": (records["last"] - records["start"]) * to_ms,
     }
 
 
-def latency_figures(records: Records, weights: Floats) -> Result:
-    """With weights of 1 these are numpy's mean, deviation and percentiles. None where there is no sample."""
-    figures: Result = {}
+def latency_figures(records: Records, weights: Floats) -> Statistics:
+    figures = {}
     for name, values in latencies_ms(records).items():
-        order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
-        values, weight = values[order], weights[order]
-        stats: Result = dict.fromkeys(("mean", "std", *PERCENTILES))
-        if len(values):
-            stats["mean"] = mean = float(np.average(values, weights=weight))
-            stats["std"] = float(np.sqrt(np.average((values - mean) ** 2, weights=weight)))
-            ranks = np.cumsum(weight) - (weight + 1) / 2
-            for stat, percent in PERCENTILES.items():
-                stats[stat] = float(np.interp((weight.sum() - 1) * percent / 100, ranks, values))
-        figures |= {f"{stat}_{name}_ms": value for stat, value in stats.items()}
+        known = ~np.isnan(values)
+        for statistic, value in _statistics(values[known], weights[known]).items():
+            figures[f"{statistic}_{name}_ms"] = value
     return figures
 
 
-def input_tokens(outcome: Outcome) -> NDArray[np.int64]:
-    """The intended lengths, as sa-bench counts; the server's own where a dataset leaves them unknown."""
-    return np.where(outcome.input_lens > 0, outcome.input_lens, outcome.records["prompt_tokens"])
+def _statistics(values: Floats, weights: Floats) -> Statistics:
+    """With weights of 1, these are numpy's mean, deviation and percentiles."""
+    if not len(values):
+        return dict.fromkeys(STATISTICS)
+    order = np.argsort(values)
+    values = values[order]
+    weights = weights[order]
+    mean = float(np.average(values, weights=weights))
+    statistics: Statistics = {"mean": mean, "std": float(np.sqrt(np.average((values - mean) ** 2, weights=weights)))}
+    ranks = np.cumsum(weights) - (weights + 1) / 2
+    for statistic, percent in PERCENTILES.items():
+        statistics[statistic] = float(np.interp((weights.sum() - 1) * percent / 100, ranks, values))
+    return statistics
+
+
+def _itl_figures(gaps: Histogram) -> Statistics:
+    seconds = {"mean": gaps.mean, "std": gaps.std}
+    for statistic, percent in PERCENTILES.items():
+        seconds[statistic] = gaps.percentile(percent)
+    return {f"{statistic}_itl_ms": value * 1000 if gaps.count else None for statistic, value in seconds.items()}
+
+
+def input_tokens(log: TrafficLog) -> NDArray[np.int64]:
+    """Prompts count as long as they were meant to be, as in sa-bench. A dataset's have the server's count."""
+    return np.where(log.input_lens > 0, log.input_lens, log.records["prompt_tokens"])
 
 
 def window(records: Records) -> tuple[float, float]:
-    """From the first request to the last answer. Waiting for a stream that never ends is not the server's time."""
-    fine = records[records["error"] == b""]
-    return float(records["start"].min()), float((fine if len(fine) else records)["end"].max())
+    """The times of the first request and the last answer. Waiting for a stream that never ends is not counted."""
+    whole = records[records["error"] == b""]
+    counted = whole if len(whole) else records
+    return float(records["start"].min()), float(counted["end"].max())
 
 
-def summarize(outcome: Outcome) -> Result:
-    records, tally = outcome.records, outcome.tally
-    fine = records["error"] == b""
+def summarize(log: TrafficLog) -> Result:
+    records = log.records
+    totals = log.totals
+    whole = records["error"] == b""
     start, end = window(records)
-    duration, completed = end - start, int(fine.sum())
-    tokens_in, tokens_out = int(input_tokens(outcome)[fine].sum()), int(records["output_tokens"].sum())
+    duration = end - start
+    completed = int(whole.sum())
+    tokens_in = int(input_tokens(log)[whole].sum())
+    tokens_out = int(records["output_tokens"].sum())
     held_s = np.maximum(np.minimum(records["end"], end) - records["start"], 0)
-    gaps = {"mean": tally.gaps.mean, "std": tally.gaps.std}
-    gaps |= {stat: tally.gaps.percentile(percent) for stat, percent in PERCENTILES.items()}
-    result = {
-        "num_prompts": outcome.planned,
+    result: Result = {
+        "num_prompts": log.planned,
         "duration": duration,
         "completed": completed,
         "failed": len(records) - completed,
-        "errors": dict(Counter(error.decode() for error in records["error"][~fine])),
-        "error_examples": tally.examples,
+        "errors": dict(Counter(error.decode() for error in records["error"][~whole])),
+        "error_examples": totals.examples,
         "total_input_tokens": tokens_in,
         "total_output_tokens": tokens_out,
         "server_input_tokens": int(records["prompt_tokens"].sum()),
         "request_throughput": completed / duration,
         "request_goodput": None,
         "output_throughput": tokens_out / duration,
-        "peak_output_tokens_per_s": _peak_throughput(records[fine], start, end),
+        "peak_output_tokens_per_s": _peak_throughput(records[whole], start, end),
         "total_token_throughput": (tokens_in + tokens_out) / duration,
-        **latency_figures(records, np.ones(len(records))),
-        **{f"{stat}_itl_ms": value * 1000 if tally.gaps.count else None for stat, value in gaps.items()},
-        "start_time": start + outcome.epoch,
-        "end_time": end + outcome.epoch,
-        "achieved_concurrency": float(held_s[fine].sum()) / duration,
-        "failed_time_share": float(held_s[~fine].sum() / held_s.sum()),
+        "start_time": start + log.epoch,
+        "end_time": end + log.epoch,
+        "achieved_concurrency": float(held_s[whole].sum()) / duration,
+        "failed_time_share": float(held_s[~whole].sum() / held_s.sum()),
         "peak_concurrency": _peak_concurrency(records),
-        "client_processes": outcome.processes,
-        "client_cpu_s": tally.cpu_s,
-        "client_busy": min(tally.busiest_cpu_s / duration, 1),
-        "start_lag_mean_ms": tally.late_starts_s / len(records) * 1000,
-        "loop_lag_mean_ms": tally.lag.mean * 1000,
-        "loop_lag_p99_ms": tally.lag.percentile(99) * 1000,
+        "client_processes": log.processes,
+        "client_cpu_s": totals.cpu_s,
+        "client_busy": min(totals.busiest_cpu_s / duration, 1),
+        "start_lag_mean_ms": totals.late_starts_s / len(records) * 1000,
+        "loop_lag_mean_ms": totals.lag.mean * 1000,
+        "loop_lag_p99_ms": totals.lag.percentile(99) * 1000,
     }
-    return result | {"client_limited": client_limited(result)}
+    result = with_figures(result, latency_figures(records, np.ones(len(records))) | _itl_figures(totals.gaps))
+    result["client_limited"] = verdict.client_limited(result) is not None
+    return result
 
 
 def _peak_concurrency(records: Records) -> int:
@@ -102,56 +121,19 @@ def _peak_concurrency(records: Records) -> int:
 
 
 def _peak_throughput(records: Records, start: float, end: float) -> float:
-    """Over the best ten seconds, taking each request's tokens as evenly spread."""
-    span = min(PEAK_WINDOW_S, end - start)
+    """The tokens a second over the best ten seconds, taking each request's tokens as evenly spread."""
     if not len(records):
         return 0
-    first, last = records["first"] - start, np.maximum(records["last"], records["first"] + 1e-4) - start
-    rates, times = records["output_tokens"] / (last - first), np.concatenate([first, last])
-    order = np.argsort(times)
-    flow = np.cumsum(np.concatenate([rates, -rates])[order])
-    total = np.concatenate([[0], np.cumsum(flow[:-1] * np.diff(times[order]))])
-    seconds = np.arange(0, end - start - span + 1)
-    return float(
-        (np.interp(seconds + span, times[order], total) - np.interp(seconds, times[order], total)).max() / span
-    )
-
-
-def client_limited(result: Result) -> bool:
-    """Whether the client's own delays are large enough to show in the figures."""
-    if not result["completed"]:
-        return False
-    # Timers are a few milliseconds late on any busy machine. That counts only where a process had no time to spare.
-    floor_ms = 0 if result["client_busy"] > 0.9 and result["duration"] > 1 else 10
-    shows_ms = min(0.05 * result["mean_ttft_ms"], result["mean_itl_ms"] or np.inf)
-    return bool(
-        result["loop_lag_mean_ms"] > max(floor_ms, shows_ms)
-        or (result["start_lag_mean_ms"] > max(50, 0.25 * result["mean_e2el_ms"]))  # a fifth of the slots stood empty
-        or result["loop_lag_p99_ms"] > max(200, 0.25 * result["p99_ttft_ms"])
-    )
-
-
-def failure(result: Result, stopped_on_purpose: bool = False) -> str | None:
-    """What to say if too many requests failed, or some were never sent."""
-    sent = result["completed"] + result["failed"]
-    cut_short = sent < result["num_prompts"] and not stopped_on_purpose
-    # One stream that hangs is one failure, but it takes a slot out of the whole measurement.
-    if result["failed"] <= FAILURE_SHARE * sent and result["failed_time_share"] <= 3 * FAILURE_SHARE and not cut_short:
-        return None
-    reasons = "; ".join(f"{n} {why}: {result['error_examples'][why]}" for why, n in result["errors"].items())
-    unsent = f", and {result['num_prompts'] - sent} more were not sent" if cut_short else ""
-    return f"{result['failed']} of {sent} requests failed{unsent} ({reasons})"
-
-
-def length_mismatch(result: Result) -> str | None:
-    """What to say if the server counted prompts differently. It may add a start token, or trim a space."""
-    if not result["completed"]:
-        return None
-    ours, theirs = (result[key] / result["completed"] for key in ("total_input_tokens", "server_input_tokens"))
-    if theirs and abs(theirs - ours) <= 3 + 0.01 * ours:
-        return None
-    found = f"the server counted {theirs:.0f}" if theirs else "the server reports no count"
-    return (
-        f"prompts were meant to have {ours:.0f} tokens, but {found}; "
-        "use the served model's tokenizer and chat template, or skip the length check"
-    )
+    first = records["first"] - start
+    last = np.maximum(records["last"] - start, first + 1e-4)
+    rates = records["output_tokens"] / (last - first)
+    # The total rate changes as each request's tokens begin and end. Its integral is the tokens so far.
+    changes = np.concatenate([first, last])
+    order = np.argsort(changes)
+    times = changes[order]
+    total_rate = np.cumsum(np.concatenate([rates, -rates])[order])
+    tokens_so_far = np.concatenate([[0], np.cumsum(total_rate[:-1] * np.diff(times))])
+    span = min(PEAK_WINDOW_S, end - start)
+    starts = np.arange(0, end - start - span + 1)
+    tokens = np.interp(starts + span, times, tokens_so_far) - np.interp(starts, times, tokens_so_far)
+    return float(tokens.max() / span)

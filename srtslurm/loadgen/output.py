@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from srtslurm.errors import UserError
-from srtslurm.loadgen.metrics import Floats, Result, input_tokens, latencies_ms
-from srtslurm.loadgen.pool import Outcome
+from srtslurm.loadgen.metrics import Floats, input_tokens, latencies_ms
+from srtslurm.loadgen.pool import TrafficLog
+from srtslurm.loadgen.result import Result, figure
 from srtslurm.loadgen.spec import Load
 from srtslurm.rundir.files import publish, write_json
+from srtslurm.rundir.status import Status
 
 
 def result_file(load: Load, concurrency: int) -> Path:
@@ -21,17 +23,17 @@ def requests_file(load: Load, concurrency: int) -> Path:
     return Path(load.output) / f"requests_concurrency_{concurrency}{load.file_suffix}.parquet"
 
 
-def save(load: Load, result: Result, outcome: Outcome, weights: Floats | None) -> None:
+def save(load: Load, result: Result, log: TrafficLog, weights: Floats | None) -> None:
     """The result goes last, so that where it exists its records do too."""
     concurrency = result["max_concurrency"]
     try:
-        publish(requests_file(load, concurrency), _parquet(outcome, weights))
+        publish(requests_file(load, concurrency), _parquet(log, weights))
         write_json(result_file(load, concurrency), result)
     except OSError as error:
         raise UserError(f"cannot save in {load.output}: {error.strerror}; measured: {describe(result)}") from None
 
 
-def _parquet(outcome: Outcome, weights: Floats | None) -> bytes:
+def _parquet(log: TrafficLog, weights: Floats | None) -> bytes:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -40,14 +42,15 @@ def _parquet(outcome: Outcome, weights: Floats | None) -> bytes:
         buffers = [np.packbits(valid, bitorder="little"), *data]
         return pa.Array.from_buffers(kind, len(valid), [pa.py_buffer(part.tobytes()) for part in buffers])
 
-    records = outcome.records
+    records = log.records
     numbers = {
         "start_s": records["start"] - records["start"].min(),
         **{f"{name}_ms": values for name, values in latencies_ms(records).items()},
-        "input_tokens": input_tokens(outcome),
+        "input_tokens": input_tokens(log),
         "output_tokens": records["output_tokens"],
-        **({} if weights is None else {"weight": weights}),
     }
+    if weights is not None:
+        numbers["weight"] = weights
     columns = {name: column(pa.from_numpy_dtype(v.dtype), ~np.isnan(v), v) for name, v in numbers.items()}
     sizes = np.char.str_len(records["error"])
     letters = np.frombuffer(b"".join(records["error"][sizes > 0]), np.uint8)
@@ -58,13 +61,19 @@ def _parquet(outcome: Outcome, weights: Floats | None) -> bytes:
 
 
 def describe(result: Result) -> str:
-    """One line."""
-    line = f"concurrency {result['max_concurrency']}{' (simulated)' if result['simulated'] else ''}: "
-    if result["status"] != "ok":
-        return line + f"{result['status']}: {result['reason']}"
-    line += f"{result['output_throughput']:,.1f} output tokens/s"
-    for key, label in (("median_ttft_ms", "TTFT"), ("p99_ttft_ms", "p99 TTFT"), ("median_tpot_ms", "TPOT")):
-        line += f", {label} {result[key]:,.2f} ms" if result[key] is not None else ""
-    line += f", {result['completed']} completed, {result['failed']} failed"
-    line += f", steady within {result['steady_interval']:.1%}" if result.get("steady") else ""
-    return line + {True: ", meets the SLO", False: ", misses the SLO", None: ""}[result.get("slo_met")]
+    """Say in one line how a measurement went."""
+    label = f"concurrency {result['max_concurrency']}"
+    if result["simulated"]:
+        label += " (simulated)"
+    if result["status"] != Status.OK:
+        return f"{label}: {result['status']}: {result['reason']}"
+    parts = [f"{result['output_throughput']:,.1f} output tokens/s"]
+    for name, title in (("median_ttft_ms", "TTFT"), ("p99_ttft_ms", "p99 TTFT"), ("median_tpot_ms", "TPOT")):
+        if (value := figure(result, name)) is not None:
+            parts.append(f"{title} {value:,.2f} ms")
+    parts.append(f"{result['completed']} completed, {result['failed']} failed")
+    if result.get("steady"):
+        parts.append(f"steady within {result['steady_interval']:.1%}")
+    if result.get("search"):
+        parts.append("meets the SLO" if result["slo_met"] else "misses the SLO")
+    return f"{label}: {', '.join(parts)}"

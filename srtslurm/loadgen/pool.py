@@ -14,21 +14,24 @@ import numpy as np
 from srtslurm.errors import UserError
 from srtslurm.loadgen.fork import in_children
 from srtslurm.loadgen.prompts import Ints
-from srtslurm.loadgen.tally import Board, Records, Tally
-from srtslurm.loadgen.worker import Phase, Worker
+from srtslurm.loadgen.sender import Sender, Traffic
+from srtslurm.loadgen.table import Records, RequestTable
+from srtslurm.loadgen.totals import Totals
+from srtslurm.loadgen.verdict import FAILURE_SHARE
 
 MAX_PROCESSES = 64
 SPARE_FILES = 96
-FAILURE_SHARE = 0.01  # past this, a measurement is not ok
-GIVE_UP_FAILURES = 200  # past both, nothing more is sent
+GIVE_UP_FAILURES = 200  # past both this and FAILURE_SHARE, nothing more is sent
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrafficLog:
+    """What became of one phase's requests."""
+
     records: Records  # of the requests that were sent, in the batch's order
     input_lens: Ints  # as intended, for the same requests
     planned: int
-    tally: Tally
+    totals: Totals
     processes: int
     epoch: float  # add this to a record's time for seconds since the epoch
 
@@ -52,8 +55,10 @@ def count_processes(concurrency: int, asked: int | None = None) -> int:
         )
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Half the cores are left to a server on the same machine, until the load is heavy enough to need them.
-    wanted = max(min(math.ceil(concurrency / 256), cores // 2), min(math.ceil(concurrency / 4096), cores))
-    return min(asked or max(min(wanted, MAX_PROCESSES), needed), concurrency)
+    for_light_load = min(math.ceil(concurrency / 256), cores // 2)
+    for_heavy_load = min(math.ceil(concurrency / 4096), cores)
+    wanted = min(max(for_light_load, for_heavy_load, needed), MAX_PROCESSES)
+    return min(asked or wanted, concurrency)
 
 
 def _raise_file_limit() -> int:
@@ -66,25 +71,26 @@ def _raise_file_limit() -> int:
     return most
 
 
-def run_phase(phase: Phase, processes: int | None, watch: Callable[[Board], None]) -> Outcome:
-    """Send the phase's requests. `watch` is called about ten times a second, and may close the board."""
-    planned = len(phase.batch)
-    slots = min(phase.concurrency, planned)
+def send_traffic(traffic: Traffic, processes: int | None, watch: Callable[[RequestTable], None]) -> TrafficLog:
+    """Send the requests. `watch` is called about ten times a second, and may close the table."""
+    planned = len(traffic.batch)
+    slots = min(traffic.concurrency, planned)
     processes = count_processes(slots, processes)
-    board = Board(planned, claimed=slots)
-    origin, parent = time.monotonic(), os.getpid()
+    table = RequestTable(planned, claimed=slots)
+    origin = time.monotonic()
+    parent = os.getpid()
 
-    def work(rank: int) -> Tally:
-        return Worker(phase, board, origin, parent).run(range(rank, slots, processes))
+    def work(rank: int) -> Totals:
+        return Sender(traffic, table, origin, parent).run(range(rank, slots, processes))
 
     def poll() -> None:
-        if board.failed > max(GIVE_UP_FAILURES, FAILURE_SHARE * planned):
-            board.close()
-        watch(board)
+        if table.counts.failed > max(GIVE_UP_FAILURES, FAILURE_SHARE * planned):
+            table.close()
+        watch(table)
 
-    tally = Tally()
+    totals = Totals()
     for part in in_children([partial(work, rank) for rank in range(processes)], poll):
-        tally.merge(part)
-    sent = np.flatnonzero(board.records["end"])
+        totals.merge(part)
+    sent = np.flatnonzero(table.records["end"])
     epoch = time.time() - time.monotonic()
-    return Outcome(board.records[sent], phase.batch.input_lens[sent], planned, tally, processes, epoch)
+    return TrafficLog(table.records[sent], traffic.batch.input_lens[sent], planned, totals, processes, epoch)

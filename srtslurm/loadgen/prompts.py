@@ -26,8 +26,8 @@ Ints = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Batch:
-    """The requests of one phase."""
+class PromptBatch:
+    """The prompts and lengths of one phase's requests."""
 
     input_lens: Ints  # 0 where only the server can tell
     output_lens: Ints
@@ -77,9 +77,8 @@ class RandomPrompts:
                 "raise isl or turn the template off"
             )
         # On the chat endpoint it is the server that applies the template.
-        self._before, self._after = map(
-            escape, vocabulary.template if vocabulary.template and not load.chat else ("", "")
-        )
+        template = None if load.chat else vocabulary.template
+        self._before, self._after = map(escape, template or ("", ""))
         words = [escape(word) for word in vocabulary.words]
         laps = 2 + load.isl // sum(vocabulary.counts)
         self._words = len(words)
@@ -89,21 +88,25 @@ class RandomPrompts:
         self._shared_tag = self._tags.draw(rng)
         self._shared_word = int(rng.integers(self._words))
 
-    def batch(self, count: int, rng: np.random.Generator) -> Batch:
-        lengths, output_lens = self._lengths(self._longest, count, rng), self._lengths(self._load.osl, count, rng)
+    def batch(self, count: int, rng: np.random.Generator) -> PromptBatch:
+        lengths = self._lengths(self._longest, count, rng)
+        output_lens = self._lengths(self._load.osl, count, rng)
         tag_words = np.minimum(lengths, TAG_WORDS)
         shared_end, shared = self._shared(np.minimum(lengths * self._load.prefix_ratio, lengths - tag_words))
         first, last = self._slices(lengths - tag_words - shared, rng)
         tag_words = lengths - shared - (self._token_at[last] - self._token_at[first])  # make up for a short run
-        starts, ends, tag = self._byte_at[first], self._byte_at[last], self._tags.draw(rng)
-        shared_tag, shared_start = self._tags.spell(self._shared_tag), self._byte_at[self._shared_word]
+        starts = self._byte_at[first]
+        ends = self._byte_at[last]
+        tag = self._tags.draw(rng)
+        shared_tag = self._tags.spell(self._shared_tag)
+        shared_start = self._byte_at[self._shared_word]
 
         def text(i: int) -> bytes:
             prefix = shared_tag + self._text[shared_start : shared_end[i]] if shared[i] else b""
             own = self._tags.spell(tag + i, tag_words[i])
             return b"".join((self._before, prefix, own, self._text[starts[i] : ends[i]], self._after))
 
-        return Batch(lengths + self._template_tokens, output_lens, text)
+        return PromptBatch(lengths + self._template_tokens, output_lens, text)
 
     def _lengths(self, longest: int, count: int, rng: np.random.Generator) -> Ints:
         return rng.integers(max(1, int(longest * self._load.range_ratio)), longest + 1, count)
@@ -116,7 +119,8 @@ class RandomPrompts:
 
     def _slices(self, lengths: Ints, rng: np.random.Generator) -> tuple[Ints, Ints]:
         """Runs of whole words with these numbers of tokens. A run that would end inside a word is drawn again."""
-        first, last = np.zeros_like(lengths), np.zeros_like(lengths)
+        first = np.zeros_like(lengths)
+        last = np.zeros_like(lengths)
         todo = np.arange(len(lengths))
         for _ in range(50):
             first[todo] = self._word_at(rng.integers(self._token_at[self._words], size=len(todo)))
@@ -170,10 +174,12 @@ class FilePrompts:
             entry = msgspec.json.decode(line, type=_Line, strict=False)
         except msgspec.DecodeError as error:
             raise UserError(f'{where}: {error}; each line is like {{"prompt": "...", "max_tokens": 128}}') from None
-        prompt, osl = entry.prompt, entry.expected_output_len or entry.max_tokens or default_osl
+        prompt = entry.prompt
+        osl = entry.expected_output_len or entry.max_tokens or default_osl
         if entry.input:
             said = [message.content for message in entry.input.messages if message.role == "user" and message.content]
-            prompt, osl = said[-1] if said else "", entry.input.max_tokens or default_osl
+            prompt = said[-1] if said else ""
+            osl = entry.input.max_tokens or default_osl
         if not prompt:
             raise UserError(f'{where}: no prompt; give "prompt", or "input" with a user\'s message in "messages"')
         if not 1 <= osl <= MAX_TOKENS:
@@ -181,10 +187,13 @@ class FilePrompts:
         self._texts.append(escape("\n" + prompt))
         self._output_lens.append(osl)
 
-    def batch(self, count: int, rng: np.random.Generator) -> Batch:
-        order, tag = np.resize(rng.permutation(len(self._texts)), count), self._tags.draw(rng)
+    def batch(self, count: int, rng: np.random.Generator) -> PromptBatch:
+        order = np.resize(rng.permutation(len(self._texts)), count)
+        tag = self._tags.draw(rng)
         output_lens = np.array(self._output_lens)[order]
-        return Batch(np.zeros_like(order), output_lens, lambda i: self._tags.spell(tag + i) + self._texts[order[i]])
+        return PromptBatch(
+            np.zeros_like(order), output_lens, lambda i: self._tags.spell(tag + i) + self._texts[order[i]]
+        )
 
 
 def prepare(load: Load, rng: np.random.Generator) -> RandomPrompts | FilePrompts:

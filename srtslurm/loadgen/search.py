@@ -7,97 +7,109 @@ a limit, on the side that would close the bracket. Where a curve turns out to ha
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
+
+from srtslurm.loadgen.result import Result, figure
+from srtslurm.rundir.status import Status
 
 RESOLUTION = 1.05  # the search ends when a miss is known within this ratio of the answer
-ENOUGH = 6  # or, after this many probes, when the answer is at a limit and the curve puts the miss that near
-MARGIN = 0.985
+ENOUGH_PROBES = 6  # or after this many, when the answer is at a limit and the curve puts the miss that near
+MARGIN = 0.985  # a probe goes this far towards a crossing, so that it is likely to pass
 LEAP = 16  # the furthest that a curve is trusted beyond its probes
 
-Result = Mapping[str, Any]
 Probes = Mapping[int, Result]
 Limits = Mapping[str, float]
-Point = tuple[float, float]  # concurrency, strain
 
 
-def strain(result: Result, name: str, limit: float) -> float:
-    """A figure as a share of what its limit allows: above 1 is a miss."""
+class CurvePoint(NamedTuple):
+    concurrency: float
+    share: float  # of the limit
+
+
+def share_of_limit(result: Result, name: str, limit: float) -> float:
+    """A figure as a share of what its limit allows. Above 1 is a miss, and a probe that is not ok is infinite."""
     if name == "interactivity":
-        name, limit = "median_tpot_ms", 1000 / limit
-    value = result.get(name)
-    return math.inf if value is None or result["status"] != "ok" else float(value / limit)
+        return share_of_limit(result, "median_tpot_ms", 1000 / limit)
+    value = figure(result, name)
+    if value is None or result["status"] != Status.OK:
+        return math.inf
+    return value / limit
 
 
 def meets(result: Result, limits: Limits) -> bool:
-    return all(strain(result, name, limit) <= 1 for name, limit in limits.items())
+    return _worst_share(result, limits) <= 1
 
 
 def answer(probes: Probes, limits: Limits) -> int | None:
-    return max((c for c, result in probes.items() if meets(result, limits)), default=None)
+    return max((concurrency for concurrency, result in probes.items() if meets(result, limits)), default=None)
 
 
 def conclusion(probes: Probes, limits: Limits) -> str:
     wanted = ", ".join(f"{name} {'>=' if name == 'interactivity' else '<='} {limits[name]:g}" for name in limits)
     best = answer(probes, limits)
-    doubt = "" if all(probe["status"] == "ok" for probe in probes.values()) else " (some probes were not ok)"
     if best is None:
-        return f"no concurrency meets {wanted}; the lowest measured was {min(probes)}{doubt}"
-    return f"highest concurrency that meets {wanted}: {best}{doubt}"
+        text = f"no concurrency meets {wanted}; the lowest measured was {min(probes)}"
+    else:
+        text = f"highest concurrency that meets {wanted}: {best}"
+    if any(probe["status"] != Status.OK for probe in probes.values()):
+        text += " (some probes were not ok)"
+    return text
 
 
 def next_probe(probes: Probes, limits: Limits, bound: int, capacity: int | None = None) -> int | None:
     """The concurrency to measure next, or None when the search is over."""
     low = answer(probes, limits) or 0
-    high = min((c for c in probes if c > low), default=bound + 1)
-    if low >= bound or (high in probes and _close(low, high)):
+    high = min((concurrency for concurrency in probes if concurrency > low), default=bound + 1)
+    bracket_closed = high in probes and high - 1 <= low * RESOLUTION
+    if low >= bound or bracket_closed:
         return None
     if not probes:
         return min(capacity or math.ceil(bound / 4), bound)
     guess = _between(low, high) if _creeping(probes, low, high) else _guess(probes, limits, low, high, capacity)
     if high not in probes and guess * RESOLUTION >= bound:
         return bound
-    if len(probes) >= ENOUGH and low and guess <= low * RESOLUTION and _at_limit(probes[low], limits):
+    at_limit = low > 0 and _worst_share(probes[low], limits) > 0.98
+    if len(probes) >= ENOUGH_PROBES and at_limit and guess <= low * RESOLUTION:
         return None
-    # Aim a little low, and keep far enough from either end that a probe beside it can finish the search.
-    least = max(low + 1, math.floor(low * RESOLUTION))
+    if guess != capacity:
+        guess *= MARGIN
+    # Keep far enough from either end that a probe beside it can finish the search.
+    least = math.floor(low * RESOLUTION)
     most = min(high - 1, math.floor(high / math.sqrt(RESOLUTION)))
-    aim = guess if guess == capacity else guess * MARGIN
-    return max(min(max(round(aim), least), most), low + 1)
+    probe = min(max(round(guess), least), most)
+    return max(probe, low + 1)
 
 
-def _close(low: int, high: int) -> bool:
-    """Whether the limit, which is below `high`, must be within the resolution of `low`."""
-    return high - 1 <= low * RESOLUTION
+def _worst_share(result: Result, limits: Limits) -> float:
+    return max((share_of_limit(result, name, limit) for name, limit in limits.items()), default=0)
 
 
 def _creeping(probes: Probes, low: int, high: int) -> bool:
     """Whether an end has moved in three small steps, as on a plateau, so that the curve is not to be trusted."""
-    under = sorted((c for c in probes if c <= low), reverse=True)
-    over = sorted(c for c in probes if c >= high)
-    return any(len(end) > 3 and 0.7 < end[3] / end[0] < 1 / 0.7 for end in (under, over)) or len(probes) > 2 * ENOUGH
-
-
-def _at_limit(result: Result, limits: Limits) -> bool:
-    return any(strain(result, name, limit) > 0.98 for name, limit in limits.items())
+    if len(probes) > 2 * ENOUGH_PROBES:
+        return True
+    under = sorted((concurrency for concurrency in probes if concurrency <= low), reverse=True)
+    over = sorted(concurrency for concurrency in probes if concurrency >= high)
+    return any(len(end) > 3 and 0.7 < end[3] / end[0] < 1 / 0.7 for end in (under, over))
 
 
 def _guess(probes: Probes, limits: Limits, low: int, high: int, capacity: int | None) -> float:
     """Where the first limit is crossed."""
     if low and capacity and low < capacity < high:
         return capacity
-    if high in probes and any(strain(probes[high], name, limits[name]) == math.inf for name in limits):
-        ceiling = _between(low, high)  # a failed probe has no figures to go by
-    else:
-        ceiling = math.inf
+    guess = math.inf
+    if high in probes and _worst_share(probes[high], limits) == math.inf:
+        guess = _between(low, high)  # a failed probe has no figures to go by
     knee = capacity or _knee(probes)
-    guesses = [ceiling]
     for name, limit in limits.items():
-        points = sorted((c, value) for c, result in probes.items() if (value := strain(result, name, limit)) < math.inf)
-        under = [point for point in reversed(points) if point[0] <= low]
-        over = [point for point in points if point[0] >= high]
-        if points and not (over and over[0][1] <= 1):
-            guesses.append(_crossing(under, over, knee, queues="ttft" in name or "e2el" in name))
-    return min(guesses)
+        points = [CurvePoint(each, share_of_limit(probes[each], name, limit)) for each in sorted(probes)]
+        points = [point for point in points if point.share < math.inf]
+        under = [point for point in reversed(points) if point.concurrency <= low]
+        over = [point for point in points if point.concurrency >= high]
+        met_at_both_ends = bool(over) and over[0].share <= 1
+        if points and not met_at_both_ends:
+            guess = min(guess, _crossing(under, over, knee, queues="ttft" in name or "e2el" in name))
+    return guess
 
 
 def _between(low: float, high: float) -> float:
@@ -106,77 +118,105 @@ def _between(low: float, high: float) -> float:
 
 def _knee(probes: Probes) -> float | None:
     """By Little's law, how many of the top probe's requests were served rather than queued: the batch cap, if hit."""
-    fine = sorted(c for c, result in probes.items() if result["status"] == "ok")
-    if not fine:
+    measured = sorted(concurrency for concurrency, result in probes.items() if result["status"] == Status.OK)
+    if not measured:
         return None
-    top = probes[fine[-1]]
-    unqueued_ms = probes[fine[0]]["mean_ttft_ms"] if len(fine) > 1 else 0
-    if unqueued_ms > 0.3 * probes[fine[0]]["mean_e2el_ms"]:  # the lowest probe queued too
-        unqueued_ms = 0
-    queued = (top["mean_ttft_ms"] - unqueued_ms) / top["mean_e2el_ms"]
-    return fine[-1] * (1 - queued) if queued > 0.1 else None
+    bottom = probes[measured[0]]
+    top = probes[measured[-1]]
+    bottom_queued = bottom["mean_ttft_ms"] > 0.3 * bottom["mean_e2el_ms"]
+    unqueued_ms = 0 if bottom is top or bottom_queued else bottom["mean_ttft_ms"]
+    queued_share = (top["mean_ttft_ms"] - unqueued_ms) / top["mean_e2el_ms"]
+    if queued_share <= 0.1:
+        return None
+    return measured[-1] * (1 - queued_share)
 
 
-def _crossing(under: Sequence[Point], over: Sequence[Point], knee: float | None, queues: bool) -> float:
+def _crossing(under: Sequence[CurvePoint], over: Sequence[CurvePoint], knee: float | None, queues: bool) -> float:
     """Where a curve reaches 1, from its points on either side of that, nearest first."""
     if not over:
-        return min(_extend(under) or math.inf, under[0][0] * LEAP)
-    low, high = under[0][0] if under else 0, over[0][0]
+        return min(_extend(under) or math.inf, under[0].concurrency * LEAP)
+    low = under[0].concurrency if under else 0
+    high = over[0].concurrency
     # The curve on one side of the knee says nothing of the other.
     if knee and high <= knee:
-        over = [point for point in over if point[0] <= knee]
+        over = [point for point in over if point.concurrency <= knee]
     elif knee and low > knee:
-        under = [point for point in under if point[0] > knee]
-    elif knee:
-        if len(under) > 1 and (guess := _extend(under)) and guess < knee:
-            return guess
-        if queues:  # past the knee, waiting grows in a straight line
-            guess = _line(over[0], over[1] if len(over) > 1 else (knee, under[0][1] if under else 0))
-            if guess and guess > knee:
-                return guess
-            if high > knee * 1.1 or low * 1.1 > knee:
-                return knee
+        under = [point for point in under if point.concurrency > knee]
+    elif knee and (guess := _crossing_around_knee(under, over, knee, queues)):
+        return guess
     if not under:
         return max(_extend(over) or 0, high / LEAP)
     others = [*under[1:], *over[1:]]
     if not others:
         return _line(under[0], over[0]) or _between(low, high)
-    third = min(others, key=lambda point: max(point[0] / high, low / point[0]))
+    third = min(others, key=lambda point: max(point.concurrency / high, low / point.concurrency))
     return _curve(sorted([under[0], over[0], third])) or _between(low, high)
 
 
-def _extend(points: Sequence[Point]) -> float | None:
+def _crossing_around_knee(
+    under: Sequence[CurvePoint], over: Sequence[CurvePoint], knee: float, queues: bool
+) -> float | None:
+    if len(under) > 1 and (guess := _extend(under)) and guess < knee:
+        return guess
+    if not queues:
+        return None
+    # Past the knee, waiting grows in a straight line.
+    below = under[0] if under else CurvePoint(0, 0)
+    second = over[1] if len(over) > 1 else CurvePoint(knee, below.share)
+    guess = _line(over[0], second)
+    if guess and guess > knee:
+        return guess
+    if over[0].concurrency > knee * 1.1 or below.concurrency * 1.1 > knee:
+        return knee
+    return None
+
+
+def _extend(points: Sequence[CurvePoint]) -> float | None:
+    """Where a curve reaches 1, from points that are all on one side of that."""
     if len(points) == 1:
-        concurrency, value = points[0]
-        return float(concurrency / max(value, 1e-9) ** 1.5)  # most latencies grow less than in proportion
-    return (_curve(sorted(points[:3])) if len(points) > 2 else None) or _line(points[0], points[1])
+        # Most latencies grow less than in proportion.
+        return float(points[0].concurrency / max(points[0].share, 1e-9) ** 1.5)
+    if len(points) > 2 and (guess := _curve(sorted(points[:3]))):
+        return guess
+    return _line(points[0], points[1])
 
 
-def _line(a: Point, b: Point) -> float | None:
+def _line(a: CurvePoint, b: CurvePoint) -> float | None:
     """Where the line through two points reaches 1, if it rises."""
-    slope = (b[1] - a[1]) / (b[0] - a[0])
-    return a[0] + (1 - a[1]) / slope if slope > 0 else None
+    slope = (b.share - a.share) / (b.concurrency - a.concurrency)
+    if slope <= 0:
+        return None
+    return a.concurrency + (1 - a.share) / slope
 
 
-def _curve(points: Sequence[Point]) -> float | None:
+def _curve(points: Sequence[CurvePoint]) -> float | None:
     """Where a smooth curve through three points reaches 1. None if they look more like a step."""
     (x0, y0), (x1, y1), (x2, y2) = points
     if not 0 < y0 < y1 < y2:
         return None
-    if abs((1 / y1 - 1 / y0) / (1 / y2 - 1 / y0) * (x2 - x0) / (x1 - x0) - 1) < 0.1:
-        # As a queue nears its service rate, it is the inverse of the latency that falls in a straight line.
-        a, b = points[:2] if y1 > 1 else points[1:]
-        return _line((a[0], 2 - 1 / a[1]), (b[0], 2 - 1 / b[1]))
+    # As a queue nears its service rate, it is the inverse of the latency that falls in a straight line.
+    near_slope = (1 / y1 - 1 / y0) / (x1 - x0)
+    far_slope = (1 / y2 - 1 / y0) / (x2 - x0)
+    if abs(near_slope / far_slope - 1) < 0.1:
+        pair = points[:2] if y1 > 1 else points[1:]
+        return _line(*(CurvePoint(point.concurrency, 2 - 1 / point.share) for point in pair))
 
+    # Otherwise fit a + b * concurrency ** power, by bisecting for the power that bends as the points do.
     def bend(power: float) -> float:
         return float(((x1 / x2) ** power - (x0 / x2) ** power) / (1 - (x0 / x2) ** power))
 
-    # Otherwise a + b * concurrency ** power.
-    flat, steep, wanted = 0.1, 6.0, (y1 - y0) / (y2 - y0)
+    flat = 0.1
+    steep = 6.0
+    wanted = (y1 - y0) / (y2 - y0)
     if not bend(steep) < wanted < bend(flat):
         return None
     for _ in range(30):
         power = (flat + steep) / 2
-        flat, steep = (power, steep) if bend(power) > wanted else (flat, power)
-    root = _line(((x0 / x2) ** power, y0), (1, y2))
-    return float(x2 * root ** (1 / power)) if root and root > 0 else None
+        if bend(power) > wanted:
+            flat = power
+        else:
+            steep = power
+    root = _line(CurvePoint((x0 / x2) ** power, y0), CurvePoint(1, y2))
+    if not root or root < 0:
+        return None
+    return float(x2 * root ** (1 / power))

@@ -10,30 +10,32 @@ from pathlib import Path
 import numpy as np
 
 from srtslurm.errors import UserError
-from srtslurm.loadgen import metrics, output, prompts, search
-from srtslurm.loadgen.hooks import Hooks
-from srtslurm.loadgen.metrics import Floats, Result
-from srtslurm.loadgen.pool import Outcome, count_processes, run_phase
+from srtslurm.loadgen import metrics, output, prompts, search, verdict
+from srtslurm.loadgen.endpoint import Endpoint
+from srtslurm.loadgen.hooks import Hook, Hooks
+from srtslurm.loadgen.metrics import Floats
+from srtslurm.loadgen.pool import TrafficLog, count_processes, send_traffic
+from srtslurm.loadgen.result import Result
+from srtslurm.loadgen.sender import Traffic
 from srtslurm.loadgen.spec import STEADY_METRICS, Load, check_load
-from srtslurm.loadgen.steady import Steady
-from srtslurm.loadgen.tally import Board
-from srtslurm.loadgen.target import Target
-from srtslurm.loadgen.worker import Phase
+from srtslurm.loadgen.steady import SteadyStop
+from srtslurm.loadgen.table import RequestTable
 from srtslurm.rundir.control import Assignment
 from srtslurm.rundir.files import read_json
+from srtslurm.rundir.state import Phase, Progress
 from srtslurm.rundir.status import Status
 
-WARMUP_PATIENCE = 5  # an engine may compile kernels on its first requests
+WARMUP_PATIENCE = 5  # times the stall timeout: an engine may compile kernels on its first requests
 CHECK_TOKENS = 8
 
 
 class Observer:
-    """Told what a session is doing."""
+    """A session tells its observer what it is doing."""
 
-    def phase(self, name: str, concurrency: int) -> None:
-        """`name` is warmup, measure or idle."""
+    def phase(self, phase: Phase, concurrency: int) -> None:
+        pass
 
-    def progress(self, ended: int, failed: int, planned: int) -> None:
+    def progress(self, progress: Progress) -> None:
         pass
 
     def result(self, result: Result) -> None:
@@ -41,166 +43,179 @@ class Observer:
 
 
 class Session:
-    """Making one does all that needs no server, and raises UserError for all that can be known to be wrong."""
+    """Making one does all that needs no server, and raises UserError for all that can be known to be wrong.
+
+    In a job, `assignment` says what is left to measure.
+    """
 
     def __init__(self, load: Load, observer: Observer | None = None, assignment: Assignment | None = None) -> None:
         check_load(load)
-        count_processes(min(max(load.concurrencies), load.measured_requests(max(load.concurrencies))), load.processes)
-        self._load, self._observer = load, observer or Observer()
-        self._target = Target(load)
+        highest = max(load.concurrencies)
+        count_processes(min(highest, load.measured_requests(highest)), load.processes)
+        self._load = load
+        self._observer = observer or Observer()
+        self._assignment = assignment or Assignment(())
+        self._concurrencies = self._assignment.concurrencies or tuple(load.concurrencies)
+        self._endpoint = Endpoint(load)
         self._seed = int.from_bytes(os.urandom(4), "big") if load.seed is None else load.seed
-        self._assignment = assignment or Assignment(tuple(load.concurrencies))
-        self._key = (self._seed, load.prompt_salt, load.isl, load.osl, float(load.prefix_ratio))
-        self._prompts = prompts.prepare(load, prompts.generator(*self._key))
-        try:
-            # A job must not bring back a run that was moved or deleted.
-            Path(load.output).mkdir(parents=assignment is None, exist_ok=True)
-            tempfile.TemporaryFile(dir=load.output).close()
-        except OSError as error:
-            raise UserError(f"cannot write results in {load.output}: {error.strerror}") from None
-        self._checked = not load.length_check or bool(load.dataset_path)
-        self._hopeless = False
+        self._prompts = prompts.prepare(load, self._random())
+        # A job must not bring back a run that was moved or deleted.
+        _make_output_folder(Path(load.output), parents=assignment is None)
+        self._lengths_checked = not load.checks_lengths
+        self._given_up = False
 
     def run(self) -> dict[int, Result]:
-        """Every measurement, by concurrency. Ends early if the server is dead or counts prompts differently."""
-        earlier = [read_json(Path(path)) for path in self._assignment.earlier_results]
+        """Return every measurement, by concurrency. It ends early if the server is dead or miscounts prompts."""
+        earlier: list[Result] = [read_json(Path(path)) for path in self._assignment.earlier_results]
         results = {result["max_concurrency"]: result for result in earlier}
-        self._target.resolve()
-        while not self._hopeless and (concurrency := self._next(results)):
-            results[concurrency] = self._measure(concurrency)
-            self._observer.result(results[concurrency])
-            self._observer.phase("idle", concurrency)
+        self._endpoint.resolve()
+        while not self._given_up and (concurrency := self._next(results)):
+            self._observer.phase(Phase.WARMUP, concurrency)
+            result = self._check_lengths(concurrency) or self._warm_up(concurrency) or self._measure(concurrency)
+            results[concurrency] = result
+            self._observer.result(result)
+            self._observer.phase(Phase.IDLE, concurrency)
         return results
 
     def _next(self, results: dict[int, Result]) -> int | None:
         load = self._load
         if load.slo:
             return search.next_probe(results, load.slo, load.concurrencies[0], load.capacity)
-        return next((concurrency for concurrency in self._assignment.concurrencies if concurrency not in results), None)
+        return next((concurrency for concurrency in self._concurrencies if concurrency not in results), None)
 
-    def _measure(self, concurrency: int) -> Result:
-        load = self._load
-        self._observer.phase("warmup", concurrency)
-        if refused := self._check(concurrency) or self._warm_up(concurrency):
-            return refused
-        phase = self._phase("measure", concurrency, load.measured_requests(concurrency), load.request_rate)
-        steady = self._steady(phase)
-        hooks = Hooks(load.before)
-        hooks.begin()
-        self._observer.phase("measure", concurrency)
-
-        def watch(board: Board) -> None:
-            hooks.poll()
-            if steady:
-                steady.watch(board)
-
-        outcome = self._send(phase, watch)
-        hooks.end()
-        result = metrics.summarize(outcome)
-        if steady:
-            result |= steady.report(outcome.records, result)
-        status, reason = self._verdict(result, hooks.errors)
-        weights = steady.weights(len(outcome.records)) if steady and result["steady"] else None
-        result = self._save(concurrency, outcome, result, status, reason, weights)
-        if status == Status.FAILED_REQUESTS and self._next_is_futile(concurrency):
-            self._hopeless = True
-        return result
-
-    def _verdict(self, result: Result, hook_errors: list[str]) -> tuple[Status, str | None]:
-        load = self._load
-        if reason := metrics.failure(result, stopped_on_purpose=result.get("steady", False)):
-            return Status.FAILED_REQUESTS, reason
-        if load.length_check and not load.dataset_path and (reason := metrics.length_mismatch(result)):
-            self._hopeless = True
-            return Status.LENGTH_MISMATCH, reason
-        if hook_errors:
-            self._hopeless = True
-            return Status.HOOK_FAILED, "; ".join(hook_errors)
-        if result["client_limited"] and not load.simulated:
-            return Status.CLIENT_LIMITED, (
-                f"the client read {result['loop_lag_mean_ms']:.1f} ms late ({result['loop_lag_p99_ms']:.0f} at p99), "
-                f"sent {result['start_lag_mean_ms']:.0f} ms late and was {result['client_busy']:.0%} busy; "
-                "give it more cores, or a machine of its own"
-            )
-        return Status.OK, None
-
-    def _check(self, concurrency: int) -> Result | None:
-        """One request, before any time is spent: does the server count a prompt as we do?"""
-        if self._checked:
+    def _check_lengths(self, concurrency: int) -> Result | None:
+        """Ask with one request whether the server counts a prompt as we do. Return a result only for a failure."""
+        if self._lengths_checked:
             return None
-        outcome = self._send(self._single("check", concurrency))
-        result = metrics.summarize(outcome)
-        self._checked = bool(result["completed"])
-        if reason := metrics.length_mismatch(result):
-            self._hopeless = True
-            return self._save(concurrency, outcome, result, Status.LENGTH_MISMATCH, reason)
-        return self._if_stalled(concurrency, outcome, result)
+        log = self._send(self._short_request("check", concurrency, self._warmup_stall_s()))
+        figures = metrics.summarize(log)
+        self._lengths_checked = bool(figures["completed"])
+        if reason := verdict.length_mismatch(figures):
+            self._given_up = True
+            return self._save(concurrency, log, figures, Status.LENGTH_MISMATCH, reason)
+        return self._save_if_stalled(concurrency, log, figures)
 
     def _warm_up(self, concurrency: int) -> Result | None:
+        """Return a result only for a failure."""
         count = self._load.warmup_requests(concurrency)
         if not count:
             return None
-        outcome = self._send(self._phase("warmup", concurrency, count, self._load.warmup_rate))
-        return self._if_stalled(concurrency, outcome, metrics.summarize(outcome))
+        log = self._send(self._traffic("warmup", concurrency, count, self._load.warmup_rate, self._warmup_stall_s()))
+        return self._save_if_stalled(concurrency, log, metrics.summarize(log))
 
-    def _if_stalled(self, concurrency: int, outcome: Outcome, result: Result) -> Result | None:
+    def _warmup_stall_s(self) -> float:
+        return self._load.stall_s * WARMUP_PATIENCE
+
+    def _save_if_stalled(self, concurrency: int, log: TrafficLog, figures: Result) -> Result | None:
         """Other failures before a measurement are left for it to count. Waiting out a stall again costs minutes."""
-        if "stalled" not in result["errors"] or not (reason := metrics.failure(result)):
+        reason = verdict.failed_requests(figures)
+        if not reason or "stalled" not in figures["errors"]:
             return None
-        saved = self._save(concurrency, outcome, result, Status.FAILED_REQUESTS, f"in warm-up, {reason}")
-        self._hopeless = not result["completed"] or self._next_is_futile(concurrency)
-        return saved
+        result = self._save(concurrency, log, figures, Status.FAILED_REQUESTS, f"in warm-up, {reason}")
+        self._given_up = not figures["completed"] or not self._worth_going_on(concurrency)
+        return result
 
-    def _next_is_futile(self, concurrency: int) -> bool:
-        """Whether the server is dead, as opposed to overloaded: it cannot answer even one request alone."""
+    def _measure(self, concurrency: int) -> Result:
         load = self._load
-        if not load.slo and concurrency == self._assignment.concurrencies[-1]:
-            return True
+        count = load.measured_requests(concurrency)
+        traffic = self._traffic("measure", concurrency, count, load.request_rate, load.stall_s)
+        steady = self._steady_stop(traffic)
+        hooks = Hooks(Hook(**fields) for fields in load.before)
+        hooks.begin()
+        self._observer.phase(Phase.MEASURE, concurrency)
+
+        def watch(table: RequestTable) -> None:
+            hooks.poll()
+            if steady:
+                steady.watch(table)
+
+        log = self._send(traffic, watch)
+        hooks.end()
+        figures = metrics.summarize(log)
+        weights = None
+        if steady:
+            figures = steady.estimate(log.records, figures)
+            if figures["steady"]:
+                weights = steady.weights(len(log.records))
+        status, reason = self._judge(figures, hooks.errors)
+        result = self._save(concurrency, log, figures, status, reason, weights)
+        if status is Status.FAILED_REQUESTS:
+            self._given_up = not self._worth_going_on(concurrency)
+        elif status in (Status.LENGTH_MISMATCH, Status.HOOK_FAILED):
+            self._given_up = True
+        return result
+
+    def _judge(self, figures: Result, hook_errors: list[str]) -> tuple[Status, str | None]:
+        load = self._load
+        if reason := verdict.failed_requests(figures):
+            return Status.FAILED_REQUESTS, reason
+        if load.checks_lengths and (reason := verdict.length_mismatch(figures)):
+            return Status.LENGTH_MISMATCH, reason
+        if hook_errors:
+            return Status.HOOK_FAILED, "; ".join(hook_errors)
+        if not load.simulated and (reason := verdict.client_limited(figures)):
+            return Status.CLIENT_LIMITED, reason
+        return Status.OK, None
+
+    def _worth_going_on(self, concurrency: int) -> bool:
+        """Whether there is more to measure, on a server that was only overloaded: it answers one request alone."""
+        if not self._load.slo and concurrency == self._concurrencies[-1]:
+            return False
         for attempt in range(3):
-            error = self._send(self._single(f"alive{attempt}", concurrency, load.stall_s)).records["error"][0]
-            if error in (b"", b"stalled"):
-                return bool(error)
+            log = self._send(self._short_request(f"alive{attempt}", concurrency, self._load.stall_s))
+            error = log.records["error"][0]
+            if not error:
+                return True
+            if error == b"stalled":
+                return False
             time.sleep(0.5 * attempt)
-        return True
+        return False
 
-    def _phase(self, name: str, concurrency: int, count: int, rate: float | None) -> Phase:
-        load, rng = self._load, prompts.generator(*self._key, name, concurrency)
+    def _random(self, *purpose: object) -> np.random.Generator:
+        load = self._load
+        return prompts.generator(self._seed, load.prompt_salt, load.isl, load.osl, float(load.prefix_ratio), *purpose)
+
+    def _traffic(self, purpose: str, concurrency: int, count: int, rate: float | None, stall_s: float) -> Traffic:
+        rng = self._random(purpose, concurrency)
         batch = self._prompts.batch(count, rng)
-        gaps = rng.exponential(1 / rate, count) if rate else np.zeros(count)  # a Poisson process
-        stall_s = load.stall_s * (1 if name == "measure" else WARMUP_PATIENCE)
-        return Phase(self._target, batch, concurrency, np.cumsum(gaps) - gaps[0], load.reuse_connections, stall_s)
+        arrivals = np.zeros(count)
+        if rate:
+            gaps = rng.exponential(1 / rate, count)  # a Poisson process
+            arrivals = np.cumsum(gaps) - gaps[0]
+        return Traffic(self._endpoint, batch, concurrency, arrivals, self._load.reuse_connections, stall_s)
 
-    def _single(self, name: str, concurrency: int, stall_s: float | None = None) -> Phase:
-        phase = self._phase(name, concurrency, 1, None)
-        short = dataclasses.replace(phase.batch, output_lens=np.minimum(phase.batch.output_lens, CHECK_TOKENS))
-        return dataclasses.replace(phase, batch=short, stall_s=stall_s or phase.stall_s)
+    def _short_request(self, purpose: str, concurrency: int, stall_s: float) -> Traffic:
+        traffic = self._traffic(purpose, concurrency, 1, None, stall_s)
+        output_lens = np.minimum(traffic.batch.output_lens, CHECK_TOKENS)
+        return dataclasses.replace(traffic, batch=dataclasses.replace(traffic.batch, output_lens=output_lens))
 
-    def _steady(self, phase: Phase) -> Steady | None:
+    def _steady_stop(self, traffic: Traffic) -> SteadyStop | None:
         load = self._load
         if load.steady_tolerance is None:
             return None
         names = [*load.steady_metrics, *(name for name in load.slo if name in STEADY_METRICS)]
-        return Steady(load.steady_tolerance, names, phase.concurrency, phase.batch.output_lens, phase.arrivals)
+        output_lens = traffic.batch.output_lens
+        return SteadyStop(load.steady_tolerance, names, traffic.concurrency, output_lens, traffic.arrivals)
 
-    def _send(self, phase: Phase, also: Callable[[Board], None] | None = None) -> Outcome:
-        def watch(board: Board) -> None:
-            self._observer.progress(board.ended, board.failed, len(phase.batch))
+    def _send(self, traffic: Traffic, also: Callable[[RequestTable], None] | None = None) -> TrafficLog:
+        def watch(table: RequestTable) -> None:
+            self._observer.progress(Progress(table.counts.ended, table.counts.failed, table.counts.limit))
             if also:
-                also(board)
+                also(table)
 
-        return run_phase(phase, self._load.processes, watch)
+        return send_traffic(traffic, self._load.processes, watch)
 
     def _save(
         self,
         concurrency: int,
-        outcome: Outcome,
+        log: TrafficLog,
         figures: Result,
         status: Status,
         reason: str | None,
         weights: Floats | None = None,
     ) -> Result:
         load = self._load
-        result = {
+        result: Result = {
             "status": status,
             "reason": reason,
             "date": time.strftime("%Y%m%d-%H%M%S"),
@@ -218,9 +233,17 @@ class Session:
             "dataset_path": load.dataset_path,
             "seed": self._seed,
             "simulated": load.simulated,
-            **figures,
         }
+        result.update(figures)
         if load.slo:
-            result |= {"search": True, "slo": load.slo, "slo_met": search.meets(result, load.slo)}
-        output.save(load, result, outcome, weights)
+            result.update({"search": True, "slo": load.slo, "slo_met": search.meets(result, load.slo)})
+        output.save(load, result, log, weights)
         return result
+
+
+def _make_output_folder(folder: Path, parents: bool) -> None:
+    try:
+        folder.mkdir(parents=parents, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(f"cannot write results in {folder}: {error.strerror}") from None

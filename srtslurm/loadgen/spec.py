@@ -56,9 +56,17 @@ class Load:
     def chat(self) -> bool:
         return self.endpoint.rstrip("/").endswith("chat/completions")
 
+    @property
+    def checks_lengths(self) -> bool:
+        return self.length_check and not self.dataset_path
+
     def measured_requests(self, concurrency: int) -> int:
-        count = max(1, round(self.num_prompts_mult * concurrency)) if self.num_prompts is None else self.num_prompts
-        return max(count, concurrency) if self.slo else count  # a probe that never fills its slots proves nothing
+        count = self.num_prompts
+        if count is None:
+            count = max(1, round(self.num_prompts_mult * concurrency))
+        if self.slo:
+            return max(count, concurrency)  # a probe that never fills its slots proves nothing
+        return count
 
     def warmup_requests(self, concurrency: int) -> int:
         return round(self.num_warmup_mult * concurrency) if self.num_warmup is None else self.num_warmup
@@ -90,20 +98,23 @@ def check_load(load: Load) -> None:
     check_steady(load.steady_tolerance, load.steady_metrics)
     if not load.concurrencies or min(load.concurrencies) < 1:
         raise UserError("each concurrency must be 1 or more")
-    top = max(load.concurrencies)
-    rules = {
-        "an SLO search takes one concurrency, its upper bound": not load.slo or len(load.concurrencies) == 1,
-        f"isl and osl must be from 1 to {MAX_TOKENS:,}": bool(load.dataset_path)
-        or all(1 <= length <= MAX_TOKENS for length in (load.isl, load.osl)),
-        "the range ratio must be from 0 to 1": 0 <= load.range_ratio <= 1,
-        "the prefix ratio must be at least 0 and below 1": 0 <= load.prefix_ratio < 1,
-        "a shared prefix needs random prompts, not a dataset": not (load.prefix_ratio and load.dataset_path),
-        "a request rate must be above 0": all(r is None or r > 0 for r in (load.request_rate, load.warmup_rate)),
-        f"a measurement takes from 1 to {MAX_REQUESTS:,} requests": 1 <= load.measured_requests(top) <= MAX_REQUESTS,
-        f"a warm-up takes from 0 to {MAX_REQUESTS:,} requests": 0 <= load.warmup_requests(top) <= MAX_REQUESTS,
-        "the stall timeout must be above 0": load.stall_s > 0,
-        "the number of processes must be from 1 to 256": load.processes is None or 1 <= load.processes <= 256,
-    }
-    for rule, holds in rules.items():
-        if not holds:
-            raise UserError(rule)
+    if load.slo and len(load.concurrencies) > 1:
+        raise UserError("an SLO search takes one concurrency, its upper bound")
+    if not load.dataset_path and not (1 <= load.isl <= MAX_TOKENS and 1 <= load.osl <= MAX_TOKENS):
+        raise UserError(f"isl and osl must be from 1 to {MAX_TOKENS:,}")
+    if not 0 <= load.range_ratio <= 1:
+        raise UserError("the range ratio must be from 0 to 1")
+    if not 0 <= load.prefix_ratio < 1:
+        raise UserError("the prefix ratio must be at least 0 and below 1")
+    if load.prefix_ratio and load.dataset_path:
+        raise UserError("a shared prefix needs random prompts, not a dataset")
+    if not all(rate is None or rate > 0 for rate in (load.request_rate, load.warmup_rate)):
+        raise UserError("a request rate must be above 0")
+    if not 1 <= load.measured_requests(max(load.concurrencies)) <= MAX_REQUESTS:
+        raise UserError(f"a measurement takes from 1 to {MAX_REQUESTS:,} requests")
+    if not 0 <= load.warmup_requests(max(load.concurrencies)) <= MAX_REQUESTS:
+        raise UserError(f"a warm-up takes from 0 to {MAX_REQUESTS:,} requests")
+    if not load.stall_s > 0:
+        raise UserError("the stall timeout must be above 0")
+    if load.processes is not None and not 1 <= load.processes <= 256:
+        raise UserError("the number of processes must be from 1 to 256")

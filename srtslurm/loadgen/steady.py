@@ -12,76 +12,87 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from srtslurm.loadgen.metrics import Floats, Result, latency_figures, window
-from srtslurm.loadgen.pool import FAILURE_SHARE
+from srtslurm.loadgen.metrics import Floats, Statistics, latency_figures, window
 from srtslurm.loadgen.prompts import Ints
+from srtslurm.loadgen.result import Result, figure, with_figures
 from srtslurm.loadgen.spec import PERCENTILES
-from srtslurm.loadgen.tally import Board, Records
+from srtslurm.loadgen.table import Records, RequestTable
+from srtslurm.loadgen.verdict import FAILURE_SHARE
 
 PARTS = 8
 T_99 = 3.5  # Student's t for seven degrees of freedom; 99%, as the test is made again and again
 MIN_WAVES = 2  # in the middle
 DRAIN_ERROR = 0.01  # how a longer run would have drained is modelled, not measured
-THROUGHPUTS = ("request_throughput", "output_throughput", "total_token_throughput")
 
 
-class Steady:
+class SteadyStop:
     def __init__(
         self, tolerance: float, metrics: Sequence[str], concurrency: int, output_lens: Ints, arrivals: Floats
     ) -> None:
         names = ["median_tpot_ms" if name == "interactivity" else name for name in metrics]
         self._names = list(dict.fromkeys(["output_throughput", *names]))
-        self._tolerance, self._wave = tolerance, concurrency
-        self._output_lens, self._arrivals = output_lens, arrivals
+        self._tolerance = tolerance
+        self._wave = concurrency
+        self._output_lens = output_lens
+        self._arrivals = arrivals
         # A percentile is unknown until a few requests have landed beyond it.
         tails = [5 / (1 - PERCENTILES.get(name.split("_")[0], 50) / 100) for name in names]
         self._next_look = concurrency + math.ceil(max(MIN_WAVES * concurrency, 2 * PARTS, *tails))
         self.stopped = False
 
-    def watch(self, board: Board) -> None:
+    def watch(self, table: RequestTable) -> None:
         # Short requests end first, so only an unbroken run of ended ones is a fair sample.
-        known = int(np.argmin(board.records["end"] > 0))
-        if self.stopped or board.failed or known < self._next_look:
+        known = int(np.argmin(table.records["end"] > 0))
+        if self.stopped or table.counts.failed or known < self._next_look:
             return
         self._next_look = known + max(1, known // 16)
-        intervals = self._intervals(board.records[:known], np.arange(self._wave, known))
+        intervals = self._intervals(table.records[:known], np.arange(self._wave, known))
         if all(share <= self._tolerance for share in intervals.values()):
             self.stopped = True
-            board.shorten(self._wave)  # a part of a wave would drain unlike the full run's last
+            table.shorten(self._wave)  # a part of a wave would drain unlike the full run's last
 
     def weights(self, sent: int) -> Floats:
         """How many of the planned requests each sent one stands for."""
-        weights, middle = np.ones(sent), np.arange(self._wave, sent - self._wave)
+        weights = np.ones(sent)
+        middle = np.arange(self._wave, sent - self._wave)
         weights[middle] += (len(self._output_lens) - sent) / len(middle)
         return weights
 
-    def report(self, records: Records, measured: Result) -> Result:
-        """The keys to add to the result, or to replace in it."""
+    def estimate(self, records: Records, measured: Result) -> Result:
+        """Return the measured figures with their intervals. After an early stop they become the full run's."""
         sent = len(records)
-        result: Result = {"steady": False, "steady_tolerance": self._tolerance}
+        result = measured.copy()
+        result["steady"] = False
+        result["steady_tolerance"] = self._tolerance
         middle = np.arange(self._wave, sent - self._wave)
         if len(middle) < PARTS or measured["completed"] < (1 - FAILURE_SHARE) * sent:
             return result
         if self.stopped and sent < len(self._output_lens):
             start, end = window(records)
-            turn_s = measured["start_lag_mean_ms"] / 1000
+            full_end = self._full_end(records, middle, measured["start_lag_mean_ms"] / 1000)
             growth = self._output_lens.sum() / self._output_lens[:sent].sum()
-            scale = float(growth * (end - start) / (self._full_end(records, middle, turn_s) - start))
-            result |= {name: measured[name] * scale for name in THROUGHPUTS}
-            result |= latency_figures(records, self.weights(sent)) | {"steady": True}
+            scale = float(growth * (end - start) / (full_end - start))
+            result["request_throughput"] *= scale
+            result["output_throughput"] *= scale
+            result["total_token_throughput"] *= scale
+            result["steady"] = True
+            result = with_figures(result, latency_figures(records, self.weights(sent)))
         known = {name: share for name, share in self._intervals(records, middle).items() if math.isfinite(share)}
         for name, share in known.items():
-            value = (measured | result)[name]
-            result |= {f"{name}_low": value * (1 - share), f"{name}_high": value * (1 + share)}
-        return result | {"steady_interval": max(known.values())}
+            if (value := figure(result, name)) is not None:
+                result = with_figures(result, {f"{name}_low": value * (1 - share), f"{name}_high": value * (1 + share)})
+        result["steady_interval"] = max(known.values())
+        return result
 
-    def _full_end(self, records: Records, middle: Ints, turn_s: float) -> float:
+    def _full_end(self, records: Records, middle: Ints, start_lag_s: float) -> float:
         """When the measurement would have ended: play the unsent requests through the slots, at the middle's speeds."""
-        like = records[middle][records["error"][middle] == b""]
-        like_s, lengths, unsent = like["end"] - like["start"], like["output_tokens"], self._output_lens[len(records) :]
-        held_s = np.resize(like_s + turn_s, len(unsent))
+        typical = records[middle][records["error"][middle] == b""]
+        typical_s = typical["end"] - typical["start"]
+        lengths = typical["output_tokens"]
+        unsent = self._output_lens[len(records) :]
+        held_s = np.resize(typical_s + start_lag_s, len(unsent))
         if lengths.var():  # a longer answer holds its slot for longer, by as much as the middle shows
-            held_s += np.polyfit(lengths, like_s, 1)[0] * (unsent - np.resize(lengths, len(unsent)))
+            held_s += np.polyfit(lengths, typical_s, 1)[0] * (unsent - np.resize(lengths, len(unsent)))
         due = records["start"].min() + self._arrivals[len(records) :]
         free = sorted(np.minimum(records["end"], window(records)[1]).tolist())[-self._wave :]
         for earliest, held in zip(due.tolist(), held_s.tolist(), strict=True):
@@ -94,17 +105,21 @@ class Steady:
         size = self._wave * math.ceil(len(middle) / self._wave / PARTS)
         stretches = [middle[end - size : end] for end in range(len(middle), size - 1, -size)]
         intervals = dict.fromkeys(self._names, 0.0)
-        for parts in ([middle[first::PARTS] for first in range(PARTS)], stretches):
+        interleaved = [middle[first::PARTS] for first in range(PARTS)]
+        for parts in (interleaved, stretches):
+            if len(parts) < 2:
+                continue
             figures = [self._project(records, middle, part) for part in parts]
-            for name in self._names if len(parts) > 1 else ():
+            for name in self._names:
                 values = np.array([part[name] for part in figures], float)  # NaN where there was no sample
                 error = T_99 * values.std(ddof=1) / math.sqrt(len(parts))
-                intervals[name] = max(intervals[name], float(error / values.mean()) if values.mean() > 0 else math.inf)
+                share = float(error / values.mean()) if values.mean() > 0 else math.inf
+                intervals[name] = max(intervals[name], share)
         intervals["output_throughput"] = math.hypot(intervals["output_throughput"], DRAIN_ERROR)
         return intervals
 
-    def _project(self, records: Records, middle: Ints, part: Ints) -> Result:
-        """The figures of a full-length measurement whose whole middle was like `part`."""
+    def _project(self, records: Records, middle: Ints, part: Ints) -> Statistics:
+        """The figures of a full-length measurement whose whole middle was typical `part`."""
         ends = np.r_[: middle[0], middle[-1] + 1 : len(records)]
         weights = np.r_[np.ones(len(ends)), np.full(len(part), (len(self._output_lens) - len(ends)) / len(part))]
         # By Little's law, full slots yield tokens at their number over the time that a token holds one.

@@ -16,11 +16,11 @@ from urllib.parse import urlsplit
 import uvloop
 
 from srtslurm.errors import UserError
-from srtslurm.simulator.api import Server
-from srtslurm.simulator.engine import Shape
+from srtslurm.simulator.api import ApiServer
 from srtslurm.simulator.faults import NAMES, Faults, parse_fault
-from srtslurm.simulator.router import Router
-from srtslurm.simulator.worker import Worker
+from srtslurm.simulator.router import RouterServer
+from srtslurm.simulator.scheduler import TimingModel
+from srtslurm.simulator.worker import WorkerServer
 
 BATCH_PER_GPU = 256
 
@@ -47,7 +47,8 @@ def url(text: str) -> str:
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="simulator", description="A stand-in for a worker or a router.")
     commands = parser.add_subparsers(dest="command", required=True)
-    worker, router = commands.add_parser("worker"), commands.add_parser("router")
+    worker = commands.add_parser("worker")
+    router = commands.add_parser("router")
     for command in (worker, router):
         command.add_argument("--host", default="127.0.0.1")
         command.add_argument("--port", type=count, required=True)
@@ -68,17 +69,18 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def make_server(options: argparse.Namespace) -> Server:
+def make_server(options: argparse.Namespace) -> ApiServer:
     faults = Faults([parse_fault(text) for text in options.fault], options.fault_once)
     if options.command == "router":
-        if not bool(options.prefill) == bool(options.decode) != bool(options.agg):
+        roles = {role for role in ("prefill", "decode", "agg") if getattr(options, role)}
+        if roles not in ({"prefill", "decode"}, {"agg"}):
             raise UserError("give both --prefill and --decode, or else --agg")
         urls = {"prefill": options.prefill, "decode": options.decode, "regular": options.agg}
-        return Router(options.model, faults, urls)
+        return RouterServer(options.model, faults, urls)
     if any(fault.name == "unavailable" for fault in faults.armed):
         raise UserError("only the router has the fault 'unavailable'")
     max_batch = options.max_batch or BATCH_PER_GPU * options.gpus
-    shape = Shape(
+    timing = TimingModel(
         role=options.role,
         gpus=options.gpus,
         max_batch=max_batch,
@@ -87,10 +89,10 @@ def make_server(options: argparse.Namespace) -> Server:
         speed=options.speed,
         seed=options.seed,
     )
-    return Worker(options.model, faults, shape, options.load_time_s, options.context_length)
+    return WorkerServer(options.model, faults, timing, options.load_time_s, options.context_length)
 
 
-async def serve(server: Server, host: str, port: int) -> None:
+async def serve(server: ApiServer, host: str, port: int) -> None:
     try:
         listener = await asyncio.get_running_loop().create_server(server.connect, host, port, backlog=65535)
     except OSError as error:
@@ -109,7 +111,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as error:
         parser.error(str(error))
     with contextlib.suppress(ValueError):  # macOS reports a hard limit that it will not grant
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))
     # Finished requests leave no cycles, and a collection among thousands of live ones would stall every stream.

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 CONTROLS = ("/flush_cache", "/reset_prefix_cache", "/start_profile", "/stop_profile")
 
 
-class Server(ABC):
+class ApiServer(ABC):
     """The routes. A subclass says whether it is ready, and produces the tokens."""
 
     def __init__(self, model: str, faults: Faults) -> None:
@@ -44,7 +44,10 @@ class Server(ABC):
         if route in ("POST /v1/completions", "POST /v1/chat/completions"):
             self._complete(connection, body, chat="chat" in route)
         elif route in ("GET /health", "GET /readiness"):
-            connection.respond(*(({"status": "ready"}, 200) if self.ready() else ({"status": "loading"}, 503)))
+            if self.ready():
+                connection.respond({"status": "ready"})
+            else:
+                connection.respond({"status": "loading"}, 503)
         elif route == "GET /v1/models":
             model = {"id": self.model, "object": "model", "owned_by": "simulator"}
             connection.respond({"object": "list", "data": [{**model, "max_model_len": self.context_length or None}]})
@@ -79,4 +82,5 @@ class Server(ABC):
 
 
 def _metric(name: str, value: float) -> str:
-    return f"# TYPE sim_{name} {'counter' if name.endswith('_total') else 'gauge'}\nsim_{name} {value}\n"
+    kind = "counter" if name.endswith("_total") else "gauge"
+    return f"# TYPE sim_{name} {kind}\nsim_{name} {value}\n"

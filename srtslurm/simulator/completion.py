@@ -12,21 +12,21 @@ WORD = " sim"
 STREAM_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 
 
-class Part(msgspec.Struct):
+class ContentPart(msgspec.Struct):
     text: str = ""
 
 
-class Message(msgspec.Struct):
-    content: str | list[Part] | None = None
+class ChatMessage(msgspec.Struct):
+    content: str | list[ContentPart] | None = None
 
 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = False
 
 
-class Request(msgspec.Struct):
+class CompletionRequest(msgspec.Struct):
     prompt: str | list[int | str | list[int]] | None = None
-    messages: list[Message] | None = None
+    messages: list[ChatMessage] | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     stream: bool | None = False
@@ -55,7 +55,7 @@ class Request(msgspec.Struct):
 def _count(content: str | list[Any]) -> int:
     if isinstance(content, str):
         return len(content.split())
-    return sum(_count(item.text) if isinstance(item, Part) else 1 for item in content)
+    return sum(_count(item.text) if isinstance(item, ContentPart) else 1 for item in content)
 
 
 class Reply:
@@ -66,7 +66,7 @@ class Reply:
     def __init__(self, connection: Connection, model: str, body: bytes, chat: bool) -> None:
         """Raises ValueError for a body that cannot be served."""
         try:
-            request = msgspec.json.decode(body, type=Request)
+            request = msgspec.json.decode(body, type=CompletionRequest)
         except (msgspec.DecodeError, RecursionError) as error:
             raise ValueError(str(error)) from None
         self.connection = connection
@@ -78,7 +78,12 @@ class Reply:
         self.sent = 0
         self.number = next(self.numbers)
         self.at = time.time()
-        kind = ("chat.completion.chunk" if self.stream else "chat.completion") if chat else "text_completion"
+        if not chat:
+            kind = "text_completion"
+        elif self.stream:
+            kind = "chat.completion.chunk"
+        else:
+            kind = "chat.completion"
         self.envelope = {"id": f"sim-{self.number}", "object": kind, "created": int(self.at), "model": model}
 
     def emit(self, tokens: int, at: float) -> None:
@@ -89,7 +94,8 @@ class Reply:
                 events += _event({**self.envelope, "choices": [], "usage": self._usage()})
             if last:
                 events += b"data: [DONE]\n\n"
-            head, tail = b"" if self.sent else STREAM_HEAD, b"0\r\n\r\n" if last else b""
+            head = b"" if self.sent else STREAM_HEAD
+            tail = b"0\r\n\r\n" if last else b""
             self.connection.write(b"%b%x\r\n%b\r\n%b" % (head, len(events), events, tail), last)
             self.sent = tokens
         elif last:

@@ -1,4 +1,4 @@
-"""Failures on request, for testing how a job copes with them."""
+"""Failures on request, for testing how a generation copes with them."""
 
 import os
 import signal
@@ -41,7 +41,6 @@ class Faults:
 
     def _fire(self, name: str) -> None:
         if self.marker:
-            self.marker.parent.mkdir(parents=True, exist_ok=True)
             self.marker.touch()
         match name:
             case "crash":

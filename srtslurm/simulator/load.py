@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 # Past this many streams, requests are made longer, so that a small machine has fewer to start each second.
-CROWD = 8192
+MANY_STREAMS = 8192
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,8 @@ def shorten(isl: int, osl: int, concurrencies: Sequence[int]) -> Shortened:
     """A load that takes seconds, with the same ratio of prefill to decode work and the same tokens per second."""
     most = max(concurrencies, default=1)
     # A root, where a fixed length would do, keeps 1k1k and 2k2k apart.
-    factor = max(8, math.sqrt(osl) / max(1, most / CROWD))
+    crowding = max(1, most / MANY_STREAMS)
+    factor = max(8, math.sqrt(osl) / crowding)
     return Shortened(
         isl=max(round(isl / factor), min(isl, 4)),
         osl=max(round(osl / factor), min(osl, 4)),

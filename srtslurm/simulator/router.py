@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from srtslurm.simulator.api import Server
+from srtslurm.simulator.api import ApiServer
 from srtslurm.simulator.faults import Faults
 from srtslurm.simulator.wire import LINK_OPENING, Connection, Link
 
@@ -18,7 +18,7 @@ RETRY_S = 0.05
 BATCH_S = 0.01  # requests carry their model time, so holding them this long changes no figure
 
 
-class Router(Server):
+class RouterServer(ApiServer):
     def __init__(self, model: str, faults: Faults, urls: dict[str, list[str]]) -> None:
         super().__init__(model, faults)
         self.disaggregated = bool(urls["prefill"])
@@ -62,7 +62,7 @@ class Router(Server):
 class WorkerLink(Link):
     """The router's end of a link; `worker.RouterLink` describes the rows."""
 
-    def __init__(self, router: Router, url: str, kind: str) -> None:
+    def __init__(self, router: RouterServer, url: str, kind: str) -> None:
         super().__init__(BATCH_S)
         self.router = router
         self.url = url
@@ -72,7 +72,8 @@ class WorkerLink(Link):
         self.lost = asyncio.Event()
 
     async def maintain(self) -> None:
-        loop, address = asyncio.get_running_loop(), urlsplit(self.url)
+        loop = asyncio.get_running_loop()
+        address = urlsplit(self.url)
         while True:
             self.lost.clear()
             with contextlib.suppress(OSError):
@@ -86,7 +87,8 @@ class WorkerLink(Link):
             self.pool.remove(self)
             print(f"Lost the worker at {self.url}", flush=True)
         while self.replies:
-            self.replies.popitem()[1].fail(502, f"lost the worker at {self.url}")
+            _, reply = self.replies.popitem()
+            reply.fail(502, f"lost the worker at {self.url}")
         self.partial = b""
         self.lost.set()
 
@@ -101,7 +103,8 @@ class WorkerLink(Link):
 
     def receive(self, row: list[Any]) -> None:
         if len(row) == 1:
-            self.router.context_length = min(filter(None, (self.router.context_length, row[0])), default=0)
+            limits = [length for length in (self.router.context_length, row[0]) if length]
+            self.router.context_length = min(limits, default=0)
             self.pool.append(self)
             return
         number, tokens, at = row

@@ -62,7 +62,9 @@ class Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         route = (self.parser.get_method() + b" " + self.url.partition(b"?")[0]).decode("latin-1")
-        body, self.url, self.body = bytes(self.body), b"", bytearray()
+        body = bytes(self.body)
+        self.url = b""
+        self.body = bytearray()
         self.keep_alive = self.parser.should_keep_alive()
         self.handle(self, route, body)
 
@@ -78,9 +80,11 @@ class Connection(asyncio.Protocol):
     def respond(self, content: object, status: int = 200) -> None:
         """Send a whole reply: a string as plain text, anything else as JSON."""
         if isinstance(content, str):
-            kind, body = "text/plain; version=0.0.4", content.encode()
+            kind = "text/plain; version=0.0.4"
+            body = content.encode()
         else:
-            kind, body = "application/json", json.dumps(content).encode()
+            kind = "application/json"
+            body = json.dumps(content).encode()
         head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nContent-Type: {kind}\r\nContent-Length: {len(body)}"
         self.write(head.encode() + b"\r\n\r\n" + body, last=True)
 

@@ -1,13 +1,13 @@
-"""A simulated worker: an engine that serves HTTP clients and our router."""
+"""A simulated worker: a scheduler that serves HTTP clients and our router."""
 
 import asyncio
 import time
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from srtslurm.simulator.api import Server
-from srtslurm.simulator.engine import KV_TOKENS_PER_GPU, DecodeEngine, Job, PrefillEngine, Shape
+from srtslurm.simulator.api import ApiServer
 from srtslurm.simulator.faults import Faults
+from srtslurm.simulator.scheduler import KV_TOKENS_PER_GPU, DecodeScheduler, Generation, PrefillScheduler, TimingModel
 from srtslurm.simulator.wire import Connection, Link
 
 if TYPE_CHECKING:
@@ -16,21 +16,23 @@ if TYPE_CHECKING:
 MAX_LAG_S = 1.0  # a model time further back than this, or in the future, means that two nodes' clocks disagree
 
 
-class Worker(Server):
-    def __init__(self, model: str, faults: Faults, shape: Shape, load_time_s: float, context_length: int) -> None:
+class WorkerServer(ApiServer):
+    def __init__(
+        self, model: str, faults: Faults, timing: TimingModel, load_time_s: float, context_length: int
+    ) -> None:
         super().__init__(model, faults)
-        self.shape = shape
+        self.timing = timing
         self.load_time_s = load_time_s
         self.context_length = context_length
-        self.engine = PrefillEngine(shape) if shape.role == "prefill" else DecodeEngine(shape)
-        self.kv_capacity = KV_TOKENS_PER_GPU * shape.gpus
+        self.scheduler = PrefillScheduler(timing) if timing.role == "prefill" else DecodeScheduler(timing)
+        self.kv_capacity = KV_TOKENS_PER_GPU * timing.gpus
         self.loaded = False
 
     def connect(self) -> Connection:
         return Connection(self.handle, partial(RouterLink, self))
 
     async def start(self) -> None:
-        print(f"Loading a simulated {self.model} for {self.shape.role} on {self.shape.gpus} GPUs", flush=True)
+        print(f"Loading a simulated {self.model} for {self.timing.role} on {self.timing.gpus} GPUs", flush=True)
         self.faults.reach(0)
         await asyncio.sleep(self.load_time_s)
         self.loaded = True
@@ -40,21 +42,21 @@ class Worker(Server):
         return self.loaded
 
     def generate(self, reply: "Reply") -> None:
-        if self.shape.role == "prefill":
+        if self.timing.role == "prefill":
             reply.max_tokens = 1  # sglang-router sends both roles the same request
-        job = Job(reply.prompt_tokens, reply.max_tokens, reply.at, reply.emit)
-        reply.connection.on_lost = partial(setattr, job, "cancelled", True)
-        self.engine.submit(job)
+        generation = Generation(reply.prompt_tokens, reply.max_tokens, reply.at, reply.emit)
+        reply.connection.on_lost = partial(setattr, generation, "cancelled", True)
+        self.scheduler.submit(generation)
 
     def metrics(self) -> dict[str, float]:
         return {
-            "running_requests": self.engine.running,
-            "queued_requests": len(self.engine.waiting),
-            "kv_usage": min(1, self.engine.kv_tokens / self.kv_capacity),
+            "running_requests": self.scheduler.running,
+            "queued_requests": len(self.scheduler.waiting),
+            "kv_usage": min(1, self.scheduler.kv_tokens / self.kv_capacity),
             "requests_total": self.requests,
-            "prompt_tokens_total": self.engine.prompt_tokens,
-            "generation_tokens_total": self.engine.generation_tokens,
-            "busy_seconds_total": self.engine.busy_s,
+            "prompt_tokens_total": self.scheduler.prompt_tokens,
+            "generation_tokens_total": self.scheduler.generation_tokens,
+            "busy_seconds_total": self.scheduler.busy_s,
         }
 
 
@@ -65,10 +67,10 @@ class RouterLink(Link):
     cancel one, and sends (number, tokens so far, time).
     """
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: WorkerServer) -> None:
         super().__init__(delay_s=0)
         self.worker = worker
-        self.jobs: dict[int, Job] = {}
+        self.generations: dict[int, Generation] = {}
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -78,23 +80,23 @@ class RouterLink(Link):
             transport.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        for job in self.jobs.values():
-            job.cancelled = True
+        for generation in self.generations.values():
+            generation.cancelled = True
 
     def receive(self, row: list[Any]) -> None:
         if len(row) == 1:
-            if job := self.jobs.pop(row[0], None):
-                job.cancelled = True
+            if generation := self.generations.pop(row[0], None):
+                generation.cancelled = True
             return
         number, prompt_tokens, max_tokens, at = row
         self.worker.count_request()
         now = time.time()
         at = at if now - MAX_LAG_S <= at <= now else now
-        self.jobs[number] = job = Job(prompt_tokens, max_tokens, at, partial(self._emit, number))
-        self.worker.engine.submit(job)
+        self.generations[number] = generation = Generation(prompt_tokens, max_tokens, at, partial(self._emit, number))
+        self.worker.scheduler.submit(generation)
 
     def _emit(self, number: int, tokens: int, at: float) -> None:
-        if job := self.jobs.get(number):
+        if generation := self.generations.get(number):
             self.send(number, tokens, at)
-            if tokens == job.max_tokens:
-                del self.jobs[number]
+            if tokens == generation.max_tokens:
+                del self.generations[number]

@@ -19,8 +19,8 @@ import uvloop
 
 import srtslurm
 from srtslurm.errors import UserError
-from srtslurm.loadgen import metrics, pool
-from srtslurm.loadgen.tally import Histogram
+from srtslurm.loadgen import pool, verdict
+from srtslurm.loadgen.totals import Histogram
 from srtslurm.rundir import control
 from srtslurm.rundir.files import read_json, write_json
 
@@ -196,8 +196,8 @@ def test_lag_counts_where_it_would_show(lag_ms, busy, ttft_ms, limited):
     result = {"completed": 1, "duration": 5, "client_busy": busy, "mean_itl_ms": 20}
     result |= {"start_lag_mean_ms": 100, "mean_e2el_ms": 10_000}
     result |= {"loop_lag_mean_ms": lag_ms, "loop_lag_p99_ms": lag_ms, "mean_ttft_ms": ttft_ms, "p99_ttft_ms": ttft_ms}
-    assert metrics.client_limited(result) is limited
-    assert metrics.client_limited(result | {"start_lag_mean_ms": 3000})  # the slots were never filled
+    assert bool(verdict.client_limited(result)) is limited
+    assert verdict.client_limited(result | {"start_lag_mean_ms": 3000})  # the slots were never filled
 
 
 def test_the_histogram_agrees_with_numpy():

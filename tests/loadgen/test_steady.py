@@ -5,8 +5,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from srtslurm.loadgen import metrics
-from srtslurm.loadgen.steady import Steady
-from srtslurm.loadgen.tally import RECORD, Board
+from srtslurm.loadgen.steady import SteadyStop
+from srtslurm.loadgen.table import RECORD, RequestTable
 
 NAMES = ["mean_ttft_ms", "median_tpot_ms"]
 
@@ -17,8 +17,8 @@ def model(seed, slots, rate=None, noise=0.03, drift=0.0, tolerance=None):
     lengths = rng.integers(800, 1001, planned)
     arrivals = np.cumsum(rng.exponential(1 / rate, planned)) if rate else np.zeros(planned)
     arrivals -= arrivals[0]
-    steady = Steady(tolerance or 1e-9, NAMES, slots, lengths, arrivals)
-    board, flying, now, prefill_free, sent = Board(planned, slots), [], 1.0, 0.0, 0
+    steady = SteadyStop(tolerance or 1e-9, NAMES, slots, lengths, arrivals)
+    table, flying, now, prefill_free, sent = RequestTable(planned, slots), [], 1.0, 0.0, 0
     free = slots
     while flying or free:
         if free:
@@ -29,16 +29,16 @@ def model(seed, slots, rate=None, noise=0.03, drift=0.0, tolerance=None):
             heapq.heappush(flying, (end, sent, (start, first, end, end, 1, lengths[sent], b"")))
             sent, free = sent + 1, free - 1
         else:
-            now, index, board.records[index] = heapq.heappop(flying)
-            free += board.claim(after_failure=False) is not None
+            now, index, table.records[index] = heapq.heappop(flying)
+            free += table.claim(after_failure=False) is not None
             if tolerance:
-                steady.watch(board)
-    records = np.array(board.records[:sent], RECORD)
+                steady.watch(table)
+    records = np.array(table.records[:sent], RECORD)
     start, end = metrics.window(records)
     plain = metrics.latency_figures(records, np.ones(sent)) | {"completed": sent, "start_lag_mean_ms": 0}
     plain |= dict.fromkeys(("request_throughput", "total_token_throughput"), 1)
     plain["output_throughput"] = records["output_tokens"].sum() / (end - start)
-    return plain, plain | steady.report(records, plain)
+    return plain, steady.estimate(records, plain)
 
 
 @pytest.mark.parametrize(("slots", "rate"), [(64, None), (64, 1)])

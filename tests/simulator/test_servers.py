@@ -218,7 +218,7 @@ def test_a_crash_cuts_streams_and_shows_in_the_router(stack):
 
 
 def test_a_fault_with_a_marker_fires_once(stack, tmp_path):
-    options = ("--fault", "exit0", "--fault-once", tmp_path / "new" / "marker")
+    options = ("--fault", "exit0", "--fault-once", tmp_path / "marker")
     assert stack.worker("agg", *options).child.wait() == 0
     assert stack.worker("agg", *options).ready().complete()[0] == 200
 

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from srtslurm.simulator import engine
-from srtslurm.simulator.engine import DecodeEngine, Job, PrefillEngine, Shape
+from srtslurm.simulator import scheduler
 from srtslurm.simulator.load import shorten
+from srtslurm.simulator.scheduler import DecodeScheduler, Generation, PrefillScheduler, TimingModel
 
 
 class Clock:
@@ -33,27 +33,27 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(engine, "time", SimpleNamespace(time=lambda: clock.now))
-    monkeypatch.setattr(engine, "asyncio", SimpleNamespace(get_running_loop=lambda: clock))
+    monkeypatch.setattr(scheduler, "time", SimpleNamespace(time=lambda: clock.now))
+    monkeypatch.setattr(scheduler, "asyncio", SimpleNamespace(get_running_loop=lambda: clock))
     return clock
 
 
-def shape(role, gpus=4, max_batch=256, **more):
-    return Shape(role, gpus, max_batch, **{"graph_max": max_batch, **more})
+def timing(role, gpus=4, max_batch=256, **more):
+    return TimingModel(role, gpus, max_batch, **{"graph_max": max_batch, **more})
 
 
 def submit(clock, worker, prompt_tokens=100, max_tokens=10):
-    """Returns the job, and a list that will hold (tokens, seconds from now) for each chunk."""
+    """Returns the generation, and a list that will hold (tokens, seconds from now) for each chunk."""
     chunks, start = [], clock.now
-    job = Job(prompt_tokens, max_tokens, start, lambda tokens, at: chunks.append((tokens, at - start)))
-    worker.submit(job)
-    return job, chunks
+    generation = Generation(prompt_tokens, max_tokens, start, lambda tokens, at: chunks.append((tokens, at - start)))
+    worker.submit(generation)
+    return generation, chunks
 
 
 def closed_loop(clock, prefills, decodes, decode_gpus, max_batch, concurrency, isl=8192, osl=1024):
     load = shorten(isl, osl, [concurrency])
-    prefill = [PrefillEngine(shape("prefill", seed=n)) for n in range(prefills)]
-    decode = [DecodeEngine(shape("decode", decode_gpus, max_batch, stream_interval=30)) for _ in range(decodes)]
+    prefill = [PrefillScheduler(timing("prefill", seed=n)) for n in range(prefills)]
+    decode = [DecodeScheduler(timing("decode", decode_gpus, max_batch, stream_interval=30)) for _ in range(decodes)]
     next_prefill, total, start = itertools.cycle(prefill), int(load.num_prompts_mult * concurrency), clock.now
     in_flight, unsent, tpots = dict.fromkeys(decode, 0), iter(range(total)), []
 
@@ -68,11 +68,11 @@ def closed_loop(clock, prefills, decodes, decode_gpus, max_batch, concurrency, i
                 tpots.append((at - first[0]) / (tokens - 1))
                 clock.call_later(0, send)
 
-        worker.submit(Job(load.isl, load.osl, at, emit))
+        worker.submit(Generation(load.isl, load.osl, at, emit))
 
     def send():
         if next(unsent, None) is not None:
-            next(next_prefill).submit(Job(load.isl, 1, clock.now, hand_over))
+            next(next_prefill).submit(Generation(load.isl, 1, clock.now, hand_over))
 
     for _ in range(concurrency):
         send()
@@ -108,11 +108,11 @@ def test_the_busier_role_is_the_one_worth_adding_to(clock):
 
 def test_prefill_queues_and_follows_tokens_gpus_scale_and_speed(clock):
     def times(tokens, **settings):
-        worker = PrefillEngine(shape("prefill", **settings))
-        jobs = [submit(clock, worker, tokens) for _ in range(3)]
+        worker = PrefillScheduler(timing("prefill", **settings))
+        generations = [submit(clock, worker, tokens) for _ in range(3)]
         assert len(worker.waiting) == 2
         clock.run()
-        return [chunks[0][1] for _, chunks in jobs]
+        return [chunks[0][1] for _, chunks in generations]
 
     base = times(4000)
     assert base == pytest.approx([0.1, 0.2, 0.3], rel=0.02)
@@ -121,12 +121,12 @@ def test_prefill_queues_and_follows_tokens_gpus_scale_and_speed(clock):
 
 
 def test_steps_slow_with_the_batch_and_past_the_graph_maximum():
-    worker = shape("decode", graph_max=64)
+    worker = timing("decode", graph_max=64)
     assert worker.step_s(1) < worker.step_s(63) < worker.step_s(64) < worker.step_s(65) / 1.4
 
 
 def test_a_request_past_the_batch_cap_waits_for_a_slot(clock):
-    worker = DecodeEngine(shape("decode", max_batch=2))
+    worker = DecodeScheduler(timing("decode", max_batch=2))
     first, second, third = (submit(clock, worker)[1] for _ in range(3))
     clock.run()
     assert first == second
@@ -134,7 +134,7 @@ def test_a_request_past_the_batch_cap_waits_for_a_slot(clock):
 
 
 def test_an_aggregated_worker_stalls_its_streams_for_a_new_prompt(clock):
-    worker = DecodeEngine(shape("agg"))
+    worker = DecodeScheduler(timing("agg"))
     _, chunks = submit(clock, worker, max_tokens=50)
     clock.call_later(0.1, lambda: submit(clock, worker, prompt_tokens=8000))
     clock.run()
@@ -143,10 +143,10 @@ def test_an_aggregated_worker_stalls_its_streams_for_a_new_prompt(clock):
 
 def test_late_timers_do_not_move_the_model_clock(clock):
     def run():
-        worker = DecodeEngine(shape("decode", max_batch=4))
-        jobs = [submit(clock, worker, max_tokens=20 + n) for n in range(12)]
+        worker = DecodeScheduler(timing("decode", max_batch=4))
+        generations = [submit(clock, worker, max_tokens=20 + n) for n in range(12)]
         clock.run()
-        return [at for _, chunks in jobs for _, at in chunks]
+        return [at for _, chunks in generations for _, at in chunks]
 
     on_time = run()
     clock.lateness_s = 0.1
@@ -157,20 +157,24 @@ def test_late_timers_do_not_move_the_model_clock(clock):
 def test_every_request_ends_in_full_and_the_engine_empties(clock, seed):
     draw, clock.lateness_s = random.Random(seed), 0.03
     interval = draw.choice([1, 3, 30])
-    worker = DecodeEngine(shape(draw.choice(["agg", "decode"]), max_batch=draw.randint(1, 9), stream_interval=interval))
-    jobs = []
+    worker = DecodeScheduler(
+        timing(draw.choice(["agg", "decode"]), max_batch=draw.randint(1, 9), stream_interval=interval)
+    )
+    generations = []
 
     def arrive():
-        jobs.append(submit(clock, worker, draw.randint(0, 3000), draw.randint(1, 70)))
+        generations.append(submit(clock, worker, draw.randint(0, 3000), draw.randint(1, 70)))
         if draw.random() < 0.2:
-            clock.call_later(draw.random(), lambda job=jobs[-1][0]: setattr(job, "cancelled", True))
+            clock.call_later(
+                draw.random(), lambda generation=generations[-1][0]: setattr(generation, "cancelled", True)
+            )
 
     for _ in range(40):
         clock.call_later(draw.uniform(0, 8), arrive)
     clock.run()
-    for job, chunks in jobs:
-        expected = [*range(1, job.max_tokens, interval), job.max_tokens]
-        assert [tokens for tokens, _ in chunks] == expected[: len(chunks) if job.cancelled else None]
+    for generation, chunks in generations:
+        expected = [*range(1, generation.max_tokens, interval), generation.max_tokens]
+        assert [tokens for tokens, _ in chunks] == expected[: len(chunks) if generation.cancelled else None]
     assert (worker.running, worker.kv_tokens, worker.active, len(worker.due)) == (0, 0, False, 0)
 
 

@@ -1,6 +1,6 @@
 """The timing model: when a worker produces each token.
 
-An engine keeps its own clock, which moves by modelled durations alone, and a request carries its model time from one
+A scheduler keeps its own clock, which moves by modelled durations alone, and a request carries its model time from one
 process to the next. A process that wakes late catches up, so a busy machine delays tokens without the delays adding up.
 """
 
@@ -24,7 +24,9 @@ NOISE = 0.02
 
 
 @dataclass(frozen=True)
-class Shape:
+class TimingModel:
+    """A worker's settings, and how long its work takes."""
+
     role: str
     gpus: int
     max_batch: int
@@ -41,11 +43,15 @@ class Shape:
         weights_ms = 6 + 4 / self.gpus
         across_nodes_ms = 2.5 * math.log2(max(1, self.gpus / 4))
         step_ms = weights_ms + across_nodes_ms + 1.2 * math.sqrt(per_gpu) + 0.2 * per_gpu
-        return step_ms * (1.5 if batch > self.graph_max else 1) / 1000
+        if batch > self.graph_max:
+            step_ms *= 1.5
+        return step_ms / 1000
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class Generation:
+    """One request, as a scheduler sees it."""
+
     prompt_tokens: int
     max_tokens: int
     at: float  # the model time of its arrival, in seconds since the epoch
@@ -53,34 +59,37 @@ class Job:
     cancelled: bool = False
 
 
-class Engine(ABC):
-    """The clock and the counters that both kinds of engine share."""
+class Scheduler(ABC):
+    """The clock and the counters that both kinds of scheduler share."""
 
-    def __init__(self, shape: Shape) -> None:
-        self.shape = shape
-        self.random = random.Random(shape.seed)
+    def __init__(self, timing: TimingModel) -> None:
+        self.timing = timing
+        self.random = random.Random(timing.seed)
         self.clock = 0.0  # when the work in hand ends
         self.active = False
-        self.running = self.kv_tokens = self.prompt_tokens = self.generation_tokens = 0
+        self.running = 0
+        self.kv_tokens = 0
+        self.prompt_tokens = 0
+        self.generation_tokens = 0
         self.busy_s = 0.0
-        self.waiting: deque[Job] = deque()
+        self.waiting: deque[Generation] = deque()
 
     @abstractmethod
-    def submit(self, job: Job) -> None: ...
+    def submit(self, generation: Generation) -> None: ...
 
     def _duration(self, seconds: float) -> float:
-        return seconds * self.random.uniform(1 - NOISE, 1 + NOISE) / self.shape.speed
+        return seconds * self.random.uniform(1 - NOISE, 1 + NOISE) / self.timing.speed
 
 
-class PrefillEngine(Engine):
+class PrefillScheduler(Scheduler):
     """Computes prompts in order of arrival, and gives the first token of each."""
 
-    def __init__(self, shape: Shape) -> None:
-        super().__init__(shape)
-        self.current: Job | None = None
+    def __init__(self, timing: TimingModel) -> None:
+        super().__init__(timing)
+        self.current: Generation | None = None
 
-    def submit(self, job: Job) -> None:
-        self.waiting.append(job)
+    def submit(self, generation: Generation) -> None:
+        self.waiting.append(generation)
         if not self.active:
             self._advance()
 
@@ -92,31 +101,31 @@ class PrefillEngine(Engine):
                 self.generation_tokens += 1
                 self.current.emit(1, self.clock)
                 self.current = None
-            elif not (job := self.waiting.popleft()).cancelled:
-                duration = self._duration(self.shape.prefill_s(job.prompt_tokens))
-                self.clock = max(self.clock, job.at) + duration
+            elif not (generation := self.waiting.popleft()).cancelled:
+                duration = self._duration(self.timing.prefill_s(generation.prompt_tokens))
+                self.clock = max(self.clock, generation.at) + duration
                 self.busy_s += duration
-                self.current = job
+                self.current = generation
         self.active = self.current is not None
         self.running = int(self.active)
         self.kv_tokens = self.current.prompt_tokens if self.current else 0
         if self.active:
-            asyncio.get_running_loop().call_later(max(self.clock - now, SLACK_S / self.shape.speed), self._advance)
+            asyncio.get_running_loop().call_later(max(self.clock - now, SLACK_S / self.timing.speed), self._advance)
 
 
-class DecodeEngine(Engine):
+class DecodeScheduler(Scheduler):
     """Gives every request in the batch a token each step. An aggregated worker also computes prompts in its steps."""
 
-    def __init__(self, shape: Shape) -> None:
-        super().__init__(shape)
-        self.arriving: list[tuple[float, int, Job]] = []  # a heap, by the end of the handoff
+    def __init__(self, timing: TimingModel) -> None:
+        super().__init__(timing)
+        self.arriving: list[tuple[float, int, Generation]] = []  # a heap, by the end of the handoff
         self.order = itertools.count()
         self.step = 0
-        # By step, the jobs that send a chunk then and their token counts: a step costs nothing for the others.
-        self.due: defaultdict[int, list[tuple[Job, int]]] = defaultdict(list)
+        # By step, the generations that send a chunk then and their token counts: a step costs nothing for the others.
+        self.due: defaultdict[int, list[tuple[Generation, int]]] = defaultdict(list)
 
-    def submit(self, job: Job) -> None:
-        heapq.heappush(self.arriving, (job.at + HANDOFF_S / self.shape.speed, next(self.order), job))
+    def submit(self, generation: Generation) -> None:
+        heapq.heappush(self.arriving, (generation.at + HANDOFF_S / self.timing.speed, next(self.order), generation))
         if not self.active:
             self._advance()
 
@@ -143,33 +152,34 @@ class DecodeEngine(Engine):
             self.waiting.append(heapq.heappop(self.arriving)[2])
         prefill_s = self._admit()
         if self.running:
-            prefill_s, decode_s = self._duration(prefill_s), self._duration(self.shape.step_s(self.running))
+            prefill_s = self._duration(prefill_s)
+            decode_s = self._duration(self.timing.step_s(self.running))
             self.clock += prefill_s + decode_s
             # One request keeps a decode worker stepping, so its load is the share of the batch in use.
-            self.busy_s += prefill_s + decode_s * self.running / self.shape.max_batch
+            self.busy_s += prefill_s + decode_s * self.running / self.timing.max_batch
 
     def _admit(self) -> float:
         """Fill the batch, and return the time that the new prompts add to this step."""
         prefill_s = 0.0
-        while self.waiting and self.running < self.shape.max_batch and prefill_s < CHUNK_S:
-            job = self.waiting.popleft()
-            if job.cancelled:
+        while self.waiting and self.running < self.timing.max_batch and prefill_s < CHUNK_S:
+            generation = self.waiting.popleft()
+            if generation.cancelled:
                 continue
-            if self.shape.role == "agg":
-                prefill_s += self.shape.prefill_s(job.prompt_tokens)
+            if self.timing.role == "agg":
+                prefill_s += self.timing.prefill_s(generation.prompt_tokens)
             self.running += 1
-            self.prompt_tokens += job.prompt_tokens
-            self.kv_tokens += job.prompt_tokens + job.max_tokens
-            self.due[self.step].append((job, 1))
+            self.prompt_tokens += generation.prompt_tokens
+            self.kv_tokens += generation.prompt_tokens + generation.max_tokens
+            self.due[self.step].append((generation, 1))
         return prefill_s
 
     def _end_step(self) -> None:
         self.generation_tokens += self.running
-        for job, tokens in self.due.pop(self.step, ()):
-            job.emit(tokens, self.clock)
-            if job.cancelled or tokens == job.max_tokens:
+        for generation, tokens in self.due.pop(self.step, ()):
+            generation.emit(tokens, self.clock)
+            if generation.cancelled or tokens == generation.max_tokens:
                 self.running -= 1
-                self.kv_tokens -= job.prompt_tokens + job.max_tokens
+                self.kv_tokens -= generation.prompt_tokens + generation.max_tokens
             else:
-                steps = min(self.shape.stream_interval, job.max_tokens - tokens)
-                self.due[self.step + steps].append((job, tokens + steps))
+                steps = min(self.timing.stream_interval, generation.max_tokens - tokens)
+                self.due[self.step + steps].append((generation, tokens + steps))

@@ -11,7 +11,7 @@ from srtslurm.loadgen.spec import Load
 from srtslurm.web import api_key
 
 
-class Target:
+class Endpoint:
     def __init__(self, load: Load) -> None:
         try:
             url = urlsplit(load.url.strip())
@@ -31,13 +31,19 @@ class Target:
             raise UserError(f"the URL names another endpoint than {load.endpoint}; add or drop --chat")
         head = [f"POST {quote(base + load.endpoint, safe='/%:')} HTTP/1.1", f"Host: {url.netloc}"]
         head += ["Content-Type: application/json", "Accept: */*", "User-Agent: srtslurm"]
-        head += [f"Authorization: Bearer {key}"] if (key := api_key()) else []
+        if key := api_key():
+            head.append(f"Authorization: Bearer {key}")
         self._head = "\r\n".join(head).encode()
         self._opening = (
             b'{"model":%b,"temperature":0.0,"ignore_eos":true,"stream":true,"stream_options":{"include_usage":true},'
             % msgspec.json.encode(load.model)
         )
-        self._prompt = (b'"messages":[{"role":"user","content":"', b'"}]}') if load.chat else (b'"prompt":"', b'"}')
+        if load.chat:
+            self._before_prompt = b'"messages":[{"role":"user","content":"'
+            self._after_prompt = b'"}]}'
+        else:
+            self._before_prompt = b'"prompt":"'
+            self._after_prompt = b'"}'
 
     def resolve(self) -> None:
         """Settle on an address that answers, so that no request's time includes a name look-up."""
@@ -51,6 +57,6 @@ class Target:
             pass  # requests will fail for the same reason, and be counted
 
     def request(self, text: bytes, max_tokens: int) -> bytes:
-        start = b'%b"max_tokens":%d,%b' % (self._opening, max_tokens, self._prompt[0])
-        size = len(start) + len(text) + len(self._prompt[1])
-        return b"".join((self._head, b"\r\nContent-Length: %d\r\n\r\n" % size, start, text, self._prompt[1]))
+        start = b'%b"max_tokens":%d,%b' % (self._opening, max_tokens, self._before_prompt)
+        size = len(start) + len(text) + len(self._after_prompt)
+        return b"".join((self._head, b"\r\nContent-Length: %d\r\n\r\n" % size, start, text, self._after_prompt))

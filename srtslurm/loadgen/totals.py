@@ -1,71 +1,10 @@
-"""What the processes of one phase write down, in memory that does not grow with the tokens streamed."""
+"""What each process adds up over a phase, in memory that does not grow with the tokens streamed."""
 
 import math
-import mmap
-import multiprocessing
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-# Times are the machine's monotonic clock, which all processes share. `end` is 0 until the row is complete.
-RECORD = np.dtype(
-    [
-        *((name, "f8") for name in ("start", "first", "last", "end")),
-        *((name, "i8") for name in ("prompt_tokens", "output_tokens")),
-        ("error", "S16"),
-    ]
-)
-
-Records = NDArray[np.void]
-
-
-def _shared(count: int, dtype: Any) -> NDArray[Any]:
-    return np.frombuffer(mmap.mmap(-1, count * np.dtype(dtype).itemsize), dtype)
-
-
-class Board:
-    """Shared between the processes: a row for each request, and which request is next."""
-
-    def __init__(self, requests: int, claimed: int) -> None:
-        self.records: Records = _shared(requests, RECORD)
-        self.last_token = _shared(1, "f8")  # when any stream last made progress
-        self._counts = _shared(5, "i8")  # claimed, failed, closed, ended, limit
-        self._counts[[0, 4]] = claimed, requests
-        self._lock = multiprocessing.get_context("fork").Lock()
-
-    def claim(self, after_failure: bool) -> int | None:
-        """The next request, for a slot that has just come free."""
-        with self._lock:
-            self._counts[1] += after_failure
-            self._counts[3] += 1
-            index = int(self._counts[0])
-            if index >= self._counts[4] or self.closed:
-                return None
-            self._counts[0] = index + 1
-        return index
-
-    def shorten(self, wave: int) -> None:
-        """Drop as many whole waves of requests from the end as have not been begun."""
-        with self._lock:
-            self._counts[4] -= (self._counts[4] - self._counts[0]) // wave * wave
-
-    @property
-    def ended(self) -> int:
-        return int(self._counts[3])
-
-    @property
-    def failed(self) -> int:
-        return int(self._counts[1])
-
-    @property
-    def closed(self) -> bool:
-        return bool(self._counts[2])
-
-    def close(self) -> None:
-        """Start no more requests. Those in flight run to their end."""
-        self._counts[2] = 1
 
 
 class Histogram:
@@ -78,7 +17,8 @@ class Histogram:
     def __init__(self) -> None:
         self.bins = np.zeros(self._BINS, np.int64)
         self.count = 0
-        self.total = self.squares = 0.0
+        self.total = 0.0
+        self.squares = 0.0
 
     def add(self, values: NDArray[np.float64]) -> None:
         places = np.log(np.maximum(values, self._FLOOR) / self._FLOOR) / self._STEP
@@ -111,7 +51,7 @@ class Histogram:
 
 
 @dataclass
-class Tally:
+class Totals:
     """One process's totals, or all processes' together."""
 
     gaps: Histogram = field(default_factory=Histogram)  # between a stream's chunks
@@ -121,7 +61,7 @@ class Tally:
     busiest_cpu_s: float = 0
     examples: dict[str, str] = field(default_factory=dict)  # a message for each kind of failure
 
-    def merge(self, other: "Tally") -> None:
+    def merge(self, other: "Totals") -> None:
         self.gaps.merge(other.gaps)
         self.lag.merge(other.lag)
         self.late_starts_s += other.late_starts_s

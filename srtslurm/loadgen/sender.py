@@ -12,10 +12,11 @@ import numpy as np
 import uvloop
 from numpy.typing import NDArray
 
-from srtslurm.loadgen.prompts import Batch
+from srtslurm.loadgen.endpoint import Endpoint
+from srtslurm.loadgen.prompts import PromptBatch
 from srtslurm.loadgen.stream import DETAIL_BYTES, Stream
-from srtslurm.loadgen.tally import Board, Tally
-from srtslurm.loadgen.target import Target
+from srtslurm.loadgen.table import RequestTable
+from srtslurm.loadgen.totals import Totals
 from srtslurm.web import api_key
 
 TICK_S = 0.05
@@ -25,23 +26,28 @@ LAUNCHES_PER_S = 4000  # but while turns are long, at least this many
 
 
 @dataclass(frozen=True)
-class Phase:
-    target: Target
-    batch: Batch
+class Traffic:
+    """The requests of one phase, and how to send them."""
+
+    endpoint: Endpoint
+    batch: PromptBatch
     concurrency: int
     arrivals: NDArray[np.float64]  # the earliest start of each request, from the start of the phase
     reuse_connections: bool
     stall_s: float
 
     def request(self, index: int) -> bytes:
-        return self.target.request(self.batch.text(index), self.batch.output_lens[index])
+        return self.endpoint.request(self.batch.text(index), self.batch.output_lens[index])
 
 
-class Worker:
-    def __init__(self, phase: Phase, board: Board, origin: float, parent: int) -> None:
-        self._phase, self._board, self._origin, self._parent = phase, board, origin, parent
+class Sender:
+    def __init__(self, traffic: Traffic, table: RequestTable, origin: float, parent: int) -> None:
+        self._traffic = traffic
+        self._table = table
+        self._origin = origin
+        self._parent = parent
         self._loop = uvloop.new_event_loop()
-        self._tally = Tally()
+        self._totals = Totals()
         self._gaps: list[float] = []
         self._gaps_seen = 0
         self._lags: list[float] = []
@@ -54,7 +60,7 @@ class Worker:
         self._launcher: asyncio.Handle | None = None
         self._crash: BaseException | None = None
 
-    def run(self, first_requests: range) -> Tally:
+    def run(self, first_requests: range) -> Totals:
         gc.freeze()
         gc.set_threshold(200_000)  # a collection pauses every stream, and little here makes cycles
         cpu = process_time()
@@ -67,8 +73,8 @@ class Worker:
         if self._crash:
             raise self._crash
         self._fold()
-        self._tally.cpu_s = self._tally.busiest_cpu_s = process_time() - cpu
-        return self._tally
+        self._totals.cpu_s = self._totals.busiest_cpu_s = process_time() - cpu
+        return self._totals
 
     def _start_ticking(self) -> None:
         """Ticks arrive through a pipe, and so wait their turn as tokens do. The loop's own timers would overstate
@@ -87,7 +93,7 @@ class Worker:
             self._loop.stop()
 
     def _due(self, index: int) -> float:
-        return self._origin + float(self._phase.arrivals[index])
+        return self._origin + float(self._traffic.arrivals[index])
 
     def _launch(self, backlog: bool = False) -> None:
         self._launcher = None
@@ -112,16 +118,16 @@ class Worker:
         else:
             self._connecting[stream] = self._loop.create_task(self._connect(stream))
         if not self._active:
-            self._board.last_token[0] = monotonic()  # a pause between arrivals is no stall
+            self._table.counts.last_token_time = monotonic()  # a pause between arrivals is no stall
         self._active[stream] = due
-        stream.begin(index, self._phase.request, int(self._phase.batch.output_lens[index]))
+        stream.begin(index, self._traffic.request, int(self._traffic.batch.output_lens[index]))
 
     async def _connect(self, stream: Stream) -> None:
-        target = self._phase.target
-        name = target.host if target.tls else None
+        endpoint = self._traffic.endpoint
+        name = endpoint.host if endpoint.tls else None
         try:
             await self._loop.create_connection(
-                lambda: stream, target.address, target.port, ssl=target.tls, server_hostname=name
+                lambda: stream, endpoint.address, endpoint.port, ssl=endpoint.tls, server_hostname=name
             )
         except (OSError, UnicodeError) as error:
             stream.fail("no_connection", str(error) or type(error).__name__)
@@ -132,7 +138,7 @@ class Worker:
         due = self._active.pop(stream)
         was_reused = stream in self._reused
         self._reused.discard(stream)
-        if stream.transport and stream.reusable and self._phase.reuse_connections and not stream.error:
+        if stream.transport and stream.reusable and self._traffic.reuse_connections and not stream.error:
             self._idle.append(stream)
         else:
             self._hang_up(stream)
@@ -140,8 +146,8 @@ class Worker:
             self._send(stream.index, due, fresh=True)  # the server closed an idle connection just as it was taken
             return
         self._record(stream)
-        self._tally.late_starts_s += max(stream.start - due, 0)
-        index = self._board.claim(after_failure=bool(stream.error))
+        self._totals.late_starts_s += max(stream.start - due, 0)
+        index = self._table.claim(after_failure=bool(stream.error))
         if index is not None:
             heapq.heappush(self._waiting, (index, max(self._due(index), monotonic())))
             self._launcher = self._launcher or self._loop.call_soon(self._launch)
@@ -155,16 +161,17 @@ class Worker:
             self._connecting[stream].cancel()
 
     def _record(self, stream: Stream) -> None:
-        now, records = monotonic(), self._board.records
+        now = monotonic()
+        records = self._table.records
         tokens = (0, 0) if stream.error else (stream.prompt_tokens, stream.output_tokens)
         records[stream.index] = (stream.start, stream.first, stream.last, 0, *tokens, stream.error)
         records["end"][stream.index] = now
         if not stream.error:
-            self._board.last_token[0] = now
-        elif stream.error not in self._tally.examples:
+            self._table.counts.last_token_time = now
+        elif stream.error not in self._totals.examples:
             detail = stream.detail.replace(key, "***") if (key := api_key()) else stream.detail  # servers echo it
             printable = "".join(c if c.isprintable() else " " for c in detail[:DETAIL_BYTES])
-            self._tally.examples[stream.error] = " ".join(printable.split())
+            self._totals.examples[stream.error] = " ".join(printable.split())
 
     def _tick(self, pipe: int) -> None:
         os.read(pipe, 4096)
@@ -176,13 +183,13 @@ class Worker:
         if os.getppid() != self._parent:
             os._exit(1)
         if len(self._gaps) > self._gaps_seen or lag > 1:  # after a pause of our own, tokens may be waiting unread
-            self._board.last_token[0] = now
+            self._table.counts.last_token_time = now
         if len(self._gaps) > 4096 or len(self._lags) > 4096:
             self._fold()
         self._gaps_seen = len(self._gaps)
-        if self._active and now - self._board.last_token[0] > self._phase.stall_s:
+        if self._active and now - self._table.counts.last_token_time > self._traffic.stall_s:
             self._check_stall(now)
-        if self._board.closed:
+        if self._table.counts.closed:
             self._waiting.clear()
         if not (self._active or self._waiting):
             self._loop.stop()
@@ -190,14 +197,14 @@ class Worker:
     def _check_stall(self, now: float) -> None:
         """One stream may rightly wait for minutes in the server's queue, so only silence on all of them counts."""
         latest = max(stream.last for stream in self._active)  # first tokens leave no gap
-        if now - latest < self._phase.stall_s:
-            self._board.last_token[0] = latest
+        if now - latest < self._traffic.stall_s:
+            self._table.counts.last_token_time = latest
             return
-        self._board.close()
+        self._table.close()
         for stream in list(self._active):
-            stream.fail("stalled", f"no token on any stream for {self._phase.stall_s:g} s")
+            stream.fail("stalled", f"no token on any stream for {self._traffic.stall_s:g} s")
 
     def _fold(self) -> None:
-        for values, histogram in ((self._gaps, self._tally.gaps), (self._lags, self._tally.lag)):
+        for values, histogram in ((self._gaps, self._totals.gaps), (self._lags, self._totals.lag)):
             histogram.add(np.fromiter(values, float, len(values)))
             values.clear()
