@@ -1,11 +1,11 @@
 """The one path from recipes to a run's planned points. Checking, previewing and submitting all take it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from srtslurm.planning.checks.examine import ValidPoint
-from srtslurm.planning.checks.naming import with_common_settings
 from srtslurm.planning.checks.review import Review
+from srtslurm.planning.facts import setting
 from srtslurm.planning.records import PlannedPoint
 from srtslurm.recipe import sources as recipe_sources
 from srtslurm.recipe.edits import Edit
@@ -80,3 +80,13 @@ def collect(review: Review, points: list[ValidPoint]) -> Sweep:
     if review.count("error"):
         raise InvalidRecipeError(review.findings)
     return Sweep(with_common_settings([point.planned for point in points]), review.findings, review.site, points)
+
+
+def with_common_settings(points: list[PlannedPoint]) -> list[PlannedPoint]:
+    """Gives each point a value for whatever any of them sweeps."""
+    swept = dict.fromkeys(name for point in points for name in point.facts.settings)
+    completed = []
+    for point in points:
+        settings = {name: point.facts.settings.get(name, setting(point.facts, name)) for name in swept}
+        completed.append(replace(point, facts=replace(point.facts, settings=settings)))
+    return completed

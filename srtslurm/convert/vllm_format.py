@@ -188,7 +188,7 @@ def _read(file: str, model: type[M]) -> tuple[Document, M]:
     except RecipeError as error:
         messages: dict[Key, str] = {}
         for problem in error.problems:
-            key = tuple(int(name) if name.isdecimal() else name for name in problem.key.split("."))
+            key = document.undotted(problem.key)
             depth = len(source.nearest(key))
             line = source.line(key)
             if problem.cause.endswith("is missing"):

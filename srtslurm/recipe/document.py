@@ -76,6 +76,10 @@ def dotted(key: Key) -> str:
     return ".".join(map(str, key))
 
 
+def undotted(path: str) -> Key:
+    return tuple(int(name) if name.isdecimal() else name for name in path.split("."))
+
+
 def entries(container: dict[str, Any] | list[Any] | tuple[Any, ...]) -> Iterable[tuple[str | int, Any]]:
     """A mapping's values by name, or a list's by index."""
     return container.items() if isinstance(container, dict) else enumerate(container)

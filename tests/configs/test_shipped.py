@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from srtslurm.planning.checks import load_points
+from srtslurm import sweep
 from srtslurm.recipe import document
 from srtslurm.recipe.expand import expand
 from srtslurm.site.cluster import Cluster
@@ -22,7 +22,7 @@ def test_every_config_passes_check(cli):
 @pytest.mark.slow
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_the_smallest_point_runs_simulated(cli, file):
-    facts = min((point.facts for point in load_points([str(file)], Cluster())), key=lambda facts: facts.nodes)
+    facts = min((point.facts for point in sweep.plan([file], cluster=Cluster())), key=lambda facts: facts.nodes)
     alone = len(list(expand(document.read(str(file))))) == 1
     target = file if alone else f"{file}:{facts.group}[{facts.zip_index}]"
     cli("submit", target, "--local", "--simulate", "--wait", "--output", "run")

@@ -14,6 +14,7 @@ from srtslurm.planning.plan import plan_point
 from srtslurm.planning.records import PlannedPoint
 from srtslurm.planning.roles import size_roles
 from srtslurm.recipe import foreign, schema1, secrets
+from srtslurm.recipe.document import dotted, undotted
 from srtslurm.recipe.expand import RawPoint, is_scratch
 from srtslurm.recipe.model import Recipe
 from srtslurm.recipe.validation import validate
@@ -81,22 +82,32 @@ def to_schema_2(point: RawPoint, problems: list[Problem]) -> dict[str, Any]:
 
 def examine(point: RawPoint, site: Site) -> Verdict:
     problems = list(ignored.placeholders(point))
+    unfilled = [problem.key for problem in problems if problem.level == "error"]
     try:
         data, hidden = secrets.extract(to_schema_2(point, problems))
         problems += secrets.misplaced(data)
         recipe = _validate(data, problems)
         roles = size_roles(recipe, site)
-        problems += (problem for role in roles for problem in flags.review(role))
+        for role in roles:
+            problems += flags.review(role)
         problems += rules.review(recipe, roles)
         context = Context(recipe, site, roles, place(recipe, roles, site.cluster.use_het_jobs), hidden)
     except RecipeError as error:
-        # A placeholder left unfilled is the cause of whatever else its value then fails.
-        return Verdict(point, [*problems, *(p for p in error.problems if not (point.strays and "'{" in p.cause))])
-    problems += (*wiring.review(context), *rules.review_layout(roles, context.layout))
-    problems += (*rules.review_image(context.model_image), *ignored.review(point, context))
+        problems += [problem for problem in error.problems if not _follows_from(problem, unfilled)]
+        return Verdict(point, problems)
+    problems += wiring.review(context)
+    problems += rules.review_layout(roles, context.layout)
+    problems += rules.review_image(context.model_image)
+    problems += ignored.review(point, context)
     if any(problem.level in ("error", "unfit") for problem in problems):
         return Verdict(point, problems)
     return Verdict(point, problems, ValidPoint(context, point, data))
+
+
+def _follows_from(problem: Problem, unfilled: list[str]) -> bool:
+    """A placeholder left unfilled is the cause of whatever else its value then fails."""
+    keys = (dotted(schema1.new_key(undotted(key))).replace("_", "-") for key in unfilled)
+    return any(f"{key}.".startswith(problem.key.replace("_", "-") + ".") and "." in problem.key for key in keys)
 
 
 def _validate(data: dict[str, Any], problems: list[Problem]) -> Recipe:

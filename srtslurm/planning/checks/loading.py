@@ -5,12 +5,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from srtslurm.planning.checks.naming import with_common_settings as as_one_run
 from srtslurm.recipe.edits import parse_edits
 
 
 def load_points(targets: Sequence[str], cluster: Any, **options: Any) -> Any:
-    return as_one_run([point.planned for point in load_valid_points(targets, cluster, **options)])
+    return importlib.import_module("srtslurm.sweep").with_common_settings(
+        [point.planned for point in load_valid_points(targets, cluster, **options)]
+    )
 
 
 def load_valid_points(targets: Sequence[str], cluster: Any, sets: Any = (), unsets: Any = (), **options: Any) -> Any:

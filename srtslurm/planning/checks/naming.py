@@ -4,11 +4,9 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import PurePath
 
-from srtslurm.planning.facts import setting
-from srtslurm.planning.records import PlannedPoint
 from srtslurm.recipe.expand import RawPoint
 
 _MAX_FOLDER_BYTES = 200
@@ -35,16 +33,6 @@ class Namer:
         if len(self._files[group]) > 1:
             group = f"{PurePath(point.document.file).stem}/{group}"
         return RunName(_unique(_folder_name(point.name), self._folders), _unique(group, self._places[point.zip_index]))
-
-
-def with_common_settings(points: list[PlannedPoint]) -> list[PlannedPoint]:
-    """Gives each point a value for whatever any of them sweeps."""
-    swept = dict.fromkeys(name for point in points for name in point.facts.settings)
-    completed = []
-    for point in points:
-        settings = {name: point.facts.settings.get(name, setting(point.facts, name)) for name in swept}
-        completed.append(replace(point, facts=replace(point.facts, settings=settings)))
-    return completed
 
 
 def _folder_name(name: str) -> str:

@@ -9,7 +9,7 @@ from srtslurm.errors import Problem
 from srtslurm.planning.checks.examine import ValidPoint, Verdict, examine
 from srtslurm.planning.checks.naming import Namer
 from srtslurm.recipe import schema1
-from srtslurm.recipe.document import Document, Key, dotted
+from srtslurm.recipe.document import Document, Key, dotted, undotted
 from srtslurm.recipe.edits import Edit
 from srtslurm.recipe.expand import Expansion, RawPoint, expand
 from srtslurm.recipe.findings import Finding, InvalidRecipeError, by_severity
@@ -119,7 +119,7 @@ class Review:
 
     def _where(self, point: RawPoint, problem: Problem) -> str:
         """The edit that a problem comes from, or else its line."""
-        key: Key = tuple(int(name) if name.isdecimal() else name for name in problem.key.split("."))
+        key = undotted(problem.key)
         spellings = _spellings(key)
         in_file = any(section + spelt in point.document.lines for section in point.sections for spelt in spellings)
         for edit in self.edits:
