@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 from srtslurm.rundir.state import Cause
-from srtslurm.runtime.joblog import abridge, log
-
-say, some = log, abridge
 
 
 class Failure(Exception):
