@@ -23,6 +23,8 @@ class Sweep:
     findings: list[Finding]  # notes and warnings
     site: Site  # what they were planned for: its cluster, and whether they are local or simulated
     valid_points: list[ValidPoint]  # what each was planned from
+    sources: list[Selection]  # as they were read: with `edits`, they plan the same sweep for another site
+    edits: Sequence[Edit]
 
     def __len__(self) -> int:
         return len(self.points)
@@ -79,7 +81,8 @@ def collect(review: Review, points: list[ValidPoint]) -> Sweep:
     """The sweep of all that `stream` gave. Raises InvalidRecipeError if the review found an error."""
     if review.count("error"):
         raise InvalidRecipeError(review.findings)
-    return Sweep(with_common_settings([point.planned for point in points]), review.findings, review.site, points)
+    planned = with_common_settings([point.planned for point in points])
+    return Sweep(planned, review.findings, review.site, points, review.selections, review.edits)
 
 
 def with_common_settings(points: list[PlannedPoint]) -> list[PlannedPoint]:

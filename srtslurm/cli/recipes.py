@@ -84,7 +84,7 @@ def dry_run(
         from srtslurm.jobs import bundle
 
         points = sweep.collect(review, kept).points
-        bundle.write(output, points, review.site.cluster, local=local, pack=pack, tags=(), dry_run=True)
+        bundle.write(output, points, review.site.cluster, local=local, pack=pack, dry_run=True)
         print(f"The scripts are in {output}/jobs", file=sys.stderr)
 
 

@@ -10,8 +10,6 @@ from srtslurm.recipe import document
 from srtslurm.recipe.document import Document
 from srtslurm.recipe.findings import refusal
 
-RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
-
 
 @dataclass(frozen=True)
 class Selection:
@@ -22,8 +20,13 @@ class Selection:
     identity: str = ""  # the same however a file's path is spelt
 
 
+RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Selection
+
+
 def read(source: RecipeSource, number: int = 0) -> Selection:
     """`number` tells the mappings of one call apart."""
+    if isinstance(source, Selection):
+        return source
     if isinstance(source, Mapping):
         name = f"dict{number + 1}" if number else "dict"
         return Selection(document.from_python(source, name), identity=name)

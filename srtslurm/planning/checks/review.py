@@ -21,6 +21,7 @@ class Review:
     def __init__(self, site: Site, edits: Sequence[Edit] = ()) -> None:
         self.site = site
         self.edits = edits
+        self.selections: list[Selection] = []
         self.valid = 0
         self.skipped = 0
         self._findings: dict[tuple[str, str], Finding] = {}
@@ -39,6 +40,7 @@ class Review:
 
     def run(self, selections: Sequence[Selection]) -> Iterator[ValidPoint]:
         """Yields the points that can run, named as one run."""
+        self.selections += selections
         expanded = list(self._expand(selections))
         namer = Namer((selection.document.file, group) for selection, points in expanded for group in points.groups)
         for selection, expansion in expanded:
