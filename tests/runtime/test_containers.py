@@ -122,7 +122,7 @@ def test_docker_installs_once_and_removes_what_it_made(local, recorded, runtime)
     assert ["rm", "--force", second[1].removeprefix("--name=")] in calls()
     assert calls()[-1] == ["rmi", "--force", commit[-1]]
     assert "hunter22" not in repr(calls())
-    assert state["provenance"]["images"] == {"nvcr.io#a/b:1": {"digest": DIGEST}}
+    assert state["provenance"]["images"]["nvcr.io#a/b:1"]["digest"] == DIGEST
 
 
 def test_containers_are_removed_when_the_supervisor_is_killed(local, recorded):
@@ -145,7 +145,7 @@ def test_an_image_is_imported_once_for_a_run(local, recorded):
     assert [words[-1] for words in calls() if words[0] == "pull"] == ["docker://nvcr.io/a/b:1"]
     file, _ = sorted(local.run.images.iterdir(), key=lambda path: path.suffix != ".sif")
     assert [Path(words[-4]) for words in calls() if words[0] == "exec"] == [file] * 4
-    assert state["provenance"]["images"] == {"nvcr.io#a/b:1": {"digest": DIGEST}}
+    assert state["provenance"]["images"]["nvcr.io#a/b:1"]["digest"] == DIGEST
 
 
 def test_an_image_that_has_gone(local, recorded):

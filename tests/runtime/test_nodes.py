@@ -1,0 +1,67 @@
+"""What the supervisor decides about nodes, ports, images and Slurm's messages, without a job."""
+
+import asyncio
+import contextlib
+import random
+
+import pytest
+
+from srtslurm.rundir.state import ImageFacts
+from srtslurm.runtime import agent, images, launchers, ports
+
+NICS = {"lo": "127.0.0.1", "usb0": "169.254.3.1", "docker0": "172.17.0.1", "eth0": "10.0.0.5", "ib0": "10.1.0.5"}
+
+
+@pytest.mark.parametrize(
+    ("wanted", "named", "routed", "chosen"),
+    [
+        ("ib0", ["10.0.0.5"], [], "ib0"),
+        ("", ["10.1.0.5"], ["eth0"], "ib0"),
+        ("", ["127.0.0.1"], ["usb0", "eth0"], "eth0"),
+    ],
+)
+def test_the_address_is_the_configured_named_or_routed_one(wanted, named, routed, chosen):
+    assert agent.choose_address(wanted, NICS, named, routed) == (chosen, NICS[chosen])
+
+
+@pytest.mark.parametrize("wanted", ["usb0", "ib9", ""])
+def test_an_address_is_never_link_local_nor_guessed(wanted):
+    with pytest.raises(LookupError, match=r"eth0 \(10.0.0.5\)"):
+        agent.choose_address(wanted, NICS, ["169.254.3.1"], [])
+
+
+def test_only_large_holders_of_our_gpus_count(monkeypatch):
+    holders = [["GPU-a", "1", "30"], ["GPU-a", "2", "9000"], ["GPU-b", "3", "9000"], ["GPU-a", "4", "[N/A]"]]
+    gpus = [["0", "GPU-a"], ["1", "GPU-b"]]
+    monkeypatch.setattr(agent, "nvidia_smi", lambda query: holders if "apps" in query else gpus)
+    assert agent.gpu_holders(["0"]) == ["process 2 holds 9000 MiB of GPU 0"]
+
+
+def test_local_jobs_get_ranges_of_their_own_that_keep_near_ports_near():
+    draw = random.Random(1)
+    planned = sorted({2379, 2380, 8000, *draw.sample(range(25000, 25200), 30)})
+    with contextlib.ExitStack() as leases:
+        maps = [asyncio.run(ports.relocate(planned, leases)) for _ in range(3)]
+    assert len({port for moved in maps for port in moved.values()}) == 3 * len(planned)
+    for moved in maps:
+        assert moved[2380] == moved[2379] + 1
+        assert len({moved[port] - port for port in planned if port >= 25000}) == 1
+
+
+@pytest.mark.parametrize(
+    ("reason", "status"),
+    [("", "cancelled"), (" DUE TO TIME LIMIT", "timeout"), (" DUE TO PREEMPTION", "preempted")],
+)
+def test_slurms_reason_for_ending_a_job(reason, status):
+    assert (
+        launchers.slurm_ending(f"slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00{reason} ***")
+        == status
+    )
+
+
+def test_an_image_is_held_against_the_recipes_by_name_or_digest():
+    ran = {"nvcr.io#a/b:1": ImageFacts("sha256:ab")}
+    assert not images.mismatches({"image": "nvcr.io/a/b:1"}, ran, {})
+    assert not images.mismatches({"image": "nvcr.io/a/b@sha256:ab"}, ran, {})
+    assert images.mismatches({"image": "nvcr.io/a/b:2"}, ran, {})
+    assert not images.mismatches({"image": "nvcr.io/a/b:2"}, {"/images/b.sqsh": ImageFacts()}, {})
