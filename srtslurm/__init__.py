@@ -7,21 +7,35 @@ import importlib
 from typing import Any
 
 __version__ = "0.1.0"
-__all__ = [
-    "ResultsWarning",
-    "best_under_slo",
-    "compare",
-    "inferencex_records",
-    "load_costs",
-    "load_metrics",
-    "load_requests",
-    "load_results",
-    "pareto",
-    "read_engine_log",
-]
+
+# Each public name, to the module that has it.
+_MODULES = {
+    "InvalidRecipeError": "recipe.findings",
+    "ResultsWarning": "results",
+    "Run": "api",
+    "Status": "rundir.status",
+    "Sweep": "sweep",
+    "UserError": "errors",
+    "best_under_slo": "results",
+    "compare": "results",
+    "inferencex_records": "results",
+    "load_costs": "results",
+    "load_metrics": "results",
+    "load_requests": "results",
+    "load_results": "results",
+    "pareto": "results",
+    "plan": "api",
+    "read_engine_log": "results",
+    "submit": "api",
+}
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in __all__:
-        return getattr(importlib.import_module("srtslurm.results"), name)
-    raise AttributeError(f"module 'srtslurm' has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'srtslurm' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"srtslurm.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -7,9 +7,12 @@ from typing import Annotated
 
 import typer
 
-from srtslurm.jobs import control, display, slurm
-from srtslurm.jobs.status import Run
-from srtslurm.text import inert, table
+from srtslurm.api import Run
+from srtslurm.cli import progress
+from srtslurm.cli.terminal import print_message
+from srtslurm.jobs import control
+from srtslurm.rundir.status import Status
+from srtslurm.text import table
 
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="The folder that submit printed, or one point's.")]
 
@@ -22,18 +25,18 @@ def status(
     \b
       srtslurm status outputs/sweep-20270101-120000
     """
-    run = Run.open(path)
-    jobs = run.survey()
-    points = display.points_of(jobs)
+    run = Run(path)
+    points = run.status()
+    progress.show_damage(run)
     if as_json:
         for name, point in points.items():
             print(json.dumps({"name": name, **dataclasses.asdict(point)}))
     else:
-        rows = [(name, point.job_id, point.status, point.detail) for name, point in points.items()]
-        print(table([("point", "job", "status", ""), *rows]), *map(inert, display.problems(points)), sep="\n")
-        display.say(display.summary(run, jobs))
-    well = all(point.status in ("ok", "pending", "queued", "running") for point in points.values())
-    raise typer.Exit(0 if well else 1)
+        rows = [(name, point.job_id, str(point.status), point.detail) for name, point in points.items()]
+        print(table([("point", "job", "status", ""), *rows]), *progress.describe_problems(points), sep="\n")
+        print_message(progress.summarize(run, points))
+    healthy = (Status.OK, Status.PENDING, Status.QUEUED, Status.RUNNING)
+    raise typer.Exit(0 if all(point.status in healthy for point in points.values()) else 1)
 
 
 def logs(
@@ -48,9 +51,9 @@ def logs(
     \b
       srtslurm logs outputs/sweep-20270101-120000 '*' decode -f
     """
-    from srtslurm.jobs.logs import show
+    from srtslurm.cli.logs import show
 
-    show(Run.open(path), point, step, lines, follow)
+    show(Run(path).tracker(), point, step, lines, follow)
 
 
 def wait(path: RunPath) -> None:
@@ -59,7 +62,7 @@ def wait(path: RunPath) -> None:
     \b
       srtslurm wait outputs/sweep-20270101-120000 && srtslurm results outputs/sweep-20270101-120000
     """
-    raise typer.Exit(0 if display.drive(Run.open(path), submit=False, wait=True) else 1)
+    raise typer.Exit(0 if progress.drive(Run(path), submit=False, wait=True) else 1)
 
 
 def cancel(path: RunPath) -> None:
@@ -68,10 +71,15 @@ def cancel(path: RunPath) -> None:
     \b
       srtslurm cancel outputs/sweep-20270101-120000
     """
-    cancelled, left = control.cancel(Run.open(path))
-    display.say(f"Cancelled {', '.join(cancelled)}" if cancelled else "Nothing was running")
-    if left:
-        display.say(f"Not yet stopped: {', '.join(left)}")
+    run = Run(path)
+    cancellation = run.cancel()
+    progress.show_damage(run)
+    if cancellation.cancelled:
+        print_message(f"Cancelled {', '.join(cancellation.cancelled)}")
+    elif not cancellation.still_running:
+        print_message("Nothing was running")
+    if cancellation.still_running:
+        print_message(f"Not yet stopped: {', '.join(cancellation.still_running)}")
         raise typer.Exit(1)
 
 
@@ -83,13 +91,12 @@ def resume(
     \b
       srtslurm resume outputs/sweep-20270101-120000 --wait
     """
-    run = Run.open(path)
-    if not run.local:
-        slurm.require()
-    again = control.resume(run)
+    run = Run(path)
+    again = control.resume(run.tracker())
+    progress.show_damage(run)
     if not again:
-        display.say("Nothing to submit: each job is complete, queued or running")
-    raise typer.Exit(0 if display.drive(run, submit=bool(again), wait=wait) else 1)
+        print_message("Nothing to submit: each job is complete, queued or running")
+    raise typer.Exit(0 if progress.drive(run, submit=bool(again), wait=wait) else 1)
 
 
 COMMANDS = [status, logs, wait, cancel, resume]

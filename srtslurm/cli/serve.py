@@ -1,11 +1,20 @@
 """The command that leaves a deployment up."""
 
+import time
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from srtslurm.cli.options import Local, NoPreflight, Output, Sets, Simulate, Unsets
+from srtslurm import api
+from srtslurm.cli import progress
+from srtslurm.cli.options import Local, NoPreflight, Output, Sets, Simulate, Unsets, typed_edits
+from srtslurm.cli.terminal import print_data, print_message
 from srtslurm.errors import UserError
+from srtslurm.jobs import control, serving
+from srtslurm.jobs.bundle import BatchOptions
+from srtslurm.jobs.status import points_of
+from srtslurm.recipe.edits import from_mapping
 
 
 def serve(
@@ -23,25 +32,42 @@ def serve(
       url=$(srtslurm serve recipe.yaml)
       srtslurm submit recipe.yaml --server "$url" --wait
     """
-    from srtslurm.jobs import control, display, serving
-    from srtslurm.jobs.submission import Request
-    from srtslurm.site.site import load_cluster
-
-    cluster = load_cluster()
-    sets = [*(sets or ()), "benchmark=manual", "evaluations=[]"]
-    request = Request([file], sets, unsets or (), local, simulate, preflight=not no_preflight, output=output)
-    points = request.points(cluster)
-    if len({repr(point.facts.deployment) for point in points}) > 1:
-        example = f"{points[0].facts.file}:{points[0].facts.group}[{points[0].facts.zip_index}]"
-        raise UserError(f"{file} has {len(points)} points, and serve starts one; choose it, as in '{example}'")
-    run = request.freeze(points[:1], cluster)
+    edits = [*typed_edits(sets, unsets), *from_mapping({"benchmark": "manual", "evaluations": []})]
+    sweep = api.plan_edited([file], edits, local=local, simulate=simulate)
+    if len({point.facts.deployment_id for point in sweep}) > 1:
+        first = sweep.points[0].facts
+        example = f"{first.file}:{first.group}[{first.zip_index}]"
+        raise UserError(f"{file} has {len(sweep)} points, and serve starts one; choose it, as in '{example}'")
+    sweep = replace(sweep, points=sweep.points[:1])
+    run = api.freeze(sweep, output, BatchOptions(), pack=False, preflight=not no_preflight)
+    progress.show_warnings(run)
+    progress.interrupt_on_termination()
     try:
-        print(serving.start(run, cluster), flush=True)
+        url = _start(run)
     except KeyboardInterrupt:
-        control.cancel(run)
+        run.cancel()
         raise UserError("Stopped before the server was up") from None
-    until = "" if local else ", as does its time limit"
-    display.say(f"The {'simulated ' * simulate}server is up. {display.command(run, 'cancel')} stops it{until}.")
+    serving.register(url, run.path, sweep.site.cluster)
+    print_data(url)
+    kind = "simulated server" if simulate else "server"
+    limit = "" if local else ", as does its time limit"
+    print_message(f"The {kind} is up. {progress.command(run, 'cancel')} stops it{limit}.")
+
+
+def _start(run: api.Run) -> str:
+    """Submit the run's one point, wait until it serves, and return its URL."""
+    tracker = run.tracker()
+    control.submit_due(tracker, progress.announce)
+    shown = ""
+    for jobs in control.follow(tracker, submit=False):
+        points = points_of(jobs)
+        (point,) = points.values()
+        if point.url:
+            return point.url
+        if progress.describe(point) != shown:
+            shown = progress.describe(point)
+            print_message(f"{time.strftime('%H:%M:%S')} {shown}")
+    raise UserError("\n".join([*progress.describe_problems(points), f"the server did not start: {point.status}"]))
 
 
 COMMANDS = [serve]

@@ -1,13 +1,18 @@
 """`submit`, and `apply`, its twin for pipelines that were written for srtctl."""
 
-import json
 import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from srtslurm.cli.options import Local, NoPreflight, Output, Pack, Sets, Simulate, Unsets
+from srtslurm import api
+from srtslurm.cli import progress
+from srtslurm.cli.options import Local, NoPreflight, Output, Pack, Sets, Simulate, Unsets, typed_edits
+from srtslurm.cli.terminal import print_data, print_message
+from srtslurm.jobs.bundle import BatchOptions
+from srtslurm.recipe.edits import Edit, from_mapping
+from srtslurm.site.site import load_cluster
 
 Tags = Annotated[str, typer.Option(metavar="A,B", help="Labels to keep with the run.")]
 SetupScript = Annotated[str, typer.Option(metavar="NAME", help="A script in configs/ to run ahead of each worker.")]
@@ -36,15 +41,12 @@ def submit(
       srtslurm submit configs/gb300-fp4-glm5-8k1k.yaml --local --simulate
       srtslurm submit 'sweep.yaml:*lowlat' --set benchmark.isl=4096 --pack --wait
     """
-    from srtslurm.jobs import display
-    from srtslurm.jobs.submission import Request
-    from srtslurm.site.site import load_cluster
-
-    cluster, edits = load_cluster(), _edits(sets, setup_script)
-    request = Request(files, edits, unsets or (), local, simulate, pack, server, not no_preflight, output, tags)
-    run = request.freeze(request.points(cluster), cluster)
-    display.tell(str(run.folder.path))
-    raise typer.Exit(0 if display.drive(run, submit=True, wait=wait) else 1)
+    edits = _edits(sets, unsets, setup_script)
+    sweep = api.plan_edited(files, edits, local=local, simulate=simulate, server=server)
+    run = api.freeze(sweep, output, BatchOptions(_split_tags(tags)), pack=pack, preflight=not no_preflight)
+    progress.show_warnings(run)
+    print_data(str(run.path))
+    raise typer.Exit(0 if progress.drive(run, submit=True, wait=wait) else 1)
 
 
 def apply(
@@ -64,32 +66,31 @@ def apply(
     \b
       srtslurm apply -f recipe.yaml --tags gb300,nightly
     """
-    from srtslurm.jobs import display
-    from srtslurm.jobs.submission import Request
-    from srtslurm.site.site import load_cluster
-
-    cluster = load_cluster().model_copy(update={"output_dir": str(output)} if output else {})
-    request = Request(
-        [file],
-        _edits(sets, setup_script),
-        unsets or (),
-        simulate=simulate,
-        preflight=not no_preflight,
-        tags=tags,
-        title=os.environ.get("RUNNER_NAME", ""),  # CI runners cancel their leftovers by this name
-        links=True,
-    )
-    run = request.freeze(request.points(cluster), cluster)
-    display.say(f"Run: {run.folder.path}")
+    cluster = load_cluster()
+    if output:
+        cluster = cluster.model_copy(update={"output_dir": str(output)})
+    sweep = api.plan_edited([file], _edits(sets, unsets, setup_script), cluster=cluster, simulate=simulate)
+    title = os.environ.get("RUNNER_NAME", "")  # CI runners cancel their leftovers by this name
+    options = BatchOptions(_split_tags(tags), title, links=True)
+    run = api.freeze(sweep, None, options, pack=False, preflight=not no_preflight)
+    progress.show_warnings(run)
+    print_message(f"Run: {run.path}")
 
     def announce(name: str, job_id: str) -> None:
-        display.tell(f"Job {job_id} submitted: {name}")
+        print_data(f"Job {job_id} submitted: {name}")
 
-    raise typer.Exit(0 if display.drive(run, submit=True, wait=wait, announce=announce) else 1)
+    raise typer.Exit(0 if progress.drive(run, submit=True, wait=wait, on_submit=announce) else 1)
 
 
-def _edits(sets: list[str] | None, setup_script: str) -> list[str]:
-    return [*(sets or []), *([f"setup_script={json.dumps(setup_script)}"] if setup_script else [])]
+def _edits(sets: list[str] | None, unsets: list[str] | None, setup_script: str) -> list[Edit]:
+    edits = typed_edits(sets, unsets)
+    if setup_script:
+        edits += from_mapping({"setup_script": setup_script})
+    return edits
+
+
+def _split_tags(tags: str) -> list[str]:
+    return [tag.strip() for tag in tags.split(",") if tag.strip()]
 
 
 COMMANDS = [submit, apply]

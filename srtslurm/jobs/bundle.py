@@ -1,17 +1,13 @@
-"""Freezing a run: all that its jobs need is written before the first is submitted, and never changes."""
+"""Freezing a batch: all that its jobs need is written before the first is submitted, and never changes."""
 
-import dataclasses
-import importlib.util
-import io
 import itertools
-import json
-import marshal
+import os
 import platform
 import shutil
 import sys
 import time
-import zipfile
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
@@ -19,29 +15,29 @@ import yaml
 
 from srtslurm import __version__
 from srtslurm.errors import UserError
-from srtslurm.jobs import packing, script, staging
+from srtslurm.jobs import environment, packing, script, staging
+from srtslurm.jobs.zipapp import digest_of, source_digest, zipapp
 from srtslurm.planning.records import PlannedPoint
-from srtslurm.rundir.files import write_json
+from srtslurm.rundir import records
+from srtslurm.rundir.files import publish, write_json
 from srtslurm.rundir.layout import RunDir
 from srtslurm.rundir.ledger import Ledger
-from srtslurm.rundir.old import FORMAT
+from srtslurm.rundir.manifest import FORMAT, Batch, Listing, Manifest
+from srtslurm.rundir.runs import StoredRun, append_batch
 from srtslurm.rundir.steps import Job
 from srtslurm.site.cluster import Cluster
 
-SHIPPED = (
-    "__init__.py",
-    "errors.py",
-    "web.py",
-    "runtime/**/*.py",
-    "loadgen/**/*.py",
-    "simulator/**/*.py",
-    "evals/**/*.py",
-    "rundir/**/*.py",
-)
-MAIN = b"""import runpy, sys
-runpy.run_module("srtslurm." + sys.argv.pop(1), run_name="__main__", alter_sys=True)
-"""
 LOCAL_RUNTIMES = ("docker", "podman", "apptainer")
+
+
+@dataclass(frozen=True)
+class BatchOptions:
+    tags: Sequence[str] = ()
+    title: str = ""  # replaces the jobs' names in Slurm
+    links: bool = False  # each job also appears as outputs/<job id>
+
+
+DEFAULTS = BatchOptions()
 
 
 def outputs(cluster: Cluster) -> Path:
@@ -49,17 +45,14 @@ def outputs(cluster: Cluster) -> Path:
 
 
 def default_path(points: Sequence[PlannedPoint], cluster: Cluster) -> Path:
-    """A new, empty folder, named after the first file and the time."""
-    name = f"{Path(points[0].facts.file).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
-    for number in itertools.count(1):
-        path = outputs(cluster) / (name if number == 1 else f"{name}-{number}")
-        try:
-            path.mkdir(parents=True)
-            break
-        except OSError as error:
-            if not path.exists():
-                raise UserError(f"cannot make {path}: {error.strerror}; choose another --output") from None
-    return path
+    """Make a new, empty folder, named after the first file and the time."""
+    stem = Path(points[0].facts.file).stem
+    name = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+    try:
+        outputs(cluster).mkdir(parents=True, exist_ok=True)
+        return _claim_folder(outputs(cluster), name, "-")
+    except OSError as error:
+        raise UserError(f"cannot make {outputs(cluster) / name}: {error.strerror}; choose another --output") from None
 
 
 def container_runtime(points: Sequence[PlannedPoint], cluster: Cluster, local: bool) -> str:
@@ -69,8 +62,9 @@ def container_runtime(points: Sequence[PlannedPoint], cluster: Cluster, local: b
         return cluster.container_runtime or "pyxis"
     if cluster.container_runtime not in (None, "pyxis"):
         return str(cluster.container_runtime)
-    for name in filter(shutil.which, LOCAL_RUNTIMES):
-        return name
+    for name in LOCAL_RUNTIMES:
+        if shutil.which(name):
+            return name
     raise UserError(
         f"--local needs one of {', '.join(LOCAL_RUNTIMES)}; install one, set `container_runtime: none` "
         "in srtslurm.yaml to use this machine's own engines, or add --simulate"
@@ -81,59 +75,165 @@ def write(
     path: Path,
     points: Sequence[PlannedPoint],
     cluster: Cluster,
+    options: BatchOptions = DEFAULTS,
     *,
     local: bool = False,
     pack: bool = False,
-    tags: Sequence[str] = (),
     dry_run: bool = False,
-    title: str = "",
-    links: bool = False,
 ) -> RunDir:
-    """`title` replaces the jobs' names in Slurm. With `links`, each job also appears as outputs/<job id>."""
-    run, title = RunDir(path.resolve()), " ".join(title.split())
-    jobs = {job[0].facts.name: job for job in packing.group(points, pack)}
-    scripts = {name: script.render(run, job, cluster, title) for name, job in jobs.items()}
-    common = Job(
-        name="",
-        plans=(),
-        nodes=(),
+    """Make a run of these points, in a new or empty folder."""
+    folder = RunDir(path.resolve())
+    jobs = packing.group(points, pack)
+    manifest = Manifest(
+        **vars(_describe_batch(jobs, cluster, options, number=1, code=folder.zipapp.name)),
+        id=os.urandom(8).hex(),
         launcher="local" if local else "slurm",
-        container_runtime=container_runtime(points, cluster, local),
-        container_args=cluster.container_args,
-        interface="" if local else cluster.network_interface,
-        pythons={platform.machine(): sys.executable} if local else staging.pythons(cluster),
+        simulated=any(point.facts.simulated for point in points),
+        dry_run=dry_run,
+        path=str(folder.path),
+        points=[point.facts.name for point in points],
+        jobs=[job[0].facts.name for job in jobs],
     )
-    manifest = {
-        "format": FORMAT,
-        "version": __version__,
-        "created": datetime.now().astimezone().isoformat(timespec="seconds"),
-        "launcher": common.launcher,
-        "simulated": any(point.facts.simulated for point in points),
-        "tags": list(tags),
-        "points": [point.facts.name for point in points],
-        "jobs": list(jobs),
-        "members": {name: [point.facts.name for point in job] for name, job in jobs.items()},
-        "dry_run": dry_run,
-        "max_queued_jobs": 1 if local else cluster.max_queued_jobs,
-        "environment": sorted({name for point in points for name in point.environment}),
-        "title": title,
-        "path": str(run.path),
-        "cwd": str(Path.cwd()),
-        "tools": str(staging.root(cluster)),
-        "links": str(outputs(cluster)) if links else "",
-    }
-    _reserve(run)
+    if dry_run:
+        manifest = replace(manifest, saved_environment="")
+    writer = _BatchWriter(folder, manifest, manifest, jobs, cluster)
+    _reserve(folder)
     try:
-        run.zipapp.write_bytes(zipapp())
-        for name, job in jobs.items():
-            _write_job(run, job, common, scripts[name], dry_run)
-        write_json(run.manifest, manifest)  # last: with it, the run exists
+        folder.zipapp.write_bytes(zipapp())
+        folder.points.mkdir()
+        for point in points:
+            folder.point(point.facts.name).path.mkdir()
+        writer.write()
+        records.write(folder.manifest, manifest)  # last: with it, the run exists
+    except BaseException as error:
+        for part in (folder.jobs, folder.points, folder.path / "environments"):
+            shutil.rmtree(part, ignore_errors=True)
+        folder.zipapp.unlink(missing_ok=True)
+        if isinstance(error, OSError):
+            raise UserError(f"cannot write {folder.path}: {error.strerror}; nothing was submitted") from None
+        raise
+    return folder
+
+
+def append(
+    run: StoredRun,
+    points: Sequence[PlannedPoint],
+    cluster: Cluster,
+    options: BatchOptions = DEFAULTS,
+    *,
+    pack: bool = False,
+    listing: Sequence[Listing] = (),
+) -> Batch | None:
+    """Add a batch to the run as it was read. A point whose name is taken gets another.
+
+    None means that someone else has added one since, and nothing was kept: read the run again, and decide anew.
+    """
+    require_appendable(run)
+    folder = run.folder
+    claimed: list[PlannedPoint] = []
+    batch = None
+    added = False
+    try:
+        for point in points:
+            name = _claim_folder(folder.points, point.facts.name, "~").name
+            claimed.append(replace(point, facts=replace(point.facts, name=name), plan=replace(point.plan, name=name)))
+        jobs = packing.group(claimed, pack)
+        batch = _describe_batch(jobs, cluster, options, len(run.batches) + 1, _publish_code(folder))
+        batch = replace(batch, listing=_with_holders(listing, claimed))
+        _BatchWriter(folder, run.manifest, batch, jobs, cluster).write()
+        added = True  # from here an interruption must remove nothing, as the batch may be part of the run
+        added = append_batch(folder, batch)
     except OSError as error:
-        for part in ("jobs", "points"):
-            shutil.rmtree(run.path / part, ignore_errors=True)
-        run.zipapp.unlink(missing_ok=True)
-        raise UserError(f"cannot write {run.path}: {error.strerror}; nothing was submitted") from None
-    return run
+        raise UserError(f"cannot write {folder.path}: {error.strerror}; nothing was submitted") from None
+    finally:
+        if not added:
+            _remove(folder, claimed, batch)
+    return batch if added else None
+
+
+def require_appendable(run: StoredRun) -> None:
+    path = run.folder.path
+    if run.manifest.format != FORMAT:
+        raise UserError(f"{path} was written by srtslurm {run.manifest.version}, and cannot grow; submit a new run")
+    if run.manifest.dry_run:
+        raise UserError(f"{path} is a dry run's output; start the sweep with `srtslurm submit`")
+    if run.manifest.launcher != "local" and run.manifest.path != str(path):
+        raise UserError(f"the run's scripts expect it at {run.manifest.path}; move it back there")
+
+
+def _describe_batch(
+    jobs: list[list[PlannedPoint]], cluster: Cluster, options: BatchOptions, number: int, code: str
+) -> Batch:
+    return Batch(
+        members={job[0].facts.name: [point.facts.name for point in job] for job in jobs},
+        number=number,
+        version=__version__,
+        created=datetime.now().astimezone().isoformat(timespec="seconds"),
+        tags=list(options.tags),
+        zipapp=code,
+        max_queued_jobs=cluster.max_queued_jobs,
+        environment=sorted({name for job in jobs for point in job for name in point.environment}),
+        saved_environment=f"environments/{os.urandom(8).hex()}.json",
+        title=" ".join(options.title.split()),
+        cwd=str(Path.cwd()),
+        tools=str(staging.root(cluster)),
+        links=str(outputs(cluster)) if options.links else "",
+    )
+
+
+class _BatchWriter:
+    """Writes a batch's jobs and points. Making one renders the scripts, so that a bad directive is met early."""
+
+    def __init__(
+        self, folder: RunDir, manifest: Manifest, batch: Batch, jobs: list[list[PlannedPoint]], cluster: Cluster
+    ) -> None:
+        self._folder = folder
+        self._manifest = manifest
+        self._batch = batch
+        self._jobs = jobs
+        self._scripts = [script.render(folder, job, cluster, batch.title, batch.zipapp) for job in jobs]
+        self._local = manifest.launcher == "local"
+        self._common = Job(
+            name="",
+            plans=(),
+            nodes=(),
+            run=manifest.id,
+            zipapp=batch.zipapp,
+            launcher=manifest.launcher,
+            container_runtime=container_runtime([point for job in jobs for point in job], cluster, self._local),
+            container_args=cluster.container_args,
+            interface="" if self._local else cluster.network_interface,
+            pythons={platform.machine(): sys.executable} if self._local else staging.pythons(cluster),
+        )
+
+    def write(self) -> None:
+        if self._batch.saved_environment:
+            environment.save(self._folder.path / self._batch.saved_environment, self._batch.environment)
+        for points, text in zip(self._jobs, self._scripts, strict=True):
+            self._write_job(points, text)
+
+    def _write_job(self, points: Sequence[PlannedPoint], text: str) -> None:
+        first = points[0]
+        job = self._folder.job(first.facts.name)
+        spec = replace(
+            self._common,
+            name=first.facts.name,
+            plans=tuple(point.plan for point in points),
+            nodes=first.allocation.nodes,
+            time_limit_s=None if self._local else packing.time_limit_s(points),
+        )
+        job.path.mkdir()
+        job.spec.write_bytes(records.encode(spec))
+        job.script.write_text(text, "utf-8")
+        if first.secrets and not self._manifest.dry_run:
+            write_json(job.secrets, first.secrets, 0o600)
+        Ledger(job).begin()
+        for point in points:
+            folder = self._folder.point(point.facts.name)
+            folder.logs.mkdir()
+            folder.facts.write_bytes(records.encode(replace(point.facts, job=spec.name, batch=self._batch.number)))
+            recipe = yaml.dump(point.recipe, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True)
+            folder.recipe.write_text(recipe, "utf-8")
 
 
 def _reserve(run: RunDir) -> None:
@@ -141,49 +241,48 @@ def _reserve(run: RunDir) -> None:
     try:
         if run.path.exists() and any(run.path.iterdir()):
             raise UserError(taken)
-        (run.path / "jobs").mkdir(parents=True)  # of two submissions at once, only one can
+        run.jobs.mkdir(parents=True)  # of two submissions at once, only one can
     except FileExistsError:
         raise UserError(taken) from None
     except OSError as error:
         raise UserError(f"cannot write {run.path}: {error.strerror}; choose another --output") from None
 
 
-def _write_job(run: RunDir, points: Sequence[PlannedPoint], common: Job, text: str, dry_run: bool) -> None:
-    first = points[0]
-    job = run.job(first.facts.name)
-    spec = dataclasses.replace(
-        common,
-        name=first.facts.name,
-        plans=tuple(point.plan for point in points),
-        nodes=first.allocation.nodes,
-        time_limit_s=None if common.launcher == "local" else packing.time_limit_s(points),
-    )
-    job.path.mkdir()
-    job.spec.write_text(json.dumps(spec, default=vars))
-    job.script.write_text(text, "utf-8")
-    if first.secrets and not dry_run:
-        write_json(job.secrets, first.secrets, 0o600)
-    Ledger(job).begin()
+def _claim_folder(parent: Path, name: str, separator: str) -> Path:
+    """Make a folder of this name, or else with the first free number after it."""
+    path = parent / name
+    for number in itertools.count(2):
+        try:
+            path.mkdir()  # atomic on NFS and Lustre too
+            break
+        except FileExistsError:
+            path = parent / f"{name}{separator}{number}"
+    return path
+
+
+def _publish_code(folder: RunDir) -> str:
+    """The path, within the run, of a zipapp that holds today's code. Earlier batches keep their own."""
+    digest = source_digest()
+    if digest_of(folder.zipapp) == digest:
+        return folder.zipapp.name
+    path = folder.batches / f"{digest}.pyz"
+    if not path.exists():
+        publish(path, zipapp())
+    return str(path.relative_to(folder.path))
+
+
+def _with_holders(listing: Sequence[Listing], points: Sequence[PlannedPoint]) -> list[Listing]:
+    """The listing, with each measurement of these new points under the name that its point was given."""
+    holders = {planned.id: point.facts.name for point in points for planned in point.facts.planned()}
+    return [
+        replace(entry, measurements={key: holders.get(key, holder) for key, holder in entry.measurements.items()})
+        for entry in listing
+    ]
+
+
+def _remove(folder: RunDir, points: Sequence[PlannedPoint], batch: Batch | None) -> None:
     for point in points:
-        folder = run.point(point.facts.name)
-        folder.logs.mkdir(parents=True)
-        folder.facts.write_text(json.dumps(dataclasses.asdict(point.facts), indent=1, default=str))
-        recipe = yaml.dump(point.recipe, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True)
-        folder.recipe.write_text(recipe, "utf-8")
-
-
-def zipapp() -> bytes:
-    """Our code for compute nodes. Bytecode saves each process compiling it; other Pythons fall back on the source."""
-    sources = {"__main__.py": MAIN}
-    for pattern in SHIPPED:
-        for path in sorted(script.PACKAGE.glob(pattern)):
-            sources[str(path.relative_to(script.PACKAGE.parent))] = path.read_bytes()
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, source in sources.items():
-            # PEP 552's header. Flag 1 ties the bytecode to no time stamp.
-            header = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + importlib.util.source_hash(source)
-            code = compile(source, f"srtslurm.pyz/{name}", "exec", dont_inherit=True)
-            archive.writestr(name, source)
-            archive.writestr(name + "c", header + marshal.dumps(code))
-    return buffer.getvalue()
+        shutil.rmtree(folder.job(point.facts.name).path, ignore_errors=True)
+        shutil.rmtree(folder.point(point.facts.name).path, ignore_errors=True)  # last, since it is the claim on both
+    if batch:
+        (folder.path / batch.saved_environment).unlink(missing_ok=True)

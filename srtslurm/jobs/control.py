@@ -1,178 +1,168 @@
 """Submitting, following, resuming and cancelling a run's jobs. Each is safe while another is at work."""
 
 import contextlib
-import dataclasses
-import os
-import platform
 import shutil
-import signal
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
 from srtslurm.errors import UserError
 from srtslurm.jobs import local, slurm
-from srtslurm.jobs.status import JobStatus, Run
-from srtslurm.rundir.layout import JobDir
-from srtslurm.rundir.ledger import CLAIM_S, Submission
+from srtslurm.jobs.launch import Launcher, OnSubmit
+from srtslurm.jobs.status import JobStatus, Tracker
+from srtslurm.jobs.tracking import OUT_OF_SIGHT, SUBMITTING
+from srtslurm.rundir.files import read_json, write_json
+from srtslurm.rundir.points import read_point
+from srtslurm.rundir.status import Status
 
-Announce = Callable[[str, str], None]  # is told the name and id of each job submitted
+
+@dataclass(frozen=True)
+class Cancellation:
+    cancelled: list[str]  # the names of jobs
+    still_running: list[str]
 
 
-def submit_due(run: Run, announce: Announce, jobs: dict[str, JobStatus] | None = None) -> int:
+def submit_due(tracker: Tracker, on_submit: OnSubmit | None = None, jobs: dict[str, JobStatus] | None = None) -> int:
     """Submit the jobs that are due, as far as the run's cap allows, and return how many still are.
 
     A local run has a cap of one, and its supervisor is detached: it outlives the caller unless it is cancelled.
     """
-    cap = run.manifest["max_queued_jobs"]
-    jobs = run.survey(thorough=bool(cap)) if jobs is None else jobs
+    cap = tracker.max_queued_jobs
+    if jobs is None:
+        jobs = tracker.poll(thorough=bool(cap))
     due = [name for name, job in jobs.items() if job.due and not job.active]
     room = len(due)
     if due and cap:
-        others = run.survey([name for name in run.members if name not in run.jobs])
+        others = tracker.poll([name for name in tracker.members if name not in jobs])
         room = max(0, cap - sum(job.active for job in (jobs | others).values()))
-    for name in due[:room]:
-        with _uninterrupted():
-            if job_id := _submit(run, name, jobs[name].submission.number + 1):
-                announce(name, job_id)
-                if run.manifest["links"]:
-                    _link(run, name, job_id)
+    if due[:room]:
+        Launcher(tracker, on_submit).submit({name: jobs[name].submission for name in due[:room]})
     return len(due[room:])
 
 
-def follow(run: Run, announce: Announce | None) -> Iterator[dict[str, JobStatus]]:
-    """The jobs' statuses, again and again until all have ended. With `announce`, it also feeds a capped run."""
-    capped = bool(run.manifest["max_queued_jobs"]) and not run.manifest["dry_run"]
+def follow(tracker: Tracker, *, submit: bool, on_submit: OnSubmit | None = None) -> Iterator[dict[str, JobStatus]]:
+    """The jobs' statuses, again and again until all have ended. With `submit`, it also feeds a capped run."""
+    tracker.keeps_endings = submit
     jobs: dict[str, JobStatus] = {}
-    watched = run.jobs
     while True:
-        jobs |= run.survey(watched, thorough=capped)  # under a cap, a job holds its place until it is quite gone
+        tracker.refresh()
+        capped = bool(tracker.max_queued_jobs) and not tracker.manifest.dry_run
+        watched = [name for name in tracker.jobs if name not in jobs or jobs[name].active or not jobs[name].complete]
+        jobs |= tracker.poll(watched, thorough=capped)  # under a cap, a job holds its place until it is quite gone
         yield jobs
-        if run.local or not shutil.which("squeue"):  # then no answer will come later either
-            _require_answers(jobs)
+        can_ask = not tracker.local and shutil.which("squeue")
+        _require_answers(job for job in jobs.values() if not can_ask or job.sighting.state == OUT_OF_SIGHT)
+        if submit:
+            with contextlib.suppress(slurm.SlurmError):  # a stray ends by itself as soon as it starts
+                _stop_strays(jobs.values())
         if not any(job.active or (capped and job.due) for job in jobs.values()):
             return
-        if capped and announce:
-            submit_due(run, announce, jobs)
-        watched = [name for name, job in jobs.items() if job.active or not job.ok]
-        time.sleep((0.05 if run.local else 0.5) + min(10, len(watched) / 200))  # spare the file system
+        if capped and submit:
+            submit_due(tracker, on_submit, jobs)
+        pause_s = 0.05 if tracker.local else 0.5
+        time.sleep(pause_s + min(10, len(watched) / 200))  # spare the file system
 
 
-def resume(run: Run) -> list[str]:
-    """Make due every job that has ended with something missing, and return their names."""
-    if run.manifest["dry_run"]:
-        raise UserError(f"{run.folder.path} is a dry run's output; start the sweep with `srtslurm submit`")
-    jobs = _confirmed(run)
-    _require_answers(jobs)
-    again = [name for name, job in jobs.items() if not job.ok and not job.active]
+def resume(tracker: Tracker) -> list[str]:
+    """Make due every job that has ended with something missing, and return their names. A refusal changes nothing."""
+    if tracker.manifest.dry_run:
+        raise UserError(f"{tracker.folder.path} is a dry run's output; start the sweep with `srtslurm submit`")
+    if not tracker.local:
+        slurm.require()
+    tracker.refresh()
+    tracker.keeps_endings = True
+    jobs = _poll_until_sure(tracker)
+    _require_answers(jobs.values())
+    again = [name for name, job in jobs.items() if not job.complete and not job.active]
     for name in again:
-        run.ledger(name).request(jobs[name].submission.number + 1)
+        if jobs[name].sighting.state == OUT_OF_SIGHT:
+            raise UserError(f"cannot resume {name} from here: {jobs[name].sighting.reason}")
+    Launcher(tracker).check(again)
+    _stop_strays(jobs.values())
+    for name in again:
+        if tracker.manifest.format == 1:
+            _reopen_points(tracker, name)
+        tracker.ledger(name).request(jobs[name].submission.number + 1)
     return again
 
 
-def cancel(run: Run, patience_s: float = 60) -> tuple[list[str], list[str]]:
-    """The jobs that were cancelled, and those of them that have not yet stopped."""
-    due = [name for name in run.jobs if run.ledger(name).requested() > run.ledger(name).latest().number]
-    for name in due:
-        run.ledger(name).withdraw()
-    jobs = run.survey(thorough=True)
-    _require_answers(jobs)
-    stopped: list[str] = []
+def cancel(tracker: Tracker, patience_s: float = 60) -> Cancellation:
+    tracker.refresh()
+    tracker.keeps_endings = True
+    withdrawn = []
+    for name in tracker.jobs:
+        ledger = tracker.ledger(name)
+        latest = ledger.latest()
+        if ledger.requested() > latest.number:
+            withdrawn.append(name)
+            ledger.withdraw()
+        elif latest.number and not latest.job_id:  # should Slurm accept it yet, it then ends as it starts
+            ledger.withdraw()
+    jobs = tracker.poll(thorough=True)
+    _require_answers(jobs.values())
+    _stop_strays(jobs.values())
+    stopped: dict[str, JobStatus] = {}
     deadline = time.monotonic() + patience_s
-    while (left := [name for name, job in jobs.items() if job.active]) and time.monotonic() < deadline:
+    while True:
         # One that is half submitted has no id yet, and must not hold up the others.
-        fresh = [name for name in left if name not in stopped and jobs[name].submission.job_id]
-        for name in fresh:
-            run.ledger(name).withdraw()
-        _stop(run, [jobs[name].submission for name in fresh])
-        stopped += fresh
+        fresh = {name: job for name, job in jobs.items() if job.sighting.live and name not in stopped}
+        _stop(tracker, fresh)
+        stopped |= fresh
+        left = [name for name, job in jobs.items() if job.active]
+        if not left or time.monotonic() > deadline:
+            return Cancellation(list(dict.fromkeys([*stopped, *withdrawn])), left)
         time.sleep(0.1)
-        jobs = run.survey(left, thorough=True)
-    return list(dict.fromkeys([*stopped, *due])), left
+        jobs = tracker.poll(left, thorough=True)
 
 
-def _confirmed(run: Run) -> dict[str, JobStatus]:
-    """A survey in which no job is half submitted, nor, if a short wait will do, on its way out of the queue."""
+def _poll_until_sure(tracker: Tracker) -> dict[str, JobStatus]:
+    """Statuses in which no job is half submitted, nor, if a short wait will do, on its way out of the queue."""
     deadline = time.monotonic() + 30
     while True:
-        jobs = run.survey(thorough=True)
-        unsure = any(job.state == "SUBMITTING" for job in jobs.values())
-        if not unsure and not (any(job.leaving for job in jobs.values()) and time.monotonic() < deadline):
+        jobs = tracker.poll(thorough=True)
+        submitting = any(job.sighting.state == SUBMITTING for job in jobs.values())
+        leaving = any(job.leaving for job in jobs.values()) and time.monotonic() < deadline
+        if not submitting and not leaving:
             return jobs
         time.sleep(0.2)
 
 
-def _require_answers(jobs: dict[str, JobStatus]) -> None:
-    for job in jobs.values():
+def _require_answers(jobs: Iterable[JobStatus]) -> None:
+    for job in jobs:
         for name, point in job.points.items():
-            if point.status == "unknown":
+            if point.status is Status.UNKNOWN:
                 raise UserError(f"cannot tell whether {name} is still running: {point.detail}")
 
 
-def _stop(run: Run, submissions: list[Submission]) -> None:
-    if run.local:
-        for submission in submissions:
-            local.cancel(submission)
-    elif submissions:
-        from srtslurm.jobs import tracking
-
-        tracking.cancel([submission.job_id for submission in submissions])
-
-
-def _submit(run: Run, name: str, number: int) -> str:
-    """The new job's id, or nothing if someone else got there first."""
-    if missing := [variable for variable in run.manifest["environment"] if variable not in os.environ]:
-        raise UserError(f"the recipe takes {', '.join(missing)} from the environment; export it")
-    job, ledger = run.folder.job(name), run.ledger(name)
-    if not run.local and str(job.path.parent.parent) != run.manifest["path"]:
-        raise UserError(f"the run's scripts expect it at {run.manifest['path']}; move it back there")
-    title = run.manifest["title"] or name
-    claim = Submission(number, time.time(), "", os.getuid(), str(job.script), title, platform.node())
-    if not ledger.claim(claim):
-        return ""
-    try:
-        submission = _start(run, job, claim)
-    except (slurm.SlurmError, OSError) as error:
-        if not isinstance(error, slurm.NoAnswerError):  # or else it may be queued, and will be found there
-            ledger.release(claim)
-        raise UserError(f"{name} was not submitted: {error}") from None
-    ledger.record(submission)
-    if not ledger.requested():  # cancelled in the meantime
-        _stop(run, [submission])
-    return submission.job_id
+def _stop(tracker: Tracker, jobs: Mapping[str, JobStatus]) -> None:
+    for name in jobs:
+        tracker.ledger(name).withdraw()
+    if tracker.local:
+        for job in jobs.values():
+            local.cancel(job.submission)
+    else:
+        _scancel((job.sighting.cluster, job.sighting.job_id) for job in jobs.values())
 
 
-def _start(run: Run, job: JobDir, claim: Submission) -> Submission:
-    cwd = Path(run.manifest["cwd"]) if Path(run.manifest["cwd"]).is_dir() else job.path
-    if not run.local:
-        return dataclasses.replace(claim, job_id=slurm.sbatch(job.script, cwd, CLAIM_S - 10))
-    job_id = f"local-{os.urandom(4).hex()}"
-    process = local.start(run.folder, job, job_id, cwd, Path(run.manifest["tools"]))
-    return dataclasses.replace(claim, job_id=job_id, process=process)
+def _stop_strays(jobs: Iterable[JobStatus]) -> None:
+    strays = []
+    for job in jobs:
+        strays += [(stray.cluster, job_id) for stray in job.strays for job_id in (stray.job_id, *stray.duplicates)]
+        strays += [(job.sighting.cluster, job_id) for job_id in job.sighting.duplicates]
+    _scancel(strays)
 
 
-def _link(run: Run, name: str, job_id: str) -> None:
-    """Pipelines written for srtctl read outputs/<job id>/logs/, and follow sweep_<job id>.log there."""
-    point, log = run.folder.point(name), run.folder.job(name).log(job_id)
-    link = Path(run.manifest["links"], job_id)
-    link.parent.mkdir(parents=True, exist_ok=True)
-    if link.is_symlink():  # Slurm has used this id before
-        link.unlink()
-    link.symlink_to(os.path.relpath(point.path, link.parent.resolve()))
-    log.touch()
-    (point.logs / log.name).hardlink_to(log)  # unlike a symbolic link, it survives being archived
+def _scancel(jobs: Iterable[tuple[str, str]]) -> None:
+    by_cluster: dict[str, list[str]] = {}
+    for cluster, job_id in jobs:
+        by_cluster.setdefault(cluster, []).append(job_id)
+    for cluster, job_ids in by_cluster.items():
+        slurm.scancel(job_ids, cluster)
 
 
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Put off Ctrl-C and its kin, so that a job that was submitted is also written down."""
-    caught: list[int] = []
-    kinds = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    handlers = {kind: signal.signal(kind, lambda number, _: caught.append(number)) for kind in kinds}
-    try:
-        yield
-    finally:
-        for kind, handler in handlers.items():
-            signal.signal(kind, handler)
-        for number in caught:
-            signal.raise_signal(number)
+def _reopen_points(tracker: Tracker, job: str) -> None:
+    """The supervisor that a format-1 run carries passes over a point whose state is ok, whatever it has lost since."""
+    for name in tracker.members[job]:
+        point = read_point(tracker.folder.point(name))
+        if point.state and point.state.status is Status.OK and point.outcome() is None:
+            write_json(point.folder.state, read_json(point.folder.state) | {"status": Status.FAILED})

@@ -7,49 +7,55 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from srtslurm.rundir.layout import JobDir, RunDir
+from srtslurm.jobs.slurm import GONE
+from srtslurm.jobs.tracking import OUT_OF_SIGHT, Sighting
 from srtslurm.rundir.ledger import Submission
 
 
-def search_path(tools: Path, architecture: str) -> str:
+def search_path(tools: Path, architecture: str, variables: Mapping[str, str] = os.environ) -> str:
     """A job's PATH: what `srtslurm setup` staged comes first."""
-    return f"{tools / architecture / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+    return f"{tools / architecture / 'bin'}{os.pathsep}{variables.get('PATH', os.defpath)}"
 
 
-def start(run: RunDir, job: JobDir, job_id: str, cwd: Path, tools: Path) -> list[int]:
-    """Start the job's supervisor, detached from our terminal, and return what identifies its process."""
-    with job.log(job_id).open("ab") as log:
+def start(argv: Sequence[str | Path], log: Path, cwd: Path, variables: Mapping[str, str]) -> list[int]:
+    """Start a process that is detached from our terminal, and return its id and start time."""
+    with log.open("ab") as output:
         process = subprocess.Popen(
-            [sys.executable, "-I", "-S", run.zipapp, "runtime", job.path],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            cwd=cwd,
-            env=os.environ | {"SRTSLURM_JOB_ID": job_id, "PATH": search_path(tools, platform.machine())},
-            start_new_session=True,
+            argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd=cwd, env=variables, start_new_session=True
         )
-    identity = [process.pid, _birth(process.pid) or 0]
+    identity = [process.pid, _start_time(process.pid) or 0]
     threading.Thread(target=process.wait, daemon=True).start()
     return identity
 
 
-def look(submission: Submission) -> dict[str, str]:
-    """Its state, in Slurm's words."""
-    if submission.process and submission.host != platform.node():
-        return {"State": "UNKNOWN", "Reason": f"it was started on {submission.host}; ask there"}
-    alive = submission.process and _birth(submission.process[0]) == submission.process[1]
-    return {"State": "RUNNING" if alive else "GONE"}
+def look(submission: Submission) -> Sighting:
+    if not submission.process:
+        return Sighting(GONE)
+    if submission.host != platform.node():
+        return Sighting(OUT_OF_SIGHT, reason=f"it was started on {submission.host}; ask there")
+    return Sighting("RUNNING" if _is_alive(submission) else GONE, submission.job_id)
 
 
 def cancel(submission: Submission) -> None:
-    if look(submission)["State"] == "RUNNING":
+    if look(submission).live:
         with contextlib.suppress(ProcessLookupError):
             os.kill(submission.process[0], signal.SIGTERM)
 
 
-def _birth(pid: int) -> int | None:
+def _is_alive(submission: Submission) -> bool:
+    pid, *started = submission.process
+    if started:
+        return _start_time(pid) == started[0]
+    try:  # its record is damaged, and the supervisor's own note has only the id
+        return submission.token.encode() in Path(f"/proc/{pid}/environ").read_bytes()
+    except OSError:
+        return False
+
+
+def _start_time(pid: int) -> int | None:
     """When a live process started, which tells it from a later one with its id. 0 on systems without /proc."""
     try:
         if sys.platform != "linux":

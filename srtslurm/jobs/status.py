@@ -1,180 +1,213 @@
-"""What has become of a run's points: the supervisors' word, held against Slurm's or this machine's."""
+"""What has become of a run's points: their own records, held against what Slurm or this machine says of their jobs."""
 
-import dataclasses
-import functools
+import contextlib
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from srtslurm.errors import UserError
 from srtslurm.jobs import local
-from srtslurm.jobs.slurm import ENDINGS
-from srtslurm.rundir.files import read_json
-from srtslurm.rundir.layout import RunDir
+from srtslurm.jobs.slurm import ENDINGS, GONE
+from srtslurm.jobs.tracking import NO_ANSWER, OUT_OF_SIGHT, SUBMITTING, Sighting, SlurmWatcher
+from srtslurm.rundir.layout import PointDir, RunDir
 from srtslurm.rundir.ledger import CLAIM_S, Ledger, Submission
-from srtslurm.rundir.old import FORMAT
+from srtslurm.rundir.manifest import Batch
+from srtslurm.rundir.points import StoredPoint, read_point
+from srtslurm.rundir.records import DamagedFileError
+from srtslurm.rundir.runs import StoredRun, is_run, read_run
+from srtslurm.rundir.state import Cause, State
+from srtslurm.rundir.status import Status
 
-State = dict[str, Any]  # a point's state.json; empty if it has none
 STARTED = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT")
-INTERRUPTIONS = ("cancelled", "timeout", "preempted", "node_fail")
 
 
 @dataclass(frozen=True)
 class PointStatus:
-    # pending (not submitted yet), queued, running, ok, failed, cancelled, timeout, preempted, node_fail,
-    # lost (its supervisor vanished), or unknown (whoever runs it cannot be asked from here)
-    status: str
+    status: Status
     job_id: str = ""
-    failure: dict[str, str] | None = None  # step, node, error, fix
+    failure: Cause | None = None
     detail: str = ""  # what it is doing or waiting for
     mismatches: tuple[str, ...] = ()  # between the recipe's identity and what ran
+    url: str = ""  # while its deployment is up
+    resumable: bool = False  # it has something left to measure, and no job that will
+
+
+@dataclass(frozen=True)
+class PointRecord:
+    """The little of a point's folder that its status depends on."""
+
+    state: State | None = None
+    outcome: Status | None = None  # None while another attempt would have something to do
+    flaw: PointStatus | None = None  # what is wrong with its files or measurements, where its state does not say
 
 
 @dataclass(frozen=True)
 class JobStatus:
     submission: Submission
-    state: str  # Slurm's word; empty if it was never submitted or had no need to be asked about
+    sighting: Sighting  # without a state if the job was never submitted, or there was no need to ask
+    complete: bool  # none of its points has anything left to measure
     due: bool  # a submission is wanted and has not been made
-    points: dict[str, PointStatus]
+    points: dict[str, PointStatus] = field(default_factory=dict)
+    strays: tuple[Sighting, ...] = ()  # live jobs that a later submission has replaced
 
     @property
     def ok(self) -> bool:
-        return all(point.status == "ok" for point in self.points.values())
+        return all(point.status is Status.OK for point in self.points.values())
 
     @property
     def active(self) -> bool:
-        return bool(self.state) and self.state not in ENDINGS
+        """Whether the job is alive, or may be."""
+        if self.sighting.state == OUT_OF_SIGHT:
+            return any(point.status is Status.UNKNOWN for point in self.points.values())
+        return self.sighting.live or self.sighting.state in (NO_ANSWER, SUBMITTING)
 
     @property
     def leaving(self) -> bool:
-        """Something is missing and the job will not supply it, but it has not quite ended."""
-        busy = any(point.status in ("queued", "running") for point in self.points.values())
-        return not self.ok and (self.state == "COMPLETING" or (self.state == "RUNNING" and not busy))
+        """Whether something is missing that the job will not supply, although it has not quite ended."""
+        if self.complete:
+            return False
+        if self.sighting.state == "RUNNING":
+            return all(point.status.ended for point in self.points.values())
+        return self.sighting.state == "COMPLETING"
 
 
-class Run:
-    """A run directory, or some of its jobs."""
+class Tracker:
+    """Reads the status of a run's jobs, or of some of them."""
 
-    def __init__(self, folder: RunDir, jobs: Iterable[str] | None = None) -> None:
-        self.folder = folder
-        try:
-            self.manifest: dict[str, Any] = read_json(folder.manifest)
-        except (OSError, ValueError) as error:
-            raise UserError(f"cannot read {folder.manifest}: {error}") from None
-        if self.manifest.get("format") != FORMAT:
-            raise UserError(f"{folder.path} has format {self.manifest.get('format')}, not {FORMAT}; upgrade srtslurm")
-        self.members: dict[str, list[str]] = self.manifest["members"]
-        self.jobs = list(self.members if jobs is None else jobs)
-        self.local = self.manifest["launcher"] == "local"
+    def __init__(self, run: StoredRun, only: Iterable[str] | None = None) -> None:
+        self.folder = run.folder
+        self.manifest = run.manifest
+        self.local = run.manifest.launcher == "local"
+        self.keeps_endings = False  # commands that act on the run turn this on; reading writes nothing
+        self.damaged: dict[Path, DamagedFileError] = {}  # every file that it had to do without
+        self._only = None if only is None else list(only)
+        self._watcher = SlurmWatcher()
+        self._adopt(run)
 
     @classmethod
-    def open(cls, path: Path) -> "Run":
-        """A run's folder is all its jobs. A point's folder, such as outputs/<job id>, is the job that runs it."""
+    def open(cls, path: Path) -> "Tracker":
+        """Track a run's folder, or the job of a point's folder such as outputs/<job id>."""
         path = path.resolve()
-        if RunDir(path).manifest.is_file():
-            return cls(RunDir(path))
-        if path.is_dir() and RunDir(path.parent.parent).manifest.is_file():
-            run = cls(RunDir(path.parent.parent))
-            run.jobs = [job for job, points in run.members.items() if path.name in points]
-            if run.jobs:
-                return run
+        if is_run(RunDir(path)):
+            return cls(read_run(RunDir(path)))
+        if path.is_dir() and is_run(RunDir(path.parent.parent)):
+            run = read_run(RunDir(path.parent.parent))
+            jobs = [job for job, points in run.members().items() if path.name in points]
+            if jobs:
+                return cls(run, jobs)
         raise UserError(f"{path} is not a run; give the folder that `srtslurm submit` printed")
+
+    def _adopt(self, run: StoredRun) -> None:
+        self.run = run
+        self.members = run.members()
+        self.batches: dict[str, Batch] = {job: batch for batch in run.batches for job in batch.members}
+        self.jobs = list(self.members) if self._only is None else self._only
+        self._note(run.damaged)
+
+    def refresh(self) -> None:
+        """Take in the batches that were added since the run was read."""
+        if not self.folder.manifest.exists():
+            raise UserError(f"{self.folder.path} has been deleted or moved")
+        if self.folder.batch(len(self.run.batches) + 1).exists():
+            self._adopt(read_run(self.folder))
+
+    @property
+    def max_queued_jobs(self) -> int | None:
+        return 1 if self.local else self.run.batches[-1].max_queued_jobs
 
     def ledger(self, job: str) -> Ledger:
         return Ledger(self.folder.job(job))
 
-    def survey(self, jobs: Sequence[str] | None = None, *, thorough: bool = False) -> dict[str, JobStatus]:
-        """`thorough` also asks about jobs that were seen to end, or whose points are all ok, yet may still be alive."""
-        submissions = {job: self.ledger(job).latest() for job in (self.jobs if jobs is None else jobs)}
-        states = {job: self._states(job) for job in submissions}
-        news = [[state.get("status") for state in each.values()] for each in states.values()]
-        answers: dict[str, dict[str, str]] = {}
-        unsettled = {}
-        for (job, submission), statuses in zip(submissions.items(), news, strict=True):
-            if submission.number and (thorough or set(statuses) != {"ok"}):
-                answers[job] = {"State": self.ledger(job).ending(submission)}
-                if thorough or not answers[job]["State"] or "running" in statuses:
-                    unsettled[job] = submission
-        for job, answer in zip(unsettled, self._look(list(unsettled.values()), news) if unsettled else [], strict=True):
-            submissions[job], answers[job] = self._settle(job, submissions[job], answer, answers[job]["State"])
-            if answers[job]["State"] in ENDINGS:
-                states[job] = self._states(job, final=True)  # again: it may have finished while we asked
-        return {job: self._judge(job, submissions[job], answers.get(job, {}), states[job]) for job in submissions}
+    def poll(
+        self,
+        jobs: Sequence[str] | None = None,
+        *,
+        thorough: bool = False,
+        known: Mapping[str, StoredPoint] | None = None,
+    ) -> dict[str, JobStatus]:
+        """The status of each job.
 
-    @functools.cached_property
-    def _look(self) -> Callable[[Sequence[Submission], object], list[dict[str, str]]]:
+        `thorough` also asks about jobs that were seen to end, or have nothing left to do, yet may still be alive.
+        `known` holds points that the caller has read already.
+        """
+        ledgers = {job: self.ledger(job) for job in (self.jobs if jobs is None else jobs)}
+        submissions = {job: ledger.latest() for job, ledger in ledgers.items()}
+        points = {job: self._read_points(job, known or {}) for job in ledgers}
+        endings = {job: _kept_ending(ledgers[job], each) for job, each in submissions.items() if each.number}
+        asked = [job for job in endings if thorough or _needs_asking(points[job], endings[job])]
+        replaced = [
+            (job, ledgers[job].submission(number)) for job in asked for number in range(1, submissions[job].number)
+        ]
+        replaced = [(job, earlier) for job, earlier in replaced if earlier.token and not self.local]
+        news = [each.state and each.state.status for job in asked for each in points[job].values()]
+        seen = self._look([submissions[job] for job in asked] + [earlier for _, earlier in replaced], news)
+
+        sightings = {job: Sighting(ending) for job, ending in endings.items()}
+        for job, sighting in zip(asked, seen, strict=False):
+            if not submissions[job].job_id and sighting.job_id:  # its submitter has not written the id down
+                submissions[job] = replace(submissions[job], job_id=sighting.job_id)
+            sightings[job] = self._reconcile(ledgers[job], submissions[job], sighting, endings[job])
+            if sightings[job].state in ENDINGS and not _is_complete(points[job]):
+                points[job] = self._read_points(job, {}, fresh=True)  # it may have finished while we asked
+        strays: dict[str, list[Sighting]] = {}
+        for (job, _), sighting in zip(replaced, seen[len(asked) :], strict=True):
+            if sighting.live:
+                strays.setdefault(job, []).append(sighting)
+
+        statuses = {}
+        for job, ledger in ledgers.items():
+            status = _judge(ledger, submissions[job], sightings.get(job, Sighting("")), points[job])
+            statuses[job] = replace(status, strays=tuple(strays[job])) if job in strays else status
+            self._note(ledger.damaged)
+        return statuses
+
+    def _look(self, submissions: list[Submission], news: object) -> list[Sighting]:
         if self.local:
-            return lambda submissions, _: [local.look(each) for each in submissions]
-        from srtslurm.jobs.tracking import Watcher
+            return [local.look(each) for each in submissions]
+        return self._watcher.look(submissions, news)
 
-        return Watcher().look
-
-    def _states(self, job: str, final: bool = False) -> dict[str, State]:
-        return {name: _read_state(self.folder.point(name).state, final) for name in self.members[job]}
-
-    def _settle(
-        self, job: str, submission: Submission, answer: dict[str, str], known: str
-    ) -> tuple[Submission, dict[str, str]]:
-        if not submission.job_id and answer["State"] != "UNKNOWN":
-            # Whoever is submitting it has not written its id down, and may have been killed.
-            if answer["State"] not in ENDINGS:
-                return dataclasses.replace(submission, job_id=answer["JobID"]), answer
+    def _reconcile(self, ledger: Ledger, submission: Submission, sighting: Sighting, kept: str) -> Sighting:
+        """Weigh what was just seen of a job against how it was once seen to end."""
+        if not submission.job_id and sighting.state == GONE:
             if time.time() - submission.time < CLAIM_S:
-                return submission, {"State": "SUBMITTING", "Reason": "being submitted"}
-        if known and answer["State"] in ("GONE", "UNKNOWN"):
-            return submission, {"State": known}
-        ending = answer["State"] if answer["State"] in ENDINGS else ""  # a requeued job loses its own
-        unseen = ending == "GONE" and not self.folder.job(job).log(submission.job_id).exists()
-        if ending != known and not unseen:  # it may be waiting in the queue of another cluster on this file system
-            self.ledger(job).keep_ending(submission, ending)
-        return submission, answer
+                return Sighting(SUBMITTING, reason="being submitted")
+            return sighting  # not kept, as a stalled controller may accept the job yet
+        if sighting.state in (GONE, NO_ANSWER, OUT_OF_SIGHT) and kept:
+            return Sighting(kept)
+        ending = sighting.state if sighting.state in ENDINGS else ""  # a requeued job loses its own
+        if self.keeps_endings and ending != kept:
+            ledger.keep_ending(submission, ending)
+        return sighting
 
-    def _judge(self, job: str, submission: Submission, answer: dict[str, str], states: dict[str, State]) -> JobStatus:
-        requested = self.ledger(job).requested()
-        missing = any(state.get("status") != "ok" for state in states.values())
-        result = JobStatus(submission, answer.get("State", ""), missing and requested > submission.number, {})
-        # Without a submission on record, the script was started by hand, and the supervisor's word is all there is.
-        own = {name: state for name, state in states.items() if submission.job_id in ("", state.get("job_id"))}
-        last = max(own.values(), key=lambda state: state.get("started", 0), default={})
-        for name, state in states.items():
-            mine = own.get(name, {})
-            if state.get("status") == "ok" or (state and not submission.number):
-                point = _reported(state)
-            elif result.active:
-                point = _while_active(mine if submission.job_id else {}, result, answer.get("Reason", ""))
-            elif result.due:
-                point = PointStatus("pending", detail="not submitted yet")
-            elif not submission.number:
-                point = PointStatus("cancelled")
-            else:
-                point = self._after_end(job, result, mine, last, withdrawn=not requested)
-            result.points[name] = point
-        return result
+    def _read_points(self, job: str, known: Mapping[str, StoredPoint], fresh: bool = False) -> dict[str, PointRecord]:
+        points = {}
+        for name in self.members[job]:
+            folder = self.folder.point(name)
+            if fresh:  # NFS may go on showing a file that another host has replaced, until its folder is opened
+                with contextlib.suppress(OSError):
+                    os.scandir(folder.path).close()
+            if name not in known and _is_untouched(folder):
+                points[name] = PointRecord()
+                continue
+            stored = known.get(name) or read_point(folder)
+            self._note(stored.damaged)
+            points[name] = PointRecord(stored.state, stored.outcome(), _flaw(stored))
+        return points
 
-    def _after_end(self, job: str, result: JobStatus, state: State, last: State, withdrawn: bool) -> PointStatus:
-        ending, job_id = ENDINGS.get(result.state, "lost"), result.submission.job_id
-        if state.get("status", "running") != "running":
-            # A supervisor sees a signal or a dead step. Slurm knows why.
-            overruled = ending == "node_fail" or (ending in INTERRUPTIONS and state["status"] == "cancelled")
-            return _reported({**state, "status": ending} if overruled and state is last else state)
-        if ending == "lost" and last.get("status") in INTERRUPTIONS:
-            ending = last["status"]  # the job stopped before this point's turn
-        if ending != "lost" or withdrawn:
-            return PointStatus("cancelled" if ending == "lost" else ending, job_id)
-        if not job_id and not last:
-            return PointStatus("pending", detail="its submission was cut short")
-        log = self.folder.job(job).log(job_id)
-        lines = tail(log, 1) if not last else []
-        vanished = f"the supervisor ended without a word ({result.state.lower().replace('_', ' ')})"
-        failure = {"step": "supervisor", "node": "", "error": lines[0] if lines else vanished, "fix": f"see {log}"}
-        return PointStatus("failed" if lines else "lost", job_id, failure)
+    def _note(self, damaged: Iterable[DamagedFileError]) -> None:
+        self.damaged.update((error.path, error) for error in damaged)
 
 
-def point_statuses(run: RunDir) -> dict[str, PointStatus]:
-    return {name: point for job in Run(run).survey().values() for name, point in job.points.items()}
+def point_statuses(run: StoredRun, points: Mapping[str, StoredPoint]) -> dict[str, PointStatus]:
+    """The status of these points, and of those that share their jobs."""
+    jobs = [job for job, names in run.members().items() if any(name in points for name in names)]
+    return points_of(Tracker(run, jobs).poll(known=points))
+
+
+def points_of(jobs: Mapping[str, JobStatus]) -> dict[str, PointStatus]:
+    return {name: point for job in jobs.values() for name, point in job.points.items()}
 
 
 def tail(path: Path, count: int) -> list[str]:
@@ -187,34 +220,141 @@ def tail(path: Path, count: int) -> list[str]:
         return []
 
 
-def _read_state(path: Path, final: bool) -> State:
+def _is_untouched(folder: PointDir) -> bool:
+    """Whether no supervisor has begun the point, which spares reading the rest of a large sweep's queued points."""
     try:
-        if final:  # NFS may go on showing a file that another host has replaced, until its folder is opened
-            os.scandir(path.parent).close()
-        return dict(read_json(path))
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot read {path}: {error}; remove it to have the point run again") from None
+        return {"state.json", "measurements", "attempts"}.isdisjoint(os.listdir(folder.path))  # noqa: PTH208 - faster
+    except OSError:
+        return False
 
 
-def _while_active(state: State, job: JobStatus, reason: str) -> PointStatus:
+def _flaw(point: StoredPoint) -> PointStatus | None:
+    for measurement in point.measurements.values():
+        if measurement.status in (Status.MISSING, Status.UNREADABLE):
+            return PointStatus(measurement.status, failure=Cause(error=measurement.error))
+    if point.damaged:
+        return PointStatus(Status.UNREADABLE, failure=Cause(error=str(point.damaged[-1])))
+    for measurement in point.measurements.values():
+        if measurement.status is Status.CHECK_FAILED:
+            return PointStatus(Status.FAILED, failure=Cause(error=measurement.error))
+    if point.state and point.state.status is Status.OK and point.outcome() is None:
+        return PointStatus(Status.MISSING, failure=Cause(error="a planned measurement has no finished record"))
+    return None
+
+
+def _kept_ending(ledger: Ledger, submission: Submission) -> str:
+    ending = ledger.ending(submission)
+    return ending if ending in ENDINGS else ""
+
+
+def _is_complete(points: Mapping[str, PointRecord]) -> bool:
+    return all(point.outcome is not None for point in points.values())
+
+
+def _needs_asking(points: Mapping[str, PointRecord], kept_ending: str) -> bool:
+    if any(point.state and point.state.status is Status.RUNNING for point in points.values()):
+        return True
+    return not kept_ending and not _is_complete(points)
+
+
+def _judge(ledger: Ledger, submission: Submission, sighting: Sighting, points: dict[str, PointRecord]) -> JobStatus:
+    requested = ledger.requested()
+    complete = _is_complete(points)
+    job = JobStatus(submission, sighting, complete, due=not complete and requested > submission.number)
+    states = {name: each.state for name, each in points.items() if each.state and _is_from(each.state, submission)}
+    last = max(states.values(), key=lambda state: state.started, default=None)
+    alive = bool(sighting.state) and sighting.state not in ENDINGS
+    for name, point in points.items():
+        state = states.get(name)
+        still_stopping = sighting.live and state is not None and state.status is Status.RUNNING
+        if point.outcome is not None and not still_stopping:
+            status = _settled(point, point.outcome)
+        elif state and state.status is Status.OK and point.flaw and not job.due:
+            status = replace(point.flaw, job_id=state.job_id)
+        elif state and not submission.number:  # the script was started by hand, so the supervisor's word is all
+            status = _as_reported(state)
+        elif alive:
+            status = _while_alive(state if submission.job_id else None, submission, sighting)
+        elif job.due:
+            status = PointStatus(Status.PENDING, detail="not submitted yet")
+        elif not submission.number:
+            status = PointStatus(Status.CANCELLED)
+        elif point.state is None and point.flaw:
+            status = replace(point.flaw, job_id=submission.job_id)
+        else:
+            status = _after_end(ledger, job, state, last, withdrawn=not requested)
+        if point.outcome is None and not alive:
+            status = replace(status, resumable=True)
+        job.points[name] = status
+    return job
+
+
+def _is_from(state: State, submission: Submission) -> bool:
+    if state.submission:
+        return state.submission == submission.number
+    return submission.job_id in ("", state.job_id)
+
+
+def _settled(point: PointRecord, outcome: Status) -> PointStatus:
+    status = _as_reported(point.state) if point.state else PointStatus(outcome)
+    failure = None
+    if outcome is not Status.OK:
+        failure = status.failure or (point.flaw.failure if point.flaw else None)
+    return replace(status, status=outcome, failure=failure, detail="", url="")
+
+
+def _while_alive(state: State | None, submission: Submission, sighting: Sighting) -> PointStatus:
+    if sighting.state in (NO_ANSWER, OUT_OF_SIGHT):
+        if state and state.status.ended:
+            return _as_reported(state)
+        return PointStatus(Status.UNKNOWN, submission.job_id, detail=sighting.reason)
+    if sighting.state not in STARTED:
+        reason = sighting.state.lower() if sighting.reason in ("", "None") else sighting.reason
+        return PointStatus(Status.QUEUED, submission.job_id, detail=reason)
+    if state:
+        return _as_reported(state)
+    return PointStatus(Status.QUEUED, submission.job_id, detail="its job has started")
+
+
+def _after_end(ledger: Ledger, job: JobStatus, state: State | None, last: State | None, withdrawn: bool) -> PointStatus:
+    """`last` is the state of the point that the job was at when it ended."""
+    ending = ENDINGS.get(job.sighting.state, Status.LOST)
     job_id = job.submission.job_id
-    if job.state == "UNKNOWN" and state.get("status", "running") == "running":
-        return PointStatus("unknown", job_id, detail=reason)
-    if job.state not in (*STARTED, "UNKNOWN"):
-        return PointStatus("queued", job_id, detail=job.state.lower() if reason in ("", "None") else reason)
-    return _reported(state) if state else PointStatus("queued", job_id, detail="its job has started")
+    if state and state.status.ended:
+        # A supervisor sees a signal or a dead step. Slurm knows why.
+        overruled = ending is Status.NODE_FAIL or (ending.interrupted and state.status is Status.CANCELLED)
+        if overruled and state is last:
+            return replace(_as_reported(state), status=ending)
+        return _as_reported(state)
+    if ending is not Status.LOST:
+        return PointStatus(ending, job_id)
+    if last and last.status.interrupted:  # the job stopped before this point's turn
+        return PointStatus(last.status, job_id)
+    if withdrawn:
+        return PointStatus(Status.CANCELLED, job_id)
+    if not job_id and not last:
+        return PointStatus(Status.PENDING, detail="its submission was cut short")
+    log = ledger.job.log(job_id)
+    last_words = [] if last else tail(log, 1)
+    if last_words:
+        return PointStatus(Status.FAILED, job_id, Cause("supervisor", error=last_words[0], fix=f"see {log}"))
+    error = f"the supervisor ended without a word ({job.sighting.state.lower().replace('_', ' ')})"
+    return PointStatus(Status.LOST, job_id, Cause("supervisor", error=error, fix=f"see {log}"))
 
 
-def _reported(state: State) -> PointStatus:
-    detail = ""
-    if state["status"] == "running":
-        phase = (state.get("timeline") or [{}])[-1]
-        detail = phase.get("phase", "") + (
-            f" at concurrency {phase['concurrency']}" if phase.get("concurrency") else ""
-        )
-        if state.get("waiting_for") and not phase.get("concurrency"):
-            detail += f", waiting for {state['waiting_for']}"
-    mismatches = tuple(map(str, state.get("provenance", {}).get("mismatches") or ()))
-    return PointStatus(state["status"], state.get("job_id", ""), state.get("failure"), detail, mismatches)
+def _as_reported(state: State) -> PointStatus:
+    status = PointStatus(state.status, state.job_id, state.failure, mismatches=state.provenance.mismatches)
+    if state.status is Status.RUNNING:
+        return replace(status, detail=_activity(state), url=state.url)
+    return status
+
+
+def _activity(state: State) -> str:
+    if not state.timeline:
+        return ""
+    current = state.timeline[-1]
+    if current.concurrency:
+        return f"{current.phase} at concurrency {current.concurrency}"
+    if state.waiting_for:
+        return f"{current.phase}, waiting for {state.waiting_for}"
+    return str(current.phase)

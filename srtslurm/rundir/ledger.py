@@ -3,21 +3,38 @@
 jobs/JOB/request                        the number of the submission that is wanted; `cancel` removes it
 jobs/JOB/submissions/N/                 whoever makes this folder, and nobody else, submits for the Nth time
 jobs/JOB/submissions/N/submission.json  Submission
+jobs/JOB/submissions/N/TOKEN.sbatch     a link to the job's script, whose random name the job is recognised by
+jobs/JOB/submissions/N/started.json     Start, from the supervisor
 jobs/JOB/submissions/N/ending           how it ended, kept because Slurm forgets
 """
 
 import contextlib
 import os
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Optional
 
-from srtslurm.rundir.files import publish, publish_new, read_json, write_json
+from srtslurm.rundir import records
+from srtslurm.rundir.files import publish, publish_new
 from srtslurm.rundir.layout import JobDir
+from srtslurm.rundir.records import DamagedFileError
 
 TOKEN_VARIABLE = "SRTSLURM_SUBMISSION"
-CLAIM_S = 60  # sbatch gets this long. After it, a submission that Slurm does not list never happened.
+CLAIM_S = 60  # sbatch gets this long. After it, a submission that Slurm does not list may be made again.
+
+
+@dataclass(frozen=True)
+class ClusterIdentity:
+    """Tells apart Slurm clusters that share a file system. Sites leave the name at its default, so it is not enough."""
+
+    name: str
+    controllers: tuple[str, ...] = ()
+
+    def matches(self, other: "ClusterIdentity") -> bool:
+        if self.name != other.name:
+            return False
+        return self.controllers == other.controllers or not set(self.controllers).isdisjoint(other.controllers)
 
 
 @dataclass(frozen=True)
@@ -29,48 +46,108 @@ class Submission:
     script: str = ""  # these two as Slurm lists them
     title: str = ""
     host: str = ""
-    process: list[int] = field(default_factory=list)  # a local supervisor's id and start time
+    process: list[int] = field(default_factory=list)  # a local supervisor's id and, where known, its start time
+    token: str = ""  # random; format 1 had none
+    cluster: Optional[ClusterIdentity] = None  # the one that sbatch was called on
+    sent_to: str = ""  # the name of another, if the job went there
 
 
 @dataclass(frozen=True)
-class Ledger:
-    job: JobDir
+class Start:
+    """A supervisor's note that it has started, which outlives a submitter that never learnt the job's id."""
 
-    def _folder(self, number: int) -> Path:
-        return self.job.path / "submissions" / str(number)
+    job_id: str
+    host: str
+    pid: int
+
+
+def new_token() -> str:
+    return f"srtslurm-{os.urandom(10).hex()}"
+
+
+class Ledger:
+    def __init__(self, job: JobDir) -> None:
+        self.job = job
+        self.damaged: list[DamagedFileError] = []  # the files that reading had to do without
 
     def begin(self) -> None:
-        """Request the first submission. Nobody reads the run yet, so this skips a sync that large sweeps would feel."""
-        (self.job.path / "request").write_text("1")
+        """Request the first submission. Nobody reads the job yet, so this skips a sync that large sweeps would feel."""
+        self._request.write_bytes(b"1")
 
     def request(self, number: int) -> None:
-        publish(self.job.path / "request", b"%d" % number)
+        publish(self._request, b"%d" % number)
 
     def withdraw(self) -> None:
-        (self.job.path / "request").unlink(missing_ok=True)
+        self._request.unlink(missing_ok=True)
 
     def requested(self) -> int:
-        return int(_text(self.job.path / "request") or 0)
+        text = self._read_text(self._request)
+        if text is None:
+            return 0
+        if not text.isdecimal():
+            self.damaged.append(DamagedFileError(self._request, "it does not hold a number"))
+            return 0
+        return int(text)
 
     def latest(self) -> Submission:
         number = 0
         while self._folder(number + 1).exists():
             number += 1
-        if number:
-            with contextlib.suppress(FileNotFoundError):
-                return Submission(**read_json(self._folder(number) / "submission.json"))
-            with contextlib.suppress(FileNotFoundError):
-                return Submission(number, self._folder(number).stat().st_mtime)
-            return self.latest()  # the claim was released meanwhile
-        return Submission()
+        if not number:
+            return Submission()
+        try:
+            return self.submission(number)
+        except FileNotFoundError:  # the claim was released meanwhile
+            return self.latest()
+
+    def submission(self, number: int) -> Submission:
+        """A submission's record, completed from the files beside it where it is unfinished or damaged."""
+        try:
+            submission = records.read(Submission, self._folder(number) / "submission.json")
+            if submission.number != number:
+                raise DamagedFileError(self._folder(number) / "submission.json", "it is not this submission's record")
+        except FileNotFoundError:
+            submission = self._rebuild(number)
+        except DamagedFileError as error:
+            self.damaged.append(error)
+            submission = self._rebuild(number)
+        if submission.job_id:
+            return submission
+        start = self.start(number)
+        if start is None:
+            return submission
+        return replace(submission, job_id=start.job_id, host=start.host, process=[start.pid])
+
+    def start(self, number: int) -> Optional[Start]:
+        try:
+            return records.read(Start, self._folder(number) / "started.json")
+        except FileNotFoundError:
+            return None
+        except DamagedFileError as error:
+            self.damaged.append(error)
+            return None
+
+    def script(self, number: int, token: str) -> Path:
+        """The path to give sbatch."""
+        return self._folder(number) / f"{token}.sbatch"
 
     def claim(self, submission: Submission) -> bool:
+        """Take the right to make this submission. Of several commands at once, exactly one gets it."""
+        folder = self._folder(submission.number)
+        folder.parent.mkdir(exist_ok=True)
         try:
-            self._folder(submission.number).mkdir(parents=True)  # atomic on NFS and Lustre too
+            folder.mkdir()  # atomic on NFS and Lustre too
         except FileExistsError:
             return False
+        self.script(submission.number, submission.token).symlink_to(f"../../{self.job.script.name}")
         self.record(submission)
         return True
+
+    def release(self, submission: Submission) -> None:
+        shutil.rmtree(self._folder(submission.number))
+
+    def record(self, submission: Submission) -> None:
+        records.write(self._folder(submission.number) / "submission.json", submission)
 
     def admit(self, job_id: str) -> Optional[int]:
         """The number of the submission that started this supervisor, or 0 if its script was started by hand.
@@ -80,31 +157,49 @@ class Ledger:
         token = os.environ.get(TOKEN_VARIABLE)
         if not token:
             return 0
-        marker = next(self.job.path.glob(f"submissions/*/{token}.sbatch"), None)
-        if marker is None:
+        link = next((path for path in self.job.path.glob("submissions/*/*.sbatch") if path.stem == token), None)
+        if link is None:
             return None
-        number = int(marker.parent.name)
-        publish_new(marker.with_name("started"), job_id.encode())
-        if _text(marker.with_name("started")) != job_id or self._folder(number + 1).exists():
+        number = int(link.parent.name)
+        unconfirmed = not self.submission(number).job_id
+        # Note first, look second. Whoever submits again does the reverse, so at least one sees the other.
+        start = Start(job_id, os.uname().nodename, os.getpid())
+        publish_new(link.with_name("started.json"), records.encode(start))
+        if (self.start(number) or start).job_id != job_id:  # sbatch repeated a request, and Slurm took both
+            return None
+        if self._folder(number + 1).exists():
+            return None
+        if unconfirmed and not self._request.exists():  # `cancel` had no id to stop it by
             return None
         return number
 
-    def release(self, submission: Submission) -> None:
-        shutil.rmtree(self._folder(submission.number))
-
-    def record(self, submission: Submission) -> None:
-        write_json(self._folder(submission.number) / "submission.json", vars(submission))
-
     def ending(self, submission: Submission) -> str:
-        return _text(self._folder(submission.number) / "ending")
+        return self._read_text(self._folder(submission.number) / "ending") or ""
 
     def keep_ending(self, submission: Submission, ending: str) -> None:
-        with contextlib.suppress(OSError):  # a reader may have no right to write
+        with contextlib.suppress(OSError):  # a colleague may wait for a run without the right to write to it
             publish(self._folder(submission.number) / "ending", ending.encode())
 
+    @property
+    def _request(self) -> Path:
+        return self.job.path / "request"
 
-def _text(path: Path) -> str:
-    try:
-        return path.read_text()
-    except FileNotFoundError:
-        return ""
+    def _folder(self, number: int) -> Path:
+        return self.job.path / f"submissions/{number}"
+
+    def _rebuild(self, number: int) -> Submission:
+        folder = self._folder(number)
+        stat = folder.stat()
+        link = next(folder.glob("*.sbatch"), None)
+        if link is None:
+            return Submission(number, stat.st_mtime, uid=stat.st_uid, script=str(self.job.script))
+        return Submission(number, link.lstat().st_mtime, uid=stat.st_uid, script=str(link), token=link.stem)
+
+    def _read_text(self, path: Path) -> Optional[str]:
+        try:
+            return path.read_bytes().decode(errors="replace").strip()
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            self.damaged.append(DamagedFileError(path, error.strerror or str(error)))
+            return None

@@ -30,6 +30,7 @@ class Batch:
     zipapp: str = "srtslurm.pyz"  # relative to the run
     max_queued_jobs: Optional[int] = None
     environment: list[str] = field(default_factory=list)  # variables that the recipes take from the submitter's
+    saved_environment: str = ""  # relative to the run: the file that holds the submitter's other variables
     title: str = ""  # replaces the jobs' names in Slurm
     cwd: str = ""
     tools: str = ""

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import yaml
 
-from srtslurm.planning.records import AllocationRequest, Facts, PlannedPoint, RoleFacts
+from srtslurm.jobs.status import Tracker, points_of
+from srtslurm.planning.records import AllocationRequest, PlannedPoint
+from srtslurm.rundir.facts import Facts
 from srtslurm.rundir.steps import Plan, Step
 
 AWKWARD = [
@@ -31,12 +33,8 @@ def awkward_text(rng: random.Random, without=""):
 
 def point(name="p", *, argv=("true",), env=None, worker="", nodes=(1,), limit_s=600, directives=None, **more):
     """A point that runs one task. `worker` adds a service, and tells deployments apart."""
-    role = RoleFacts()
-    facts = Facts(
-        *(name, "sweep.yaml", "base", 0, "1a", sum(nodes), 4, 4, "sglang", "direct", "custom", None, None, []),
-        *(role, role, role, "model", "image", "fp8", "gb300", "none", False, False, {}, {}, {}),
-    )
-    steps = [Step("task", "benchmark", tuple(argv), (0,), service=False, env=env or {})]
+    facts = Facts(name, f"deployment of {name}", (), file="sweep.yaml", nodes=sum(nodes), gpus_per_node=4, total_gpus=4)
+    steps = [Step("task", "check", tuple(argv), (0,), service=False, env=env or {})]
     if worker:
         steps.append(Step("agg-0", "agg", ("sleep", "600"), (0,), worker=0, env={"KIND": worker}))
     allocation = AllocationRequest(nodes, limit_s, directives or {}, segment=more.pop("segment", None))
@@ -58,6 +56,14 @@ def recipe(path, *, concurrencies=(2, 4), variants=None, **sections):
     } | sections
     path.write_text(yaml.safe_dump({"schema": 2} | ({"base": base} | variants if variants else base), sort_keys=False))
     return path
+
+
+def track(folder):
+    return Tracker.open(folder.path)
+
+
+def point_statuses(folder):
+    return points_of(track(folder).poll())
 
 
 def statuses(cli, run):

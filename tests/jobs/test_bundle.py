@@ -8,9 +8,8 @@ import pytest
 
 from srtslurm.errors import UserError
 from srtslurm.jobs import bundle, control, slurm
-from srtslurm.jobs.status import Run
 from srtslurm.site.cluster import Cluster
-from tests.jobs.builders import awkward_text, point
+from tests.jobs.builders import awkward_text, point, track
 
 
 def directives(run, name="p"):
@@ -49,7 +48,7 @@ def test_a_bad_directive_is_refused_before_anything_is_written(tmp_path, options
 
 
 def test_a_newline_in_the_title_adds_no_directive(tmp_path):
-    run = bundle.write(tmp_path / "run", [point()], Cluster(), title="a\n#SBATCH --nodes=9")
+    run = bundle.write(tmp_path / "run", [point()], Cluster(), bundle.BatchOptions(title="a\n#SBATCH --nodes=9"))
     assert [line for line in directives(run) if line.startswith("--nodes")] == ["--nodes=1"]
 
 
@@ -91,7 +90,7 @@ def test_secrets_are_the_owners_alone_and_no_dry_run_holds_any(tmp_path):
     assert holders == [run.job("p").secrets]
     assert holders[0].stat().st_mode & 0o777 == 0o600
     with pytest.raises(UserError, match="dry run"):
-        control.resume(Run(dry))
+        control.resume(track(dry))
 
 
 def test_a_folder_in_use_is_left_alone(tmp_path):

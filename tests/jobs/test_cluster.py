@@ -14,10 +14,9 @@ import pytest
 
 import srtslurm
 from srtslurm.jobs import bundle, control
-from srtslurm.jobs.status import Run, point_statuses
 from srtslurm.site.cluster import Cluster
 from tests.conftest import ROOT
-from tests.jobs.builders import awkward_text, measurements, point, recipe, statuses, until
+from tests.jobs.builders import awkward_text, measurements, point, point_statuses, recipe, statuses, track, until
 
 pytestmark = pytest.mark.slurm
 
@@ -33,9 +32,9 @@ def field(slurm, job_id, code):
 
 
 def finish(folder):
-    run = Run(folder)
-    control.submit_due(run, lambda *_: None)
-    list(control.follow(run, None))
+    run = track(folder)
+    control.submit_due(run)
+    list(control.follow(run, submit=False))
     return point_statuses(folder)
 
 
@@ -75,9 +74,9 @@ def test_any_text_survives_sbatch_and_srun(slurm, tmp_path):
 def test_heterogeneous_jobs_are_tracked_and_cancelled_together(slurm, tmp_path):
     points = [point(name, argv=["sleep", "600"], nodes=(1, 2)) for name in "ab"]
     folder = bundle.write(tmp_path / "run", points, Cluster(container_runtime="none"))
-    control.submit_due(Run(folder), lambda *_: None)
+    control.submit_due(track(folder))
     until(lambda: {each.status for each in point_statuses(folder).values()} == {"running"})
-    assert control.cancel(Run(folder)) == (["a", "b"], [])
+    assert control.cancel(track(folder)) == control.Cancellation(["a", "b"], [])
     assert {each.status for each in point_statuses(folder).values()} == {"cancelled"}
 
 

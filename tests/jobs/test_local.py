@@ -7,9 +7,8 @@ import signal
 import pytest
 
 from srtslurm.jobs import bundle, control
-from srtslurm.jobs.status import Run, point_statuses
 from srtslurm.site.cluster import Cluster
-from tests.jobs.builders import measurements, point, processes, recipe, statuses, until
+from tests.jobs.builders import measurements, point, point_statuses, processes, recipe, statuses, track, until
 
 
 def seen(cli, run):
@@ -99,7 +98,7 @@ def test_a_detached_job_can_be_followed_and_cancelled_from_elsewhere(cli, tmp_pa
         ]
     )
     folder = bundle.write(tmp_path / "run", [talk], Cluster(), local=True)
-    control.submit_due(Run(folder), lambda *_: None)
+    control.submit_due(track(folder))
     try:
         with cli.start("logs", folder.path, "p", "task", "--follow") as follower:
             lines = iter(follower.stdout)
@@ -108,7 +107,7 @@ def test_a_detached_job_can_be_followed_and_cancelled_from_elsewhere(cli, tmp_pa
             assert "second\n" in lines
             cli("cancel", folder.point("p").path)
     finally:
-        control.cancel(Run(folder))
+        control.cancel(track(folder))
     assert point_statuses(folder)["p"].status == "cancelled"
 
 

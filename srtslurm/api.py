@@ -1,0 +1,210 @@
+"""srtslurm from Python: plan a sweep, submit it, and follow its run. The command line is built on this.
+
+Nothing here prints or handles signals, and all of it works from any thread.
+"""
+
+# Planning and frames are slow to import, and following a run needs neither, so they are imported where they are used.
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from srtslurm.errors import UserError
+from srtslurm.jobs import control, slurm
+from srtslurm.jobs.control import Cancellation
+from srtslurm.jobs.launch import OnSubmit
+from srtslurm.jobs.status import PointStatus, Tracker, points_of
+from srtslurm.rundir.records import DamagedFileError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from srtslurm.jobs.bundle import BatchOptions
+    from srtslurm.recipe.edits import Edit
+    from srtslurm.recipe.sources import RecipeSource
+    from srtslurm.site.cluster import Cluster
+    from srtslurm.sweep import Sweep
+
+StrPath = str | os.PathLike[str]
+OnProgress = Callable[[dict[str, PointStatus]], None]
+
+
+class Run:
+    """A run's folder. Given a point's folder, it is only the job that runs that point."""
+
+    def __init__(self, path: StrPath) -> None:
+        self._opened = Path(path).expanduser().resolve()
+        tracker = Tracker.open(self._opened)
+        self.path = tracker.folder.path
+        self.local = tracker.local
+        self.simulated = tracker.manifest.simulated
+        self.dry_run = tracker.manifest.dry_run
+        self.warnings: list[str] = []  # from the checks, if this object came from `submit`
+        self._id = tracker.manifest.id
+        self._damaged = tracker.damaged
+
+    def __repr__(self) -> str:
+        return f"Run({str(self._opened)!r})"
+
+    def __fspath__(self) -> str:
+        return str(self._opened)
+
+    @property
+    def damaged(self) -> list[DamagedFileError]:
+        """The files that the last call had to do without."""
+        return list(self._damaged.values())
+
+    def status(self) -> dict[str, PointStatus]:
+        """Each point's status, by its name."""
+        return points_of(self.tracker().poll())
+
+    def wait(self, progress: OnProgress | None = None, on_submit: OnSubmit | None = None) -> bool:
+        """Wait until the jobs have ended, and return whether every point is ok.
+
+        `progress` is given what `status` returns, again and again. Jobs that a cap holds back are submitted meanwhile.
+        """
+        for jobs in control.follow(self.tracker(), submit=True, on_submit=on_submit):
+            if progress:
+                progress(points_of(jobs))
+        return all(job.ok for job in jobs.values())
+
+    def results(self) -> pd.DataFrame:
+        """The run's frame, as `load_results` gives it."""
+        from srtslurm.results import load_results
+
+        return load_results(self._opened)
+
+    def resume(self) -> list[str]:
+        """Submit again the jobs that have ended with something missing, and return their names."""
+        jobs = control.resume(self.tracker())
+        if jobs:
+            self._start()
+        return jobs
+
+    def cancel(self) -> Cancellation:
+        """Stop the jobs, keeping what they have measured."""
+        return control.cancel(self.tracker())
+
+    def tracker(self) -> Tracker:
+        """A fresh reading of the run. Each call has its own, so that threads share nothing."""
+        tracker = Tracker.open(self._opened)
+        if tracker.manifest.id != self._id:
+            raise UserError(f"{self.path} now holds another run; open it with Run(path)")
+        self._damaged = tracker.damaged
+        return tracker
+
+    def _start(self) -> None:
+        from srtslurm.jobs import local_queue
+
+        if control.submit_due(self.tracker()) and self.local:
+            local_queue.start(self._opened, self.path / "queue.log")
+
+
+def plan(
+    source: RecipeSource | Sequence[RecipeSource],
+    set: Mapping[str, Any] | None = None,
+    *,
+    local: bool = False,
+    simulate: bool = False,
+    server: StrPath = "",
+) -> Sweep:
+    """Check and plan every point of a recipe, or raise InvalidRecipeError with the findings.
+
+    `source` is a path with an optional selector, a dict, or a list of these. `set` maps dotted keys to their new
+    values, and None removes a key. `server` is the URL or run of a server that is already up.
+    """
+    from srtslurm.recipe.edits import from_mapping
+
+    sources = source if isinstance(source, Sequence) and not isinstance(source, str) else [source]
+    return plan_edited(sources, from_mapping(set or {}), local=local, simulate=simulate, server=os.fspath(server))
+
+
+def submit(
+    source: Sweep | RecipeSource | Sequence[RecipeSource],
+    output: StrPath | None = None,
+    set: Mapping[str, Any] | None = None,
+    local: bool = False,
+    simulate: bool = False,
+    pack: bool = False,
+    *,
+    server: StrPath = "",
+    tags: Sequence[str] = (),
+    preflight: bool = True,
+) -> Run:
+    """Check every point, freeze the run, and return once its jobs are on their way.
+
+    `source` is a sweep, or what `plan` takes. The other arguments are the options of `srtslurm submit`.
+    """
+    from srtslurm.jobs.bundle import BatchOptions
+    from srtslurm.sweep import Sweep
+
+    if isinstance(source, Sweep):
+        sweep = _replanned(source, set, local, simulate, os.fspath(server))
+    else:
+        sweep = plan(source, set, local=local, simulate=simulate, server=server)
+    options = BatchOptions(tags=[tags] if isinstance(tags, str) else tags)
+    run = freeze(sweep, output, options, pack=pack, preflight=preflight)
+    try:
+        run._start()
+    except UserError as error:
+        raise UserError(f"{error}\nSubmitted jobs keep running; then {run!r}.resume() submits the rest") from None
+    return run
+
+
+def plan_edited(
+    sources: Sequence[RecipeSource],
+    edits: Sequence[Edit],
+    *,
+    cluster: Cluster | None = None,
+    local: bool = False,
+    simulate: bool = False,
+    server: str = "",
+) -> Sweep:
+    """`plan`, for edits that are parsed already."""
+    from srtslurm import sweep
+    from srtslurm.site.site import load_cluster
+
+    if not server:
+        return sweep.plan(sources, edits, cluster=cluster, local=local, simulate=simulate)
+
+    from srtslurm.jobs import serving
+
+    standing = serving.find(server, cluster or load_cluster())
+    planned = sweep.plan(sources, edits, cluster=cluster, local=local, simulate=simulate, server=standing.url)
+    return replace(planned, points=serving.verify(planned.points, standing, simulate))
+
+
+def freeze(sweep: Sweep, output: StrPath | None, options: BatchOptions, *, pack: bool, preflight: bool) -> Run:
+    """Check a sweep against the cluster and write its run, without submitting anything."""
+    from srtslurm.jobs import bundle, doctor
+
+    cluster = sweep.site.cluster
+    local = sweep.site.local
+    if not local:
+        slurm.require()
+    if sweep.site.server:  # two points at once would each measure the other's load too
+        pack = True
+        cluster = cluster.model_copy(update={"max_queued_jobs": 1})
+    skip = not (preflight and cluster.preflight)
+    diagnoses = doctor.preflight(sweep.points, cluster, local=local, pack=pack, skip=skip)
+    path = Path(output).expanduser() if output else bundle.default_path(sweep.points, cluster)
+    run = Run(bundle.write(path, sweep.points, cluster, options, local=local, pack=pack).path)
+    run.warnings = [str(each) for each in (*sweep.findings, *diagnoses)]
+    return run
+
+
+def _replanned(sweep: Sweep, set: Mapping[str, Any] | None, local: bool, simulate: bool, server: str) -> Sweep:
+    """A sweep is planned for where it will run, so it is planned again if `submit` asks for more than `plan` did."""
+    from srtslurm.recipe.edits import from_mapping
+
+    site = sweep.site
+    local = local or site.local
+    simulate = simulate or site.simulate
+    if not set and not server and (local, simulate) == (site.local, site.simulate):
+        return sweep
+    edits = [*sweep.edits, *from_mapping(set or {})]
+    server = server or site.server
+    return plan_edited(sweep.sources, edits, cluster=site.cluster, local=local, simulate=simulate, server=server)
