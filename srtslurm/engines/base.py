@@ -2,41 +2,21 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from srtslurm.engines.dynamo import Dynamo
+from srtslurm.engines.flags import FlagNames
+from srtslurm.engines.flags import flags as flags
+from srtslurm.engines.flags import kebab as kebab
+from srtslurm.engines.ports import PUBLIC_PORT as PUBLIC_PORT
+from srtslurm.engines.ports import Ports
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.fields import Flags, Model, as_text
 from srtslurm.rundir import tokens
 
-PUBLIC_PORT = 8000
 MODEL_PATH = "<model>"  # as a served name: whatever the workers are given as the model
-
-
-class Ports:
-    """Hands out each port once in a job, so that the same plan can run on one machine. All are below 32768,
-    where the kernel starts giving ports to outgoing connections."""
-
-    def __init__(self) -> None:
-        self._next, self._next_http = 25000, 10000
-
-    def block(self, size: int) -> int:
-        self._next += size
-        return self._next - size
-
-    def take(self, count: int = 1) -> list[str]:
-        first = self.block(count)
-        return [tokens.port(number) for number in range(first, first + count)]
-
-    def one(self) -> str:
-        return tokens.port(self.block(1))
-
-    def http(self) -> str:
-        # SGLang derives further ports from its HTTP port, at +233 and up. This stride keeps them clear.
-        self._next_http += 32
-        return tokens.port(self._next_http - 32)
 
 
 @dataclass(frozen=True)
@@ -94,7 +74,6 @@ class Serving:
 
     model: str  # its path in the container, or its name on the hub
     served_name: str
-    ports: Ports
     gpus_per_node: int
     gpu_type: str = ""
     image: str = ""
@@ -102,25 +81,26 @@ class Serving:
     public_host: str = ""  # set when there is no router, and the one worker listens here on the public port
     registry: Registry | None = None
 
-    def listen(self, node: int) -> tuple[str, str]:
+    def listen(self, node: int, ports: Ports) -> tuple[str, str]:
+        """The address and port for a worker's own HTTP server."""
         if self.public_host:
             return self.public_host, tokens.port(PUBLIC_PORT)
-        return tokens.ip(node), self.ports.http()
+        return tokens.ip(node), ports.http()
 
 
 @dataclass
 class ServerProcess:
-    """One launch of a worker or a router."""
+    """One launch of a worker: the whole of it, or its share on one node."""
 
     argv: list[str]
     nodes: tuple[int, ...]
-    worker: Worker | None = None
-    gpus: tuple[int, ...] = ()
+    worker: Worker
+    gpus: tuple[int, ...]  # on each node
     env: dict[str, str] = field(default_factory=dict)  # wiring, which wins over the recipe's environment
     defaults: dict[str, str] = field(default_factory=dict)  # variables that the recipe's win over
     ports: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
-    wrapper: tuple[str, ...] = ()  # see runtime.spec.Step
+    wrapper: tuple[str, ...] = ()  # see rundir.steps.Step
     unset: tuple[str, ...] = ()
     leads: bool = True  # it takes requests, as opposed to following another process
     own_metrics: bool = False  # though it follows, the leader's figures leave out its ranks
@@ -133,7 +113,7 @@ class ServerProcess:
 
     @property
     def role(self) -> str:
-        return self.worker.role if self.worker else "frontend"
+        return self.worker.role
 
     @property
     def serves_http(self) -> bool:
@@ -151,6 +131,7 @@ class Profile:
     args: Flags = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
     start: dict[str, Any] | None = None
+    rank_file_variables: tuple[str, ...] = ()  # each is set to a JSON file that is one rank's own
 
 
 class Engine(Model):
@@ -158,6 +139,8 @@ class Engine(Model):
 
     type: str
 
+    frontends: ClassVar[tuple[str, ...]] = ()  # the types of frontend that can serve its workers
+    flag_names: ClassVar[FlagNames] = FlagNames()
     distribution: ClassVar[str] = ""  # the Python package whose version is recorded
     repository: ClassVar[str] = ""  # of its own images, whose tags give its version
     # From each version on, the Dynamo release to install if the recipe names none. Before the first, 0.8.0 works.
@@ -166,40 +149,52 @@ class Engine(Model):
     uses_mpi: ClassVar[bool] = False  # a worker is one launch, with a task for each GPU
     flush_path: ClassVar[str] = ""  # a POST here empties its prefix cache
     metrics_path: ClassVar[str] = "/metrics"  # on its own server
-    sums: ClassVar[dict[str, str]] = {}  # see runtime.spec.Scrape
+    sums: ClassVar[dict[str, str]] = {}  # see rundir.steps.Scrape
     means: ClassVar[dict[str, str]] = {}
     log_facts: ClassVar[dict[str, str]] = {}
     fatal: ClassVar[dict[str, str]] = {}
-    # Its names for the settings that people tune, by what they mean. Each takes one value.
     vocabulary: ClassVar[dict[str, str]] = {}
     must_agree: ClassVar[tuple[str, ...]] = ()  # settings that prefill and decode cannot differ in
     prefill_sees_output: ClassVar[bool] = False  # a prefill worker refuses requests whose output would not fit
     parser_check: ClassVar[str] = ""  # Python that passes sys.argv[1:] through the image's own parser
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.vocabulary = cls.flag_names.tuned
+
     def release(self, image: str) -> tuple[int, ...]:
         """Its version in that image, or nothing if the tag does not say."""
-        match = self.repository and re.search(rf"{self.repository}[\w-]*[:+]v(\d+)\.(\d+)\.(\d+)", image)
+        if not self.repository:
+            return ()
+        match = re.search(rf"{self.repository}[\w-]*[:+]v(\d+)\.(\d+)\.(\d+)", image)
         return tuple(map(int, match.groups())) if match else ()
 
     def dynamo_for(self, image: str) -> str | None:
-        return next((to for since, to in reversed(self.dynamo_releases.items()) if self.release(image) >= since), None)
+        """The Dynamo release that starts in that image, if the default one does not."""
+        release = self.release(image)
+        fitting = [dynamo for since, dynamo in self.dynamo_releases.items() if release >= since]
+        return fitting[-1] if fitting else None
 
     def settings(self, args: Flags) -> Flags:
         """A role's `args` in the one spelling that the other methods expect."""
         return kebab(args)
 
     @abstractmethod
-    def shape(self, args: Flags) -> Shape: ...
+    def shape(self, args: Flags) -> Shape:
+        """Reads from the settings what one worker will be."""
 
     @abstractmethod
-    def launch(self, pool: Pool, serving: Serving) -> list[ServerProcess]: ...
+    def launch(self, pool: Pool, serving: Serving, ports: Ports) -> list[ServerProcess]:
+        """The processes of a role's workers, by worker and then by rank."""
 
     def served_name(self, args: Flags) -> str | None:
         names = args.get("served-model-name")
-        return as_text(names[0] if isinstance(names, list) and names else names) or None
+        if isinstance(names, list) and names:
+            return as_text(names[0])
+        return as_text(names) or None
 
     def problems(self, pool: Pool, serving: Serving) -> Iterator[Problem]:
-        """Keys are within the role's `args`, unless they start with a slash."""
+        """Finds what is wrong with a role. Keys are within the role's `args`, unless they start with a slash."""
         yield from ()
 
     def profile(self, kind: str, start_step: int, steps: int, folder: str) -> Profile:
@@ -220,44 +215,9 @@ class Engine(Model):
         return ""
 
 
-def kebab(args: Flags) -> Flags:
-    """Flag names without dashes in front and with dashes inside. What follows a dot is a field, and is kept."""
-    named = {}
-    for name, value in args.items():
-        if "_" in name or name[:1] == "-":
-            head, dot, rest = name.removeprefix("--").partition(".")
-            name = head.replace("_", "-") + dot + rest
-        named[name] = value
-    return named
-
-
-def flags(args: Flags, skip: Collection[str] = ()) -> list[str]:
-    """True is a bare flag, false and null are none, a list is several values, and a mapping is JSON."""
-    words: list[str] = []
-    for name, value in sorted(args.items()):
-        if value is False or value is None or name in skip:
-            continue
-        words.append(name if name[:1] == "-" else f"--{name}")
-        if isinstance(value, list):
-            words += map(as_text, value)
-        elif value is not True:
-            words.append(as_text(value))
-    return words
-
-
-def number(args: Flags, *names: str) -> int | None:
-    """A whole-number setting that goes by any of these names."""
-    first, found = "", 0
-    for name in names:
-        if (value := args.get(name)) is None:
-            continue
-        if type(value) is not int and not str(value).removeprefix("-").isdecimal():
-            shown = "a list" if isinstance(value, list) else repr(as_text(value))
-            raise RecipeError(Problem(name, f"{name} is {shown}, not a whole number", "write one"))
-        if first and int(value) != found:
-            raise RecipeError(Problem(name, f"{first} and {name} are one setting, with two values", "keep one"))
-        first, found = name, int(value)
-    return found if found > 0 else None
+def over_ranks(per_rank: int | None, ranks: int) -> int | None:
+    """Turns a limit that each rank has into the worker's."""
+    return per_rank * ranks if per_rank else None
 
 
 def dynamo_too_old(serving: Serving, fitting: str | None) -> Problem:
@@ -266,7 +226,7 @@ def dynamo_too_old(serving: Serving, fitting: str | None) -> Problem:
 
 
 def wiring_problems(pool: Pool, model_flags: Sequence[str], serving: Serving) -> Iterator[Problem]:
-    """Flags that the plan sets itself are dropped from a recipe; these are the ones where that could surprise."""
+    """Reports the flags that the plan sets itself, where dropping the recipe's value could surprise."""
     mode = pool.args.get("disaggregation-mode")
     if mode not in (None, "null", pool.role):
         yield Problem("disaggregation-mode", f"the {pool.role} role is given the mode {mode}", "remove the flag")

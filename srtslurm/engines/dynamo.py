@@ -66,7 +66,7 @@ exec "$@"
 """
 
 
-class Source(Model):
+class DynamoSource(Model):
     pypi: str | None = Field(None, description="A released version.")
     wheel: str | None = Field(None, description="A nightly version, installed without its dependencies.")
     rev: str | None = Field(None, description="A commit, tag or `refs/pull/N/head` to build, once, into /configs.")
@@ -75,7 +75,7 @@ class Source(Model):
     patches: Words = Field((), description="Cargo dependency lines to swap in before building.")
 
     @model_validator(mode="after")
-    def _one_form(self) -> "Source":
+    def _one_form(self) -> "DynamoSource":
         if sum(map(bool, (self.pypi, self.wheel, self.rev))) != 1:
             raise ValueError("a source has one form; give just one of pypi, wheel and rev")
         if self.rev in ("main", "master", "HEAD"):
@@ -85,12 +85,12 @@ class Source(Model):
         return self
 
 
-_DEFAULT = Source.model_construct(pypi="0.8.0")
+_DEFAULT = DynamoSource.model_construct(pypi="0.8.0")
 
 
 class Dynamo(Model):
     install: bool = Field(True, description="Install Dynamo into the container, once on each node.")
-    source: Source | None = Field(None, description="By default 0.8.0, or the release for a newer image.")
+    source: DynamoSource | None = Field(None, description="By default 0.8.0, or the release for a newer image.")
     top_of_tree: bool = Field(False, description="Build the newest commit instead.")
     request_plane: Literal["tcp", "nats", "http"] = Field("tcp", description="How requests reach workers.")
     event_plane: Literal["nats", "zmq"] | None = Field(None, description="How events travel; by default Dynamo's own.")
@@ -103,37 +103,51 @@ class Dynamo(Model):
 
     @property
     def version(self) -> tuple[int, int] | None:
-        """Known only where the recipe names a release, or has the default one installed."""
-        source = self.source or (_DEFAULT if self.install and not self.top_of_tree else None)
-        match = source and re.match(r"(\d+)\.(\d+)", source.pypi or source.wheel or "")
+        """The major and minor version, known only if the recipe names a release or has the default one installed."""
+        source = self.source
+        if not source and self.install and not self.top_of_tree:
+            source = _DEFAULT
+        if not source:
+            return None
+        match = re.match(r"(\d+)\.(\d+)", source.pypi or source.wheel or "")
         return (int(match[1]), int(match[2])) if match else None
+
+    def at_least(self, version: tuple[int, int]) -> bool:
+        """Whether it is known to be that version or a later one."""
+        return self.version is not None and self.version >= version
+
+    def before(self, version: tuple[int, int]) -> bool:
+        """Whether it is known to be older than that version."""
+        return self.version is not None and self.version < version
+
+    def installs_before(self, version: tuple[int, int]) -> bool:
+        return self.install and self.before(version)
 
     @property
     def needs_nats(self) -> bool:
+        if "nats" in (self.request_plane, self.event_plane):
+            return True
         # Up to 1.1 events go through NATS unless told otherwise; 1.6 is the oldest seen to run without it.
-        events = self.event_plane or ("zmq" if (self.version or (0, 0)) >= (1, 6) else "nats")
-        return "nats" in (self.request_plane, events)
+        return self.event_plane is None and not self.at_least((1, 6))
 
     @property
     def profile_route(self) -> str:
-        return "/engine/start_profile" if (self.version or (1, 3)) < (1, 3) else "/engine/control/start_profile"
+        return "/engine/start_profile" if self.before((1, 3)) else "/engine/control/start_profile"
 
     @property
     def wrapper(self) -> tuple[str, ...]:
-        """For the workers whose flags changed in 1.0. Often only the image knows which Dynamo it holds."""
-        return () if self.install and (self.version or (0, 0)) >= (1, 0) else ("python3", "-c", _BEFORE_1_0)
+        """Fits the flags that changed in 1.0 to an older Dynamo. Often only the image knows which one it holds."""
+        if self.install and self.at_least((1, 0)):
+            return ()
+        return ("python3", "-c", _BEFORE_1_0)
 
     @property
     def network_wrapper(self) -> tuple[str, ...]:
-        """For every process that is given `env`."""
-        return () if (self.version or (0, 0)) >= (1, 6) else ("sh", "-c", _STREAM_HOST, "dynamo")
-
-    def installs_before(self, version: tuple[int, int]) -> bool:
-        return self.install and (self.version or version) < version
+        """Goes round every process that is given `env`."""
+        return () if self.at_least((1, 6)) else ("sh", "-c", _STREAM_HOST, "dynamo")
 
     def env(self, node: int) -> dict[str, str]:
-        planes = {"DYN_EVENT_PLANE": self.event_plane} if self.event_plane else {}
-        return {
+        env = {
             "DYN_REQUEST_PLANE": self.request_plane,
             "DYN_SKIP_SGLANG_LOG_FORMATTING": "1",
             "DYN_SYSTEM_HOST": tokens.ip(node),
@@ -141,8 +155,10 @@ class Dynamo(Model):
             "DYN_HTTP_RPC_HOST": tokens.ip(node),
             "DYN_EVENT_PLANE_HOST": tokens.ip(node),
             "DYN_TCP_RESPONSE_STREAM_HOST": tokens.nic(node),
-            **planes,
         }
+        if self.event_plane:
+            env["DYN_EVENT_PLANE"] = self.event_plane
+        return env
 
     def install_argv(self) -> list[str]:
         source = self.source or _DEFAULT
@@ -154,10 +170,6 @@ class Dynamo(Model):
             # A pull request's head moves, so its build is not kept.
             cache = tokens.SCRATCH if revision.startswith("refs/") else "/configs/dynamo-wheels"
             return ["bash", "-ec", _SOURCE, "install", source.git, revision, f"{cache}/{key}", *source.patches]
-        return [
-            "bash",
-            "-ec",
-            _RELEASE,
-            "install",
-            *([source.wheel, "--no-deps"] if source.wheel else [source.pypi or ""]),
-        ]
+        if source.wheel:
+            return ["bash", "-ec", _RELEASE, "install", source.wheel, "--no-deps"]
+        return ["bash", "-ec", _RELEASE, "install", source.pypi or ""]

@@ -4,7 +4,16 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat
 
-from srtslurm.engines.base import MODEL_PATH, Engine, Pool, ServerProcess, Serving, Shape, flags, kebab, number
+from srtslurm.engines.base import (
+    MODEL_PATH,
+    Engine,
+    Pool,
+    ServerProcess,
+    Serving,
+    Shape,
+)
+from srtslurm.engines.flags import flags, kebab, number
+from srtslurm.engines.ports import Ports
 from srtslurm.fields import Count, Flags
 
 _SWITCHES = ("enable-prefix-caching", "enable-chunked-prefill")
@@ -28,6 +37,7 @@ class Mocker(Engine):
     enable_chunked_prefill: bool = Field(True, description="Split long prompts.")
     preemption_mode: str | None = Field(None, description="Which request to evict first.")
 
+    frontends = ("dynamo",)
     simulated = True
 
     def settings(self, args: Flags) -> Flags:
@@ -42,15 +52,15 @@ class Mocker(Engine):
         ranks = number(args, "data-parallel-size") or 1
         return Shape(dp=ranks, max_batch=(number(args, "max-num-seqs") or 1) * ranks)
 
-    def launch(self, pool: Pool, serving: Serving) -> list[ServerProcess]:
-        assert serving.dynamo
+    def launch(self, pool: Pool, serving: Serving, ports: Ports) -> list[ServerProcess]:
         command = ["python3", "-m", "dynamo.mocker", "--model-path", serving.model]
         command += [*pool.mode_flags, *flags(pool.args)]
+        wrapper = serving.dynamo.wrapper if serving.dynamo else ()
         processes = []
         for worker in pool.workers:
-            ports = serving.ports.take(number(pool.args, "num-workers") or 1) if pool.role == "prefill" else []
-            argv = [*command, "--bootstrap-ports", ",".join(ports)] if ports else list(command)
-            processes.append(
-                ServerProcess(argv, worker.nodes[:1], worker, worker.gpus, ports=ports, wrapper=serving.dynamo.wrapper)
-            )
+            process = ServerProcess(list(command), worker.nodes[:1], worker, worker.gpus, wrapper=wrapper)
+            if pool.role == "prefill":
+                process.ports = ports.take(number(pool.args, "num-workers") or 1)
+                process.argv += ["--bootstrap-ports", ",".join(process.ports)]
+            processes.append(process)
         return processes

@@ -13,11 +13,13 @@ from srtslurm.engines.base import (
     ServerProcess,
     Serving,
     Shape,
+    Worker,
     dynamo_too_old,
-    flags,
-    number,
+    over_ranks,
     wiring_problems,
 )
+from srtslurm.engines.flags import FlagNames, flags, number
+from srtslurm.engines.ports import Ports
 from srtslurm.errors import Problem
 from srtslurm.fields import Flags
 from srtslurm.rundir import tokens
@@ -32,7 +34,22 @@ class SGLang(Engine):
     type: Literal["sglang"] = "sglang"
     gpu_type: str | None = Field(None, description="Accepted, and without effect, as in srt-slurm.")
 
-    distribution = repository = "sglang"
+    frontends = ("dynamo", "sglang-router", "sglang")
+    flag_names = FlagNames(
+        tp=("tensor-parallel-size", "tp-size", "tp"),
+        pp=("pipeline-parallel-size", "pp-size"),
+        dp=("data-parallel-size", "dp-size", "dp"),
+        ep=("expert-parallel-size", "ep-size", "ep"),
+        max_batch=("max-running-requests",),
+        graph_max=("cuda-graph-max-bs", "cuda-graph-max-bs-decode"),
+        context=("context-length",),
+        memory=("mem-fraction-static",),
+        chunk=("chunked-prefill-size",),
+        stream_interval=("stream-interval",),
+        config_file=("config",),
+    )
+    distribution = "sglang"
+    repository = "sglang"
     dynamo_releases: ClassVar = {(0, 5, 11): "1.2.1", (0, 5, 14): "1.3.1", (0, 5, 16): "1.4.2", (0, 5, 21): "1.6.1"}
     flush_path = "/flush_cache"
     sums: ClassVar = {
@@ -53,13 +70,6 @@ class SGLang(Engine):
         r"Not enough memory\. Please try to increase": "raise mem-fraction-static, or give the worker more GPUs",
         r"Capture (prefill )?(cuda|CUDA) graph failed": "lower cuda-graph-max-bs or mem-fraction-static",
     }
-    vocabulary: ClassVar = {
-        "tp": "tensor-parallel-size",
-        "batch": "max-running-requests",
-        "context": "context-length",
-        "memory": "mem-fraction-static",
-        "chunk": "chunked-prefill-size",
-    }
     prefill_sees_output = True
     must_agree = ("page-size", "kv-cache-dtype", "disaggregation-transfer-backend")
     parser_check = """\
@@ -71,31 +81,34 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
 """
 
     def shape(self, args: Flags) -> Shape:
-        tp = number(args, "tensor-parallel-size", "tp-size", "tp") or 1
-        pp = number(args, "pipeline-parallel-size", "pp-size") or 1
-        replicas = number(args, "data-parallel-size", "dp-size", "dp") or 1
-        attention_ranks = replicas if args.get("enable-dp-attention") else number(args, "attn-dp-size") or 1
-        if args.get("enable-dp-attention"):
-            replicas = 1  # the ranks split the tensor-parallel group rather than copy it
-        cap, listed = number(args, "max-running-requests"), args.get("cuda-graph-bs")
-        graph_max = number(args, "cuda-graph-max-bs", "cuda-graph-max-bs-decode")
-        if isinstance(listed, list) and listed:
-            graph_max = number({"cuda-graph-bs": listed[-1]}, "cuda-graph-bs")
-        speculative = args.get("speculative-algorithm") or args.get("speculative-algo")
-        drafter = "draft_model" if "speculative-draft-model-path" in args else "mtp"
+        names = self.flag_names
+        tp = number(args, *names.tp) or 1
+        pp = number(args, *names.pp) or 1
+        replicas = number(args, *names.dp) or 1
+        attention_ranks = number(args, "attn-dp-size") or 1
+        if args.get("enable-dp-attention"):  # the ranks split the tensor-parallel group rather than copy it
+            attention_ranks = replicas
+            replicas = 1
         return Shape(
-            gpus=None if "config" in args else tp * pp * replicas,
+            gpus=None if args.keys() & names.config_file else tp * pp * replicas,
             tp=tp,
             pp=pp,
-            ep=number(args, "expert-parallel-size", "ep-size", "ep") or 1,
+            ep=number(args, *names.ep) or 1,
             dp=replicas * attention_ranks,
             dp_attention=attention_ranks > 1,
-            max_batch=cap and cap * replicas,
-            graph_max=None if args.get("disable-cuda-graph") else graph_max,
-            context=number(args, "context-length"),
-            stream_interval=number(args, "stream-interval") or 1,
-            spec_decoding=drafter if speculative else "none",
+            max_batch=over_ranks(number(args, *names.max_batch), replicas),
+            graph_max=self._graph_max(args),
+            context=number(args, *names.context),
+            stream_interval=number(args, *names.stream_interval) or 1,
+            spec_decoding=_spec_decoding(args),
         )
+
+    def _graph_max(self, args: Flags) -> int | None:
+        largest = number(args, *self.flag_names.graph_max)
+        listed = args.get("cuda-graph-bs")
+        if isinstance(listed, list) and listed:
+            largest = number({"cuda-graph-bs": listed[-1]}, "cuda-graph-bs")
+        return None if args.get("disable-cuda-graph") else largest
 
     def problems(self, pool: Pool, serving: Serving) -> Iterator[Problem]:
         yield from wiring_problems(pool, ("model-path", "model"), serving)
@@ -112,50 +125,64 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
         start = {"output_dir": folder, "start_step": start_step, "num_steps": steps, "activities": activities}
         return Profile(env={"SGLANG_TORCH_PROFILER_DIR": folder}, start=start)
 
-    def launch(self, pool: Pool, serving: Serving) -> list[ServerProcess]:
+    def launch(self, pool: Pool, serving: Serving, ports: Ports) -> list[ServerProcess]:
         module = "dynamo.sglang" if serving.dynamo else "sglang.launch_server"
         command = ["python3", "-m", module, "--model-path", serving.model, "--served-model-name", serving.served_name]
         command += pool.mode_flags
         if serving.dynamo:
             command += ["--request-plane", serving.dynamo.request_plane]
         settings = flags({"enable-metrics": True} | pool.args, _WIRING)
-        scheme = "grpc" if pool.args.get("grpc-mode") else "http"
         processes = []
         for worker in pool.workers:
-            bootstrap = serving.ports.one() if pool.role == "prefill" else ""
-            # With attention ranks SGLang also uses the ports that follow the rendezvous port.
-            rendezvous = serving.ports.take(16) if len(worker.nodes) > 1 else []
-            for rank, node in enumerate(worker.nodes):
-                host, http = serving.listen(node) if rank == 0 else (tokens.ip(node), serving.ports.http())
-                argv, ports = [*command, "--host", host, "--port", http], [http]
-                if pool.shape.dp == 1 or pool.shape.dp_attention:  # whole replicas would all bind the one given
-                    ports.append(serving.ports.one())
-                    argv += ["--nccl-port", ports[-1]]
-                if bootstrap:
-                    argv += ["--disaggregation-bootstrap-port", bootstrap]
-                if rendezvous:
-                    argv += ["--dist-init-addr", f"{tokens.ip(worker.nodes[0])}:{rendezvous[0]}"]
-                    argv += ["--nnodes", str(len(worker.nodes)), "--node-rank", str(rank)]
-                if pool.kv_events is not None:
-                    events = serving.ports.take(pool.shape.dp)  # each rank adds its number
-                    argv += ["--kv-events-config", json.dumps({**pool.kv_events, "endpoint": f"tcp://*:{events[0]}"})]
-                    ports += events
-                if rank == 0:
-                    ports += filter(None, [bootstrap, *rendezvous])
-                processes.append(
-                    ServerProcess(
-                        argv + settings,
-                        (node,),
-                        worker,
-                        worker.gpus,
-                        # It listens on --host, but would send decode workers to the default route's address.
-                        defaults={"SGLANG_HOST_IP": tokens.ip(node)},
-                        ports=ports,
-                        leads=rank == 0,
-                        own_metrics=pool.shape.dp > 1,
-                        http=http,
-                        scheme=scheme,
-                        bootstrap=bootstrap,
-                    )
-                )
+            processes += _worker_processes(pool, worker, serving, ports)
+        for process in processes:
+            process.argv = [*command, *process.argv, *settings]
         return processes
+
+
+def _spec_decoding(args: Flags) -> str:
+    if not (args.get("speculative-algorithm") or args.get("speculative-algo")):
+        return "none"
+    return "draft_model" if "speculative-draft-model-path" in args else "mtp"
+
+
+def _worker_processes(pool: Pool, worker: Worker, serving: Serving, ports: Ports) -> list[ServerProcess]:
+    """One worker's processes, each with only the flags that connect it to the others."""
+    bootstrap = ports.one() if pool.role == "prefill" else ""
+    # With attention ranks SGLang also uses the ports that follow the rendezvous port.
+    rendezvous = ports.take(16) if len(worker.nodes) > 1 else []
+    processes = []
+    for rank, node in enumerate(worker.nodes):
+        host, http = serving.listen(node, ports) if rank == 0 else (tokens.ip(node), ports.http())
+        process = ServerProcess(
+            ["--host", host, "--port", http],
+            (node,),
+            worker,
+            worker.gpus,
+            # It listens on --host, but would send decode workers to the default route's address.
+            defaults={"SGLANG_HOST_IP": tokens.ip(node)},
+            ports=[http],
+            leads=rank == 0,
+            own_metrics=pool.shape.dp > 1,
+            http=http,
+            scheme="grpc" if pool.args.get("grpc-mode") else "http",
+            bootstrap=bootstrap,
+        )
+        if pool.shape.dp == 1 or pool.shape.dp_attention:  # whole replicas would all bind the one given
+            nccl = ports.one()
+            process.argv += ["--nccl-port", nccl]
+            process.ports.append(nccl)
+        if bootstrap:
+            process.argv += ["--disaggregation-bootstrap-port", bootstrap]
+        if rendezvous:
+            process.argv += ["--dist-init-addr", f"{tokens.ip(worker.nodes[0])}:{rendezvous[0]}"]
+            process.argv += ["--nnodes", str(len(worker.nodes)), "--node-rank", str(rank)]
+        if pool.kv_events is not None:
+            events = ports.take(pool.shape.dp)  # each rank adds its number
+            process.argv += ["--kv-events-config", json.dumps({**pool.kv_events, "endpoint": f"tcp://*:{events[0]}"})]
+            process.ports += events
+        processes.append(process)
+    if bootstrap:
+        processes[0].ports.append(bootstrap)
+    processes[0].ports += rendezvous
+    return processes

@@ -4,7 +4,16 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator
 
-from srtslurm.engines.base import Engine, Pool, ServerProcess, Serving, Shape, flags
+from srtslurm.engines.base import (
+    Engine,
+    Pool,
+    ServerProcess,
+    Serving,
+    Shape,
+    over_ranks,
+)
+from srtslurm.engines.flags import flags
+from srtslurm.engines.ports import Ports
 from srtslurm.errors import UserError
 from srtslurm.fields import Flags, Model
 from srtslurm.rundir import tokens
@@ -31,8 +40,10 @@ class Simulation(Model):
         return faults
 
     def fault_flags(self, role: str) -> list[str]:
-        fault = next((fault for name, fault in self.faults.items() if name == role), None)
-        return ["--fault", fault, "--fault-once", f"{tokens.POINT}/fault-{role}"] if fault else []
+        for name, fault in self.faults.items():
+            if name == role:
+                return ["--fault", fault, "--fault-once", f"{tokens.POINT}/fault-{role}"]
+        return []
 
 
 class Simulated(Engine):
@@ -42,11 +53,12 @@ class Simulated(Engine):
     simulated = True
     flush_path = "/flush_cache"
     sums: ClassVar = {
-        name: rf"sim_{name}\b"
-        for name in (
-            *("running_requests", "queued_requests", "requests_total"),
-            *("prompt_tokens_total", "generation_tokens_total", "busy_seconds_total"),
-        )
+        "running_requests": r"sim_running_requests\b",
+        "queued_requests": r"sim_queued_requests\b",
+        "requests_total": r"sim_requests_total\b",
+        "prompt_tokens_total": r"sim_prompt_tokens_total\b",
+        "generation_tokens_total": r"sim_generation_tokens_total\b",
+        "busy_seconds_total": r"sim_busy_seconds_total\b",
     }
     means: ClassVar = {"kv_usage": r"sim_kv_usage\b"}
     log_facts: ClassVar = {"kv_cache_tokens": r"KV cache: ([\d,]+) tokens"}
@@ -54,13 +66,14 @@ class Simulated(Engine):
     def shape(self, args: Flags) -> Shape:
         return Shape()  # it has no settings of its own: a pool brings the real engine's shape
 
-    def launch(self, pool: Pool, serving: Serving) -> list[ServerProcess]:
-        shape, first = pool.shape, pool.workers[0]
+    def launch(self, pool: Pool, serving: Serving, ports: Ports) -> list[ServerProcess]:
+        shape = pool.shape
+        first = pool.workers[0]
         settings = {
             "role": pool.role,
             "gpus": shape.gpus or len(first.gpus) * len(first.nodes),
             "max-batch": shape.max_batch,
-            "graph-max": shape.graph_max and shape.graph_max * shape.dp,
+            "graph-max": over_ranks(shape.graph_max, shape.dp),
             "stream-interval": shape.stream_interval,
             "load-time-s": self.simulation.load_time_s,
             "speed": self.simulation.speed,
@@ -68,8 +81,9 @@ class Simulated(Engine):
         command = [*COMMAND, "worker", f"--model={serving.served_name}", *flags(settings)]
         processes = []
         for worker in pool.workers:
-            host, http = serving.listen(worker.nodes[0])
+            host, http = serving.listen(worker.nodes[0], ports)
             argv = [*command, "--host", host, "--port", http, "--seed", str(worker.index)]
-            argv += self.simulation.fault_flags(pool.role) if worker is first else []
+            if worker is first:
+                argv += self.simulation.fault_flags(pool.role)
             processes.append(ServerProcess(argv, worker.nodes[:1], worker, worker.gpus, ports=[http], http=http))
         return processes

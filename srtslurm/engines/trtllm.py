@@ -8,13 +8,23 @@ from typing import Any, ClassVar, Literal
 import yaml
 from pydantic import Field, NonNegativeInt
 
-from srtslurm.engines.base import Engine, Pool, Profile, ServerProcess, Serving, Shape, number
+from srtslurm.engines.base import (
+    Engine,
+    Pool,
+    Profile,
+    ServerProcess,
+    Serving,
+    Shape,
+    over_ranks,
+)
+from srtslurm.engines.dynamo import Dynamo
+from srtslurm.engines.flags import FlagNames, number
+from srtslurm.engines.ports import Ports
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.fields import Flags
 from srtslurm.rundir import tokens
 
 _GRACE_GPUS = ("gb200", "gb300", "vrnvl72")  # their GPU memory shows as further NUMA nodes, which the host must not use
-_PARALLELISM = ("tensor_parallel_size", "moe_expert_parallel_size", "pipeline_parallel_size")
 
 # Binds a rank to the cores beside its GPU. $1 is the memory policy, if there is one.
 _BIND = """\
@@ -40,6 +50,19 @@ class TensorRTLLM(Engine):
         None, description="Keep host memory on NUMA nodes 0 and 1; by default for prefill and decode on Grace."
     )
 
+    frontends = ("dynamo", "trtllm_serve")
+    flag_names = FlagNames(
+        tp=("tensor_parallel_size",),
+        pp=("pipeline_parallel_size",),
+        ep=("moe_expert_parallel_size",),
+        cp=("context_parallel_size",),
+        max_batch=("max_batch_size",),
+        graph_max=("cuda_graph_config",),
+        context=("max_seq_len",),
+        memory=("kv_cache_config.free_gpu_memory_fraction",),
+        chunk=("max_num_tokens",),
+        stream_interval=("stream_interval",),
+    )
     distribution = "tensorrt_llm"
     uses_mpi = True
     metrics_path = "/prometheus/metrics"  # /metrics is JSON, and reading it takes the figures away
@@ -54,13 +77,6 @@ class TensorRTLLM(Engine):
         r"Executor worker returned error|MPI_ABORT was invoked": "read the first traceback in the step's log",
         r"Extra inputs are not permitted \[type=|LLM got invalid argument": "this image does not know a key in args",
     }
-    vocabulary: ClassVar = {
-        "tp": "tensor_parallel_size",
-        "batch": "max_batch_size",
-        "context": "max_seq_len",
-        "memory": "kv_cache_config.free_gpu_memory_fraction",
-        "chunk": "max_num_tokens",
-    }
     must_agree = ("kv_cache_config.dtype", "kv_cache_config.tokens_per_block", "cache_transceiver_config.backend")
 
     @property
@@ -71,7 +87,8 @@ class TensorRTLLM(Engine):
         args = {name.replace("-", "_"): value for name, value in args.items()}
         graphs = _section(args, "cuda_graph_config")
         if graphs.get("batch_sizes") == "auto":
-            if not (cap := number(args, "max_batch_size")):
+            cap = number(args, *self.flag_names.max_batch)
+            if not cap:
                 raise RecipeError(Problem("cuda_graph_config", "batch_sizes: auto has no cap", "set max_batch_size"))
             sizes = sorted({1, 2, 4, *range(8, cap + 1, 8), max(cap, 4)})
             args["cuda_graph_config"] = {**graphs, "batch_sizes": sizes}
@@ -81,23 +98,23 @@ class TensorRTLLM(Engine):
         return self.served_model_name
 
     def shape(self, args: Flags) -> Shape:
-        tp, ep, pp = (number(args, name) or 1 for name in _PARALLELISM)
-        ranks = tp if args.get("enable_attention_dp") else 1
-        cap, graphs = number(args, "max_batch_size"), _section(args, "cuda_graph_config")
-        sizes = graphs.get("batch_sizes")
-        listed = isinstance(sizes, list) and all(isinstance(size, int) for size in sizes)
+        names = self.flag_names
+        tp = number(args, *names.tp) or 1
+        pp = number(args, *names.pp) or 1
+        cp = number(args, *names.cp) or 1
+        attention_ranks = tp if args.get("enable_attention_dp") else 1
         method = str(_section(args, "speculative_config").get("decoding_type", "none")).lower()
         return Shape(
-            gpus=tp * pp * (number(args, "context_parallel_size") or 1),
+            gpus=tp * pp * cp,
             tp=tp,
             pp=pp,
-            ep=ep,
-            dp=ranks,
-            dp_attention=ranks > 1,
-            max_batch=cap and cap * ranks,
-            graph_max=max(sizes) if sizes and listed else number(graphs, "max_batch_size"),
-            context=number(args, "max_seq_len"),
-            stream_interval=number(args, "stream_interval") or 1,
+            ep=number(args, *names.ep) or 1,
+            dp=attention_ranks,
+            dp_attention=attention_ranks > 1,
+            max_batch=over_ranks(number(args, *names.max_batch), attention_ranks),
+            graph_max=_graph_max(_section(args, "cuda_graph_config")),
+            context=number(args, *names.context),
+            stream_interval=number(args, *names.stream_interval) or 1,
             spec_decoding=method if method in ("none", "mtp") else "draft_model",
         )
 
@@ -110,31 +127,34 @@ class TensorRTLLM(Engine):
 
     def profile(self, kind: str, start_step: int, steps: int, folder: str) -> Profile:
         env = {"TLLM_PROFILE_START_STOP": f"{start_step}-{start_step + steps}", "TLLM_LLMAPI_ENABLE_NVTX": "1"}
-        return Profile(env={**env, "TLLM_TORCH_PROFILE_TRACE": f"{folder}/trace.json"} if kind == "torch" else env)
+        return Profile(env=env, rank_file_variables=("TLLM_TORCH_PROFILE_TRACE",) if kind == "torch" else ())
 
-    def launch(self, pool: Pool, serving: Serving) -> list[ServerProcess]:
+    def launch(self, pool: Pool, serving: Serving, ports: Ports) -> list[ServerProcess]:
         name = f"trtllm_{pool.role}.yaml"
-        files, config = {name: _as_yaml(json.dumps(pool.args))}, f"{tokens.FILES}/{name}"
+        files = {name: _as_yaml(json.dumps(pool.args))}
+        config = f"{tokens.FILES}/{name}"
+        launcher = [*self._binding(pool.role, serving), "trtllm-llmapi-launch"]
         processes = []
         for worker in pool.workers:
-            host, http = serving.listen(worker.nodes[0])
-            command = self._dynamo(pool, serving, config) if serving.dynamo else self._server(pool, serving, config)
-            processes.append(
-                ServerProcess(
-                    [*self._binding(pool.role, serving), "trtllm-llmapi-launch", *command]
-                    + ([] if serving.dynamo else ["--host", host, "--port", http]),
-                    worker.nodes,
-                    worker,
-                    worker.gpus,
-                    env={"TRTLLM_EPLB_SHM_NAME": f"moe_shared_{tokens.JOB_ID}_{pool.role}{worker.index}"},
-                    # Unless this is set, each rank throws away the binding that it was started with.
-                    defaults={"TLLM_NUMA_AWARE_WORKER_AFFINITY": "0"} if self.numa_cpu_bind else {},
-                    ports=[http],
-                    files=files,
-                    http=http,
-                    srun_options={"oversubscribe": "", "cpu-bind": "none"},
-                )
+            host, http = serving.listen(worker.nodes[0], ports)
+            if serving.dynamo:
+                command = self._dynamo(pool, serving, serving.dynamo, config)
+            else:
+                command = [*self._server(pool, serving, config), "--host", host, "--port", http]
+            process = ServerProcess(
+                launcher + command,
+                worker.nodes,
+                worker,
+                worker.gpus,
+                env={"TRTLLM_EPLB_SHM_NAME": f"moe_shared_{tokens.JOB_ID}_{pool.role}{worker.index}"},
+                ports=[http],
+                files=files,
+                http=http,
+                srun_options={"oversubscribe": "", "cpu-bind": "none"},
             )
+            if self.numa_cpu_bind:  # or else each rank throws away the binding that it was started with
+                process.defaults["TLLM_NUMA_AWARE_WORKER_AFFINITY"] = "0"
+            processes.append(process)
         return processes
 
     def _binding(self, role: str, serving: Serving) -> list[str]:
@@ -145,20 +165,31 @@ class TensorRTLLM(Engine):
             return ["bash", "-ec", _BIND, "bind", _POLICIES[memory]]
         return ["numactl", "-m", "0,1"] if memory else []
 
-    def _dynamo(self, pool: Pool, serving: Serving, config: str) -> list[str]:
-        assert serving.dynamo
+    def _dynamo(self, pool: Pool, serving: Serving, dynamo: Dynamo, config: str) -> list[str]:
         argv = ["python3", "-m", "dynamo.trtllm", "--model-path", serving.model]
         argv += ["--served-model-name", serving.served_name, "--extra-engine-args", config]
-        argv += ["--request-plane", serving.dynamo.request_plane, *pool.mode_flags]
+        argv += ["--request-plane", dynamo.request_plane, *pool.mode_flags]
         if self.publish_events_and_metrics or pool.kv_events is not None:
-            return [*argv, "--publish-events-and-metrics"]
-        return [*argv, "--publish-metrics"] if self.publish_metrics else argv
+            argv.append("--publish-events-and-metrics")
+        elif self.publish_metrics:
+            argv.append("--publish-metrics")
+        return argv
 
     def _server(self, pool: Pool, serving: Serving, config: str) -> list[str]:
         argv = ["trtllm-serve", serving.model, "--config", config]
-        for name in _PARALLELISM:
-            argv += [f"--{name}", str(pool.args[name])] if pool.args.get(name) else []
-        return [*argv, "--served_model_name", self.served_model_name] if self.served_model_name else argv
+        for name in (self.flag_names.tp[0], self.flag_names.ep[0], self.flag_names.pp[0]):
+            if pool.args.get(name):
+                argv += [f"--{name}", str(pool.args[name])]
+        if self.served_model_name:
+            argv += ["--served_model_name", self.served_model_name]
+        return argv
+
+
+def _graph_max(graphs: dict[str, Any]) -> int | None:
+    sizes = graphs.get("batch_sizes")
+    if isinstance(sizes, list) and sizes and all(isinstance(size, int) for size in sizes):
+        return int(max(sizes))
+    return number(graphs, "max_batch_size")
 
 
 def _section(args: Flags, name: str) -> dict[str, Any]:
@@ -168,5 +199,5 @@ def _section(args: Flags, name: str) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=256)
 def _as_yaml(settings: str) -> str:
-    """Cached on the settings' JSON, since dumping is most of what planning a point costs."""
+    """Turns JSON into YAML. It is cached, since dumping is most of what planning a point costs."""
     return yaml.dump(json.loads(settings), Dumper=yaml.CSafeDumper, default_flow_style=None)

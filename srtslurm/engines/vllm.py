@@ -11,15 +11,17 @@ from srtslurm.engines.base import (
     Engine,
     Pool,
     Profile,
+    Registry,
     ServerProcess,
     Serving,
     Shape,
     Worker,
     dynamo_too_old,
-    flags,
-    number,
+    over_ranks,
     wiring_problems,
 )
+from srtslurm.engines.flags import FlagNames, flags, number
+from srtslurm.engines.ports import Ports
 from srtslurm.errors import Problem, RecipeError, did_you_mean
 from srtslurm.fields import Flags, as_text
 from srtslurm.rundir import tokens
@@ -67,6 +69,20 @@ class VLLM(Engine):
     allow_prefill_decode_colocation_across_nodes: bool = Field(False, description="Pack them over several, too.")
 
     nullable = ("connector",)
+    frontends = ("dynamo", "vllm-router", "vllm")
+    flag_names = FlagNames(
+        tp=("tensor-parallel-size",),
+        pp=("pipeline-parallel-size",),
+        dp=("data-parallel-size",),
+        cp=("prefill-context-parallel-size",),
+        max_batch=("max-num-seqs",),
+        graph_max=("max-cudagraph-capture-size",),
+        context=("max-model-len",),
+        memory=("gpu-memory-utilization",),
+        chunk=("max-num-batched-tokens",),
+        stream_interval=("stream-interval",),
+        config_file=("config",),
+    )
     distribution = "vllm"
     repository = "vllm-openai"
     dynamo_releases: ClassVar = {
@@ -99,13 +115,6 @@ class VLLM(Engine):
         r"No available memory for the cache blocks": "raise gpu-memory-utilization, or give the worker more GPUs",
         r"is less than desired GPU memory utilization": "another process holds the GPU; or lower that setting",
     }
-    vocabulary: ClassVar = {
-        "tp": "tensor-parallel-size",
-        "batch": "max-num-seqs",
-        "context": "max-model-len",
-        "memory": "gpu-memory-utilization",
-        "chunk": "max-num-batched-tokens",
-    }
     must_agree = ("kv-cache-dtype", "dtype")
     parser_check = """\
 import importlib.util, sys
@@ -129,125 +138,137 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         return args | {f"no-{name}": True for name in _ON_BY_DEFAULT if args.get(name) is False}
 
     def shape(self, args: Flags) -> Shape:
-        tp = number(args, "tensor-parallel-size") or 1
-        pp = number(args, "pipeline-parallel-size") or 1
-        dp = number(args, "data-parallel-size") or 1
-        cap, speculative = number(args, "max-num-seqs"), _json(args, "speculative-config")
-        method = speculative.get("method") or args.get("spec-method") or speculative.get("model")
-        # Capture sizes count tokens, and a request brings its drafts with it.
-        drafts = number(speculative, "num_speculative_tokens") or number(args, "spec-tokens") or 0
-        graph_tokens = None if args.get("enforce-eager") else number(args, "max-cudagraph-capture-size")
+        names = self.flag_names
+        tp = number(args, *names.tp) or 1
+        pp = number(args, *names.pp) or 1
+        dp = number(args, *names.dp) or 1
+        cp = number(args, *names.cp) or 1
         experts = bool(args.get("enable-expert-parallel"))
+        context = as_text(args.get(names.context[0]))
         return Shape(
-            gpus=None if "config" in args else tp * pp * dp * (number(args, "prefill-context-parallel-size") or 1),
+            gpus=None if args.keys() & names.config_file else tp * pp * dp * cp,
             tp=tp,
             pp=pp,
             ep=tp * dp if experts else 1,
             dp=dp,
             dp_attention=dp > 1 and experts,
-            max_batch=cap and cap * dp,
-            graph_max=graph_tokens and graph_tokens // (1 + drafts),
-            context=int(length) if (length := as_text(args.get("max-model-len"))).isdecimal() else None,  # or auto, 32k
-            stream_interval=number(args, "stream-interval") or 1,
-            spec_decoding="none" if not method else "mtp" if "mtp" in str(method) else "draft_model",
+            max_batch=over_ranks(number(args, *names.max_batch), dp),
+            graph_max=self._graph_max(args),
+            context=int(context) if context.isdecimal() else None,  # it may also be auto, or 32k
+            stream_interval=number(args, *names.stream_interval) or 1,
+            spec_decoding=_spec_decoding(args),
         )
+
+    def _graph_max(self, args: Flags) -> int | None:
+        # Capture sizes count tokens, and a request brings its drafts with it.
+        speculative = _json(args, "speculative-config")
+        drafts = number(speculative, "num_speculative_tokens") or number(args, "spec-tokens") or 0
+        if args.get("enforce-eager"):
+            return None
+        graph_tokens = number(args, *self.flag_names.graph_max)
+        return graph_tokens // (1 + drafts) if graph_tokens else None
 
     def problems(self, pool: Pool, serving: Serving) -> Iterator[Problem]:
         yield from wiring_problems(pool, ("model",), serving)
         if serving.dynamo and serving.dynamo.installs_before((0, 9)) and self.release(serving.image) >= (0, 14):
             yield dynamo_too_old(serving, self.dynamo_for(serving.image))
-        worker, replica = pool.workers[0], pool.shape.tp * pool.shape.pp
-        local, total = len(worker.gpus), len(worker.gpus) * len(worker.nodes)
-        if self._splits(pool, serving) and pool.shape.gpus and pool.shape.gpus <= total:
-            if len(worker.nodes) > 1 and (pool.shape.gpus < total or max(replica, local) % min(replica, local)):
-                cause = f"{pool.shape.dp} ranks of {replica} GPUs do not divide {len(worker.nodes)} nodes of {local}"
-                yield Problem("data-parallel-size", cause, "make the ranks fill the worker's nodes evenly", "unfit")
-            elif self.dp_launch_mode == "per_gpu" and replica > local:
-                yield Problem("/engine.dp_launch_mode", "per_gpu cannot start a rank across nodes", "use per_node")
+        if _ranks_serve_separately(pool, serving):
+            yield from self._rank_problems(pool)
         connector = as_text(pool.args.get("connector", self.connector))
         if connector.lower() not in (*_CONNECTORS, "", "none", "null") and not connector.startswith("{"):
-            yield Problem(
-                "/engine.connector", f"no connector is named {connector}", did_you_mean(connector, _CONNECTORS)
-            )
+            fix = did_you_mean(connector, _CONNECTORS)
+            yield Problem("/engine.connector", f"no connector is named {connector}", fix)
+
+    def _rank_problems(self, pool: Pool) -> Iterator[Problem]:
+        shape = pool.shape
+        nodes = len(pool.workers[0].nodes)
+        node_gpus = len(pool.workers[0].gpus)
+        rank_gpus = shape.tp * shape.pp
+        if not shape.gpus or shape.gpus > nodes * node_gpus:
+            return
+        uneven = shape.gpus < nodes * node_gpus or max(rank_gpus, node_gpus) % min(rank_gpus, node_gpus)
+        if nodes > 1 and uneven:
+            cause = f"{shape.dp} ranks of {rank_gpus} GPUs do not divide {nodes} nodes of {node_gpus}"
+            yield Problem("data-parallel-size", cause, "make the ranks fill the worker's nodes evenly", "unfit")
+        elif self.dp_launch_mode == "per_gpu" and rank_gpus > node_gpus:
+            yield Problem("/engine.dp_launch_mode", "per_gpu cannot start a rank across nodes", "use per_node")
 
     def profile(self, kind: str, start_step: int, steps: int, folder: str) -> Profile:
         profiler = {"profiler": "torch", "torch_profiler_dir": folder} if kind == "torch" else {"profiler": "cuda"}
         config = {**profiler, "delay_iterations": start_step, "max_iterations": steps}
         return Profile(args={"profiler-config": config}, start={})
 
-    def launch(self, pool: Pool, serving: Serving) -> list[ServerProcess]:
-        names = pool.args.get("served-model-name")
-        served = ["--served-model-name", *(map(as_text, names) if isinstance(names, list) else [serving.served_name])]
-        if serving.dynamo:
-            command = ["python3", "-m", "dynamo.vllm", "--model", serving.model, *served]
-            command += [*pool.mode_flags, "--request-plane", serving.dynamo.request_plane]
-        else:
-            command = [self.vllm_serve_binary, "serve", serving.model, *served]
-        leading, following = flags(pool.args, _WIRING), flags(pool.args, _WIRING | {"api-server-count"})
+    def launch(self, pool: Pool, serving: Serving, ports: Ports) -> list[ServerProcess]:
+        command = self._command(pool, serving)
+        leader_settings = flags(pool.args, _WIRING)
+        follower_settings = flags(pool.args, _WIRING | {"api-server-count"})
         processes = []
         for worker in pool.workers:
-            # Each data-parallel rank adds its number to the side channel's port and to the events' port.
-            rendezvous, side_channel = serving.ports.take(2), serving.ports.take(pool.shape.dp)
+            rendezvous = ports.take(2)
+            side_channel = ports.take(pool.shape.dp)  # each data-parallel rank adds its number
             for index, part in enumerate(self._parts(pool, worker, serving, rendezvous)):
-                process = self._process(pool, worker, part, serving, command)
-                process.argv += leading if part.leads else following
+                process = self._process(pool, worker, part, serving, ports)
+                process.argv = [*command, *process.argv, *(leader_settings if part.leads else follower_settings)]
                 process.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = side_channel[0]
-                process.ports += [] if index else rendezvous + side_channel
+                if index == 0:
+                    process.ports += rendezvous + side_channel
                 processes.append(process)
         return processes
 
-    def _splits(self, pool: Pool, serving: Serving) -> bool:
-        """Whether its data-parallel ranks take requests separately. Without a router, one server leads them all."""
-        return pool.shape.dp > 1 and not serving.public_host
+    def _command(self, pool: Pool, serving: Serving) -> list[str]:
+        names = pool.args.get("served-model-name")
+        if not isinstance(names, list):
+            names = [serving.served_name]
+        served = ["--served-model-name", *map(as_text, names)]
+        if not serving.dynamo:
+            return [self.vllm_serve_binary, "serve", serving.model, *served]
+        command = ["python3", "-m", "dynamo.vllm", "--model", serving.model, *served]
+        return [*command, *pool.mode_flags, "--request-plane", serving.dynamo.request_plane]
 
     def _parts(self, pool: Pool, worker: Worker, serving: Serving, rendezvous: list[str]) -> list[_Part]:
-        head, replica = tokens.ip(worker.nodes[0]), pool.shape.tp * pool.shape.pp
+        head = tokens.ip(worker.nodes[0])
         coordinator = ["--data-parallel-address", head, "--data-parallel-rpc-port", rendezvous[0]]
-        if self._splits(pool, serving) and replica <= len(worker.gpus):
-            local = min(len(worker.gpus) // replica, pool.shape.dp)
+        rank_gpus = pool.shape.tp * pool.shape.pp
+        if _ranks_serve_separately(pool, serving) and rank_gpus <= len(worker.gpus):
+            node_ranks = min(len(worker.gpus) // rank_gpus, pool.shape.dp)
             if self.dp_launch_mode == "per_gpu":
-                places = [(node, worker.gpus[i * replica :][:replica]) for node in worker.nodes for i in range(local)]
-                return [
-                    _Part(node, gpus, ["--data-parallel-rank", str(rank), *coordinator])
-                    for rank, (node, gpus) in enumerate(places)
-                ]
+                return _part_per_rank(worker, node_ranks, rank_gpus, coordinator)
             if serving.dynamo or len(worker.nodes) > 1:
-                shared = ["--data-parallel-size-local", str(local), *coordinator, "--data-parallel-hybrid-lb"]
-                return [
-                    _Part(node, worker.gpus, [*shared, "--data-parallel-start-rank", str(index * local)])
-                    for index, node in enumerate(worker.nodes)
-                ]
+                return _server_per_node(worker, node_ranks, coordinator)
         if len(worker.nodes) == 1:
             return [_Part(worker.nodes[0], worker.gpus, [])]
         shared = ["--master-addr", head, "--master-port", rendezvous[1], "--nnodes", str(len(worker.nodes))]
-        shared += coordinator if pool.shape.dp > 1 else []
-        return [
-            _Part(node, worker.gpus, [*shared, "--node-rank", str(rank), *(["--headless"] if rank else [])], not rank)
-            for rank, node in enumerate(worker.nodes)
-        ]
+        if pool.shape.dp > 1:
+            shared += coordinator
+        parts = [_Part(worker.nodes[0], worker.gpus, [*shared, "--node-rank", "0"])]
+        for rank, node in enumerate(worker.nodes[1:], start=1):
+            parts.append(_Part(node, worker.gpus, [*shared, "--node-rank", str(rank), "--headless"], leads=False))
+        return parts
 
-    def _process(self, pool: Pool, worker: Worker, part: _Part, serving: Serving, command: list[str]) -> ServerProcess:
-        process = ServerProcess([*command, *part.flags], (part.node,), worker, part.gpus, leads=part.leads)
-        process.wrapper = serving.dynamo.wrapper if serving.dynamo else ()
+    def _process(self, pool: Pool, worker: Worker, part: _Part, serving: Serving, ports: Ports) -> ServerProcess:
+        """A part's process, with only the flags that connect it to the others."""
+        process = ServerProcess(list(part.flags), (part.node,), worker, part.gpus, leads=part.leads)
         process.env["VLLM_NIXL_SIDE_CHANNEL_HOST"] = tokens.ip(part.node)
-        if part.leads and not serving.dynamo:
-            host, process.http = serving.listen(part.node)
+        if serving.dynamo:
+            process.wrapper = serving.dynamo.wrapper
+        elif part.leads:
+            host, process.http = serving.listen(part.node, ports)
             process.argv += ["--host", host, "--port", process.http]
             process.ports.append(process.http)
         if len(worker.nodes) == 1:  # it scans upward from here, so workers on one node need a range each
-            process.env["VLLM_PORT"] = str(serving.ports.block(50))
+            process.env["VLLM_PORT"] = str(ports.block(50))
         else:  # ranks on several nodes would race for the same ones
             process.unset = ("VLLM_PORT",)
             process.defaults["GLOO_SOCKET_IFNAME"] = tokens.nic(part.node)
-        if transfer := self._transfer(pool, process, serving):
+        if transfer := self._transfer(pool, process, serving, ports):
             process.argv += ["--kv-transfer-config", transfer]
         if serving.dynamo or pool.kv_events is not None:
-            events = serving.ports.take(pool.shape.dp)
+            events = ports.take(pool.shape.dp)  # each data-parallel rank adds its number
             process.env["DYN_VLLM_KV_EVENT_PORT"] = events[0]
             process.ports += events
-        if pool.kv_events is not None and "kv-events-config" not in pool.args:
-            config = {"enable_kv_cache_events": True, **pool.kv_events, "endpoint": f"tcp://*:{events[0]}"}
-            process.argv += ["--kv-events-config", json.dumps(config)]
+            if pool.kv_events is not None and "kv-events-config" not in pool.args:
+                config = {"enable_kv_cache_events": True, **pool.kv_events, "endpoint": f"tcp://*:{events[0]}"}
+                process.argv += ["--kv-events-config", json.dumps(config)]
         if len(part.gpus) < serving.gpus_per_node and not self._masks(pool, serving):
             process.masked = False
             process.argv += ["--device-ids", ",".join(map(str, part.gpus))]
@@ -259,41 +280,89 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
             return self.set_visible_devices
         if release := self.release(serving.image):
             return release < (0, 24)
-        needs_neighbours = "mega" in as_text(pool.args.get("moe-backend"))
-        return not (needs_neighbours or (serving.dynamo and (serving.dynamo.version or (0, 0)) >= (1, 4)))
+        if "mega" in as_text(pool.args.get("moe-backend")):  # these kernels reach into their neighbours' GPUs
+            return False
+        return not (serving.dynamo and serving.dynamo.at_least((1, 4)))
 
-    def _transfer(self, pool: Pool, process: ServerProcess, serving: Serving) -> str:
+    def _transfer(self, pool: Pool, process: ServerProcess, serving: Serving, ports: Ports) -> str:
+        """The value of `--kv-transfer-config`, if the process needs one."""
         if given := pool.args.get("kv-transfer-config"):
             return as_text(given)
-        if pool.role == "agg" and not serving.dynamo and "connector" not in {*pool.args, *self.model_fields_set}:
+        connector_named = "connector" in pool.args or "connector" in self.model_fields_set
+        if pool.role == "agg" and not serving.dynamo and not connector_named:
             return ""
         name = as_text(pool.args.get("connector") or self.connector)
+        if name.startswith("{"):
+            return name
         if name.lower() not in _CONNECTORS:
-            return name if name.startswith("{") else ""
-        config, one_way = _CONNECTORS[name.lower()], "kv_producer" if pool.role == "prefill" else "kv_consumer"
+            return ""
+        config = dict(_CONNECTORS[name.lower()])
+        one_way = "kv_producer" if pool.role == "prefill" else "kv_consumer"
         # vLLM 0.23 warns of kv_both for NIXL, and 0.36 refuses it with pipelines. Published Dynamo runs used it.
         if name == "nixl" and pool.role != "agg" and (pool.shape.pp > 1 or not serving.dynamo):
-            config = {**config, "kv_role": one_way}
+            config["kv_role"] = one_way
         if name == "moriio" and serving.registry:
-            ranks = pool.shape.tp * pool.shape.pp * pool.shape.dp
-            handshake, notify = serving.ports.take(ranks), serving.ports.take(ranks)
-            process.ports += handshake + notify
-            process.env |= {"VLLM_HOST_IP": tokens.ip(process.nodes[0]), "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": "1"}
-            host, port = serving.registry.host, serving.registry.port
-            extra = {"proxy_ip": host, "proxy_ping_port": port, "http_port": process.http, "read_mode": True}
-            config = {
-                **config,
-                "kv_role": one_way,
-                "kv_connector_extra_config": {**extra, "handshake_port": handshake[0], "notify_port": notify[0]},
-            }
+            config["kv_role"] = one_way
+            config["kv_connector_extra_config"] = _wire_moriio(pool, process, serving.registry, ports)
         return json.dumps(config)
 
 
+def _ranks_serve_separately(pool: Pool, serving: Serving) -> bool:
+    """Whether each data-parallel rank takes requests. Without a router, one server leads them all."""
+    return pool.shape.dp > 1 and not serving.public_host
+
+
+def _part_per_rank(worker: Worker, node_ranks: int, rank_gpus: int, coordinator: list[str]) -> list[_Part]:
+    parts: list[_Part] = []
+    for node in worker.nodes:
+        for first in range(0, node_ranks * rank_gpus, rank_gpus):
+            rank = len(parts)
+            gpus = worker.gpus[first : first + rank_gpus]
+            parts.append(_Part(node, gpus, ["--data-parallel-rank", str(rank), *coordinator]))
+    return parts
+
+
+def _server_per_node(worker: Worker, node_ranks: int, coordinator: list[str]) -> list[_Part]:
+    shared = ["--data-parallel-size-local", str(node_ranks), *coordinator, "--data-parallel-hybrid-lb"]
+    return [
+        _Part(node, worker.gpus, [*shared, "--data-parallel-start-rank", str(index * node_ranks)])
+        for index, node in enumerate(worker.nodes)
+    ]
+
+
+def _wire_moriio(pool: Pool, process: ServerProcess, registry: Registry, ports: Ports) -> dict[str, Any]:
+    """Gives the process MoRI-IO's ports and variables, and returns the connector's settings."""
+    ranks = pool.shape.tp * pool.shape.pp * pool.shape.dp
+    handshake = ports.take(ranks)
+    notify = ports.take(ranks)
+    process.ports += handshake + notify
+    process.env |= {"VLLM_HOST_IP": tokens.ip(process.nodes[0]), "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": "1"}
+    return {
+        "proxy_ip": registry.host,
+        "proxy_ping_port": registry.port,
+        "http_port": process.http,
+        "read_mode": True,
+        "handshake_port": handshake[0],
+        "notify_port": notify[0],
+    }
+
+
+def _spec_decoding(args: Flags) -> str:
+    speculative = _json(args, "speculative-config")
+    method = speculative.get("method") or args.get("spec-method") or speculative.get("model")
+    if not method:
+        return "none"
+    return "mtp" if "mtp" in str(method) else "draft_model"
+
+
 def _json(args: Flags, name: str) -> dict[str, Any]:
+    """Reads a flag that takes a mapping: given as one, as JSON text, or field by field as `name.field`."""
     value = args.get(name) or {}
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except ValueError as error:
-        raise RecipeError(Problem(name, f"{name} is not valid JSON ({error})", "check its quotes and braces")) from None
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except ValueError as error:
+            problem = Problem(name, f"{name} is not valid JSON ({error})", "check its quotes and braces")
+            raise RecipeError(problem) from None
     fields = {key.partition(".")[2]: item for key, item in args.items() if key.startswith(f"{name}.")}
-    return (value if isinstance(value, dict) else {}) | fields
+    return value | fields if isinstance(value, dict) else fields

@@ -1,17 +1,43 @@
 """What every frontend provides."""
 
-import builtins
+from abc import abstractmethod
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt
 
 from srtslurm.engines.base import Engine, ServerProcess, Serving
+from srtslurm.engines.ports import Ports
 from srtslurm.errors import Problem
 from srtslurm.fields import Environment, Flags, Model
+from srtslurm.rundir import tokens
 from srtslurm.rundir.steps import Probe
 
 Workers = dict[str, ServerProcess]  # those that take requests, by step name
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a router listens."""
+
+    node: int
+    host: str  # the address that it binds
+    port: str
+
+    @property
+    def address(self) -> str:
+        """Where others reach it."""
+        return f"{tokens.ip(self.node)}:{self.port}"
+
+
+@dataclass(frozen=True)
+class RouterProcess:
+    """One launch of a router, or of the proxy before several."""
+
+    argv: list[str]
+    other_ports: tuple[str, ...] = ()  # beside its endpoint's
+    files: dict[str, str] = field(default_factory=dict)
 
 
 class FrontendPlacement(Model):
@@ -37,25 +63,39 @@ class Frontend(Model):
     )
     nginx_keepalive_timeout: str = Field("600s", pattern=r"^\d+(ms|[smhd])?$", description="For idle connections.")
 
-    engines: ClassVar[tuple[builtins.type[Engine], ...]] = (Engine,)
+    # The types of engine that it serves, beside those that name it in their own `frontends`.
+    engine_types: ClassVar[tuple[str, ...]] = ()
+    engines: ClassVar = (Engine,)
     uses_dynamo: ClassVar[bool] = False
+
+    def serves(self, engine: Engine) -> bool:
+        return self.type in engine.frontends or engine.type in self.engine_types
+
+    @abstractmethod
+    def router(self, roles: Collection[str]) -> "RouterFrontend | None":
+        """The router before workers of these roles, or None if the one worker serves clients itself."""
+
+    def problems(self, serving: Serving) -> Iterator[Problem]:
+        yield from ()
+
+
+class RouterFrontend(Frontend):
+    """A frontend that is a program of its own."""
+
     replicates: ClassVar[bool] = True  # several can stand behind nginx
     starts_last: ClassVar[bool] = True  # it expects its workers to be up
-    sums: ClassVar[dict[str, str]] = {}  # from its /metrics; see runtime.spec.Scrape
+    sums: ClassVar[dict[str, str]] = {}  # from its /metrics; see rundir.steps.Scrape
 
-    def is_direct(self, roles: Collection[str]) -> bool:
-        """Whether the one worker serves clients itself."""
-        return False
+    def router(self, roles: Collection[str]) -> "RouterFrontend | None":
+        return self
 
-    def launch(self, workers: Workers, node: int, host: str, port: str, serving: Serving) -> ServerProcess:
-        raise NotImplementedError
+    @abstractmethod
+    def launch(self, workers: Workers, endpoint: Endpoint, serving: Serving, ports: Ports) -> RouterProcess:
+        """One router before these workers."""
 
     def probes(self, url: str, workers: Workers, serving: Serving) -> list[Probe]:
         """What shows that the router at `url` knows all these workers."""
         return [Probe("http", f"{url}/health")]
-
-    def problems(self, serving: Serving) -> Iterator[Problem]:
-        yield from ()
 
 
 def by_role(workers: Workers) -> dict[str, Workers]:
@@ -66,7 +106,7 @@ def by_role(workers: Workers) -> dict[str, Workers]:
 
 
 def listed_workers(url: str, workers: Workers) -> list[Probe]:
-    """For the routers that list their workers at /workers."""
+    """The probes for a router that lists its workers at /workers."""
     return [
         Probe(
             "count",

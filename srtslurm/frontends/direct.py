@@ -3,23 +3,18 @@
 from collections.abc import Collection
 from typing import Literal
 
-from srtslurm.engines.sglang import SGLang
-from srtslurm.engines.vllm import VLLM
 from srtslurm.frontends.base import Frontend
 
 
-class Direct(Frontend):
-    def is_direct(self, roles: Collection[str]) -> bool:
-        return True
-
-
-class DirectSGLang(Direct):
+class DirectSGLang(Frontend):
     type: Literal["sglang"] = "sglang"
 
-    engines = (SGLang,)
+    def router(self, roles: Collection[str]) -> None:
+        return None
 
 
-class DirectVLLM(Direct):
+class DirectVLLM(Frontend):
     type: Literal["vllm"] = "vllm"
 
-    engines = (VLLM,)
+    def router(self, roles: Collection[str]) -> None:
+        return None

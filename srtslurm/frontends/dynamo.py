@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from typing import ClassVar, Literal
 
-from srtslurm.engines.base import ServerProcess, Serving, flags, kebab
+from srtslurm.engines.base import Serving
+from srtslurm.engines.flags import flags, kebab
+from srtslurm.engines.ports import Ports
 from srtslurm.errors import Problem
-from srtslurm.frontends.base import Frontend, Workers, by_role
+from srtslurm.frontends.base import Endpoint, RouterFrontend, RouterProcess, Workers, by_role
 from srtslurm.rundir import tokens
 from srtslurm.rundir.steps import Probe
 
@@ -13,7 +15,7 @@ _COMPONENTS = {"prefill": ["prefill"], "decode": ["backend", "decode", "tensorrt
 _RENAMED_IN_1_0 = {"store-kv": "discovery-backend", "router-ttl": "router-ttl-secs"}
 
 
-class DynamoFrontend(Frontend):
+class DynamoFrontend(RouterFrontend):
     type: Literal["dynamo"] = "dynamo"
 
     uses_dynamo = True
@@ -24,18 +26,18 @@ class DynamoFrontend(Frontend):
     }
 
     def problems(self, serving: Serving) -> Iterator[Problem]:
-        version = serving.dynamo.version if serving.dynamo else None
+        dynamo = serving.dynamo
+        if not dynamo:
+            return
         for old, new in _RENAMED_IN_1_0.items():
-            if version and version >= (1, 1) and old in kebab(self.args):
+            if dynamo.at_least((1, 1)) and old in kebab(self.args):
                 yield Problem(f"frontend.args.{old}", f"Dynamo 1.1 and later have no {old}", f"write {new}", "warning")
-        if version and version >= (1, 6) and serving.dynamo and serving.dynamo.request_plane == "http":
+        if dynamo.at_least((1, 6)) and dynamo.request_plane == "http":
             yield Problem("dynamo.request_plane", "Dynamo 1.6 has no http plane", "use tcp")
 
-    def launch(self, workers: Workers, node: int, host: str, port: str, serving: Serving) -> ServerProcess:
-        argv = ["python3", "-m", "dynamo.frontend", "--http-host", host, "--http-port", port]
-        return ServerProcess(
-            [*argv, *flags(kebab(self.args), ("http-host", "http-port"))], (node,), ports=[port], http=port
-        )
+    def launch(self, workers: Workers, endpoint: Endpoint, serving: Serving, ports: Ports) -> RouterProcess:
+        argv = ["python3", "-m", "dynamo.frontend", "--http-host", endpoint.host, "--http-port", endpoint.port]
+        return RouterProcess([*argv, *flags(kebab(self.args), skip=("http-host", "http-port"))])
 
     def probes(self, url: str, workers: Workers, serving: Serving) -> list[Probe]:
         # /health is 200 with no workers at all, and lists every endpoint of each: count those that generate.

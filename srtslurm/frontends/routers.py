@@ -1,28 +1,33 @@
 """What the SGLang router and its fork, the vLLM router, have in common."""
 
-from srtslurm.engines.base import ServerProcess, Serving, flags, kebab
-from srtslurm.frontends.base import Frontend, Workers, by_role, listed_workers
+from srtslurm.engines.base import Serving
+from srtslurm.engines.flags import flags, kebab
+from srtslurm.engines.ports import Ports
+from srtslurm.frontends.base import Endpoint, RouterFrontend, RouterProcess, Workers, by_role, listed_workers
 from srtslurm.rundir.steps import Probe
 
 
-class StaticRouter(Frontend):
+class StaticRouter(RouterFrontend):
     """A router that is given its workers' addresses."""
 
     def probes(self, url: str, workers: Workers, serving: Serving) -> list[Probe]:
         return listed_workers(url, workers)
 
-    def process(self, command: list[str], node: int, host: str, port: str, serving: Serving) -> ServerProcess:
-        metrics = serving.ports.one()
-        wiring = {"host": host, "port": port, "prometheus-host": host, "prometheus-port": metrics}
+    def process(self, command: list[str], endpoint: Endpoint, ports: Ports) -> RouterProcess:
+        metrics = ports.one()
+        wiring = {"host": endpoint.host, "port": endpoint.port}
+        wiring |= {"prometheus-host": endpoint.host, "prometheus-port": metrics}
         # Left alone, it looks for its workers only every 30 seconds.
         args = {"worker-startup-check-interval": 1, **kebab(self.args), **wiring}
-        return ServerProcess([*command, *flags(args)], (node,), ports=[port, metrics], http=port)
+        return RouterProcess([*command, *flags(args)], other_ports=(metrics,))
 
 
-def worker_flags(workers: Workers, disaggregation: str) -> list[str]:
+def worker_flags(workers: Workers, disaggregation_flag: str) -> list[str]:
     if agg := by_role(workers).get("agg"):
         return ["--worker-urls", *(f"{process.scheme}://{process.address}" for process in agg.values())]
-    argv = [disaggregation]
+    argv = [disaggregation_flag]
     for process in workers.values():
-        argv += [f"--{process.role}", f"{process.scheme}://{process.address}", *filter(None, [process.bootstrap])]
+        argv += [f"--{process.role}", f"{process.scheme}://{process.address}"]
+        if process.bootstrap:
+            argv.append(process.bootstrap)
     return argv

@@ -1,10 +1,11 @@
 """The vLLM router."""
 
+from dataclasses import replace
 from typing import Literal
 
-from srtslurm.engines.base import ServerProcess, Serving
-from srtslurm.engines.vllm import VLLM
-from srtslurm.frontends.base import Workers
+from srtslurm.engines.base import Serving
+from srtslurm.engines.ports import Ports
+from srtslurm.frontends.base import Endpoint, RouterProcess, Workers
 from srtslurm.frontends.routers import StaticRouter, worker_flags
 from srtslurm.rundir.steps import Probe
 
@@ -12,18 +13,15 @@ from srtslurm.rundir.steps import Probe
 class VLLMRouter(StaticRouter):
     type: Literal["vllm-router"] = "vllm-router"
 
-    engines = (VLLM,)
-
     def probes(self, url: str, workers: Workers, serving: Serving) -> list[Probe]:
         # Workers that announce themselves never show at /workers (0.1.17), but /health waits for them.
         return [Probe("http", f"{url}/health")] if serving.registry else super().probes(url, workers, serving)
 
-    def launch(self, workers: Workers, node: int, host: str, port: str, serving: Serving) -> ServerProcess:
+    def launch(self, workers: Workers, endpoint: Endpoint, serving: Serving, ports: Ports) -> RouterProcess:
         if not serving.registry:
             command = ["vllm-router", *worker_flags(workers, "--vllm-pd-disaggregation")]
-            return self.process(command, node, host, port, serving)
+            return self.process(command, endpoint, ports)
         command = ["vllm-router", "--vllm-pd-disaggregation", "--kv-connector", serving.registry.connector]
         command += ["--vllm-discovery-address", f"{serving.registry.host}:{serving.registry.port}"]
-        process = self.process(command, node, host, port, serving)
-        process.ports.append(serving.registry.port)
-        return process
+        process = self.process(command, endpoint, ports)
+        return replace(process, other_ports=(*process.other_ports, serving.registry.port))

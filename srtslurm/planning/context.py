@@ -4,11 +4,13 @@ import posixpath
 import re
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from srtslurm.engines.base import MODEL_PATH, Pool, Ports, Registry, Serving
-from srtslurm.engines.dynamo import Dynamo, Source
+from srtslurm.engines.base import MODEL_PATH, Pool, Registry, Serving
+from srtslurm.engines.dynamo import Dynamo, DynamoSource
+from srtslurm.engines.ports import REGISTRY_PORT
+from srtslurm.frontends.base import RouterFrontend
 from srtslurm.planning.placement import Layout
 from srtslurm.planning.roles import Roles, SizedRole
 from srtslurm.recipe.document import PLACEHOLDER
@@ -22,13 +24,13 @@ from srtslurm.site.site import Site
 
 @dataclass(frozen=True)
 class Context:
+    """Planning only reads this, so that planning a point again gives the same plan."""
+
     recipe: Recipe
     site: Site
     roles: Roles
     layout: Layout
     secrets: dict[str, str]
-    ports: Ports = field(default_factory=Ports)
-    variables: set[str] = field(default_factory=set)  # those that the plan takes from the submitter's environment
 
     @cached_property
     def health(self) -> HealthCheck:
@@ -40,14 +42,16 @@ class Context:
 
     @property
     def _fitted_dynamo(self) -> Dynamo:
-        given, release = self.recipe.dynamo, self.roles.decoding.engine.dynamo_for(self.model_image)
-        if given.source or given.top_of_tree or not (given.install and release):
+        """The recipe's section, with the release that fits the image if it leaves the choice to us."""
+        given = self.recipe.dynamo
+        if given.source or given.top_of_tree or not given.install:
             return given
-        return given.model_copy(update={"source": Source(pypi=release)})
+        release = self.roles.decoding.engine.dynamo_for(self.model_image)
+        return given.model_copy(update={"source": DynamoSource(pypi=release)}) if release else given
 
     @property
     def undescribed(self) -> bool:
-        """The recipe is for a server that is already up, and says nothing of its workers."""
+        """Whether the recipe is for a server that is already up, and says nothing of its workers."""
         return not (self.recipe.roles or self.recipe.topology)
 
     @property
@@ -56,7 +60,7 @@ class Context:
 
     @property
     def on_host(self) -> bool:
-        """No step has a container, not even one whose mounts would be followed."""
+        """Whether no step has a container, not even one whose mounts would be followed."""
         return self.site.simulate or bool(self.site.server and self.site.local)
 
     @cached_property
@@ -65,53 +69,68 @@ class Context:
 
     @cached_property
     def model_folder(self) -> str:
-        """Empty for a model that comes from the hub."""
+        """The model's folder on the hosts, or nothing for a model that comes from the hub."""
         return "" if self._model_source.startswith("hf:") else self.site.path(self._model_source)
 
     @property
     def model(self) -> str:
+        """What steps are given as the model."""
         if not self.model_folder:
             return self._model_source.removeprefix("hf:")
-        return self.model_folder if self.on_host and not self.site.simulate else "/model"
+        if self.on_host and not self.site.simulate:
+            return self.model_folder
+        return "/model"
 
     @cached_property
     def staged_model(self) -> str:
+        """The model's copy on each node, if the recipe asks for one."""
         stage = self.recipe.model.stage_dir
-        return f"{self.site.path(stage)}/{posixpath.basename(self.model_folder)}" if stage and self.model_folder else ""
+        if not (stage and self.model_folder):
+            return ""
+        return f"{self.site.path(stage)}/{posixpath.basename(self.model_folder)}"
 
     @cached_property
     def served_name(self) -> str:
-        names = (role.engine.served_name(role.args) for role in self.roles)
-        name = next(filter(None, names), posixpath.basename(self.model_folder or self.model))
-        if name == MODEL_PATH:
-            return self.model if self.contained else self.model_folder or self.model
-        return name
-
-    @property
-    def run_name(self) -> str:
-        return f"{self.recipe.name}_{tokens.JOB_ID}"
+        for role in self.roles:
+            name = role.engine.served_name(role.args)
+            if name == MODEL_PATH and self.contained:
+                return self.model
+            if name == MODEL_PATH:
+                return self.model_folder or self.model
+            if name:
+                return name
+        return posixpath.basename(self.model_folder or self.model)
 
     @cached_property
     def given_mounts(self) -> list[tuple[str, str]]:
-        """The site's and the recipe's, as SOURCE:TARGET[:FLAGS], each with the key that it came from."""
+        """The site's and the recipe's mounts, as SOURCE:TARGET[:FLAGS], each after the key that it came from."""
         mapped = self.site.cluster.default_mounts | self.recipe.container_mounts
         given = [("container_mounts", f"{source}:{target}") for source, target in mapped.items()]
-        values = {"log_dir": tokens.LOGS, "job_id": tokens.JOB_ID, "model_path": self.model_folder}
-        values["run_name"] = self.run_name
+        given += [("extra_mount", mount) for mount in self.recipe.extra_mount]
+        values = {
+            "log_dir": tokens.LOGS,
+            "job_id": tokens.JOB_ID,
+            "model_path": self.model_folder,
+            "run_name": f"{self.recipe.name}_{tokens.JOB_ID}",
+        }
         return [
             (key, self.site.expand(PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), mount)))
-            for key, mount in given + [("extra_mount", mount) for mount in self.recipe.extra_mount]
+            for key, mount in given
         ]
 
     @cached_property
     def mounts(self) -> tuple[str, ...]:
-        """A later mount replaces an earlier one at the same place."""
-        known = {"/model": self.model_folder, "/configs": self.site.configs}
-        known["/infmax-workspace"] = self.site.environ.get("INFMAX_WORKSPACE", "")
-        mounts = {target: f"{source}:{target}" for target, source in known.items() if source}
+        """What containers mount. A later mount replaces an earlier one at the same place."""
+        usual = {
+            "/model": self.model_folder,
+            "/configs": self.site.configs,
+            "/infmax-workspace": self.site.environ.get("INFMAX_WORKSPACE", ""),
+        }
+        mounts = {target: f"{source}:{target}" for target, source in usual.items() if source}
         for _, mount in self.given_mounts:
             source, _, rest = mount.partition(":/")
-            source = source if source == "tmpfs" or source.startswith("<<") else self.site.path(source)
+            if source != "tmpfs" and not source.startswith("<<"):
+                source = self.site.path(source)
             mounts["/" + rest.partition(":")[0]] = f"{source}:/{rest}"
         return tuple(mounts.values())
 
@@ -125,36 +144,39 @@ class Context:
         return self.recipe.slurm.time_limit or self.site.cluster.default_time_limit
 
     @cached_property
+    def router(self) -> RouterFrontend | None:
+        return self.recipe.frontend.router(self.roles.by_name)
+
+    @cached_property
     def serving(self) -> Serving:
-        frontend, connector = self.recipe.frontend, self.roles.decoding.engine.announces
-        direct = frontend.is_direct(self.roles.by_name)
+        registry = None
+        if connector := self.roles.decoding.engine.announces:
+            registry = Registry(connector, tokens.ip(self.layout.frontend), tokens.port(REGISTRY_PORT))
         return Serving(
             model=self.model,
             served_name=self.served_name,
-            ports=self.ports,
             gpus_per_node=self.roles.gpus_per_node,
             gpu_type=self.roles.gpu_type.lower(),
             image=self.model_image,
-            dynamo=self._fitted_dynamo if frontend.uses_dynamo else None,
-            public_host=self.public_address(self.layout.engine_nodes[0]) if direct else "",
-            registry=Registry(connector, tokens.ip(self.layout.frontend), self.ports.one()) if connector else None,
+            dynamo=self._fitted_dynamo if self.recipe.frontend.uses_dynamo else None,
+            public_host="" if self.router else self.public_address(self.layout.engine_nodes[0]),
+            registry=registry,
         )
 
     def public_address(self, node: int) -> str:
         """What the public endpoint binds, on that node."""
-        wide = any(benchmark.local_clients for benchmark in self.recipe.benchmarks)
-        return tokens.ANY_ADDRESS if wide else tokens.ip(node)
+        if any(benchmark.local_clients for benchmark in self.recipe.benchmarks):
+            return tokens.ANY_ADDRESS
+        return tokens.ip(node)
 
     def pool(self, role: SizedRole) -> Pool:
-        given = role.spec.kv_events
-        events = {"publisher": "zmq", "topic": "kv-events", **(given if isinstance(given, dict) else {})}
-        return Pool(
-            role.name,
-            role.args,
-            role.shape if role.states_parallelism else replace(role.shape, gpus=None),
-            self.layout.workers[role.name],
-            events if given else None,
-        )
+        events = None
+        if role.spec.kv_events:
+            events = {"publisher": "zmq", "topic": "kv-events"}
+            if isinstance(role.spec.kv_events, dict):
+                events |= role.spec.kv_events
+        shape = role.shape if role.states_parallelism else replace(role.shape, gpus=None)
+        return Pool(role.name, role.args, shape, self.layout.workers[role.name], events)
 
     @cached_property
     def model_image(self) -> str:
@@ -172,16 +194,16 @@ class Context:
         return bool(self.dynamo and self.dynamo.install and self.contained)
 
     def container(self, image: str, *, prepared: bool = False, staged: bool = False) -> Container | None:
-        """A prepared one has had the setup script and the Dynamo install run in it."""
+        """A container of that image. A prepared one has had the setup script and the Dynamo install run in it."""
         if self.on_host or (self.site.server and not image):
             return None
         mounts = self.mounts
         if staged and self.staged_model:
             mounts = (f"{self.staged_model}:/model", *mounts[1:])
-        shared = prepared and not self.site.server and (self.installs_dynamo or self.recipe.setup_script)
-        return Container(
-            image, mounts, f"c{zlib.crc32(image.encode()):08x}" if shared else "", self.roles.hardware.devices
-        )
+        name = ""
+        if prepared and not self.site.server and (self.installs_dynamo or self.recipe.setup_script):
+            name = f"c{zlib.crc32(image.encode()):08x}"
+        return Container(image, mounts, name, self.roles.hardware.devices)
 
     @property
     def preamble(self) -> str:
@@ -194,10 +216,10 @@ class Context:
     def _token(self, reference: re.Match[str]) -> str:
         if reference[1] in self.secrets:
             return tokens.secret(reference[1])
-        self.variables.add(reference[1])
         return tokens.from_environment(reference[1])
 
     def mask(self, gpus: tuple[int, ...]) -> dict[str, str]:
+        """The variables that hide a node's other GPUs."""
         if not gpus or len(gpus) == self.roles.gpus_per_node:
             return {}
         variable = self.site.cluster.visible_devices_env or self.roles.hardware.visible_devices_env
@@ -207,13 +229,18 @@ class Context:
         return mask
 
     def distinct(self, nodes: Iterable[int]) -> tuple[int, ...]:
-        """For what is done once on each machine. Under `--local` all nodes are one."""
-        return tuple(sorted(set(nodes)))[: 1 if self.site.local else None]
+        """The nodes on which to do something once for each machine. Under `--local` all nodes are one."""
+        ordered = tuple(sorted(set(nodes)))
+        return ordered[:1] if self.site.local else ordered
 
 
 def slurm_options(given: dict[str, str]) -> dict[str, str]:
-    """Empty and true give a bare flag, and false none."""
-    options = {name.lstrip("-").replace("_", "-"): value for name, value in given.items()}
-    return {
-        name: "" if value.lower() == "true" else value for name, value in options.items() if value.lower() != "false"
-    }
+    """Respells options as steps hold them: empty and true give a bare flag, and false gives none."""
+    options: dict[str, str] = {}
+    for name, value in given.items():
+        name = name.lstrip("-").replace("_", "-")
+        if value.lower() == "false":
+            options.pop(name, None)
+        else:
+            options[name] = "" if value.lower() == "true" else value
+    return options

@@ -6,6 +6,7 @@ from srtslurm.fields import Model
 from srtslurm.planning.context import Context
 from srtslurm.planning.roles import SizedRole
 from srtslurm.recipe import secrets
+from srtslurm.rundir import tokens
 from srtslurm.rundir.facts import content_id
 from srtslurm.site.hardware import row_name
 
@@ -104,12 +105,19 @@ def _other_images(context: Context) -> list[str]:
 
 
 def _mounts(context: Context, settings: dict[str, Any]) -> list[str]:
-    """The mounts that the servers may read. One that is named after the point is there to take its output."""
-    mounts = [mount.replace(context.run_name, "{run_name}") for mount in context.mounts]
-    unused = [":/infmax-workspace"]
-    if not context.recipe.setup_script and "/configs" not in repr(settings):
-        unused.append(":/configs")
-    return sorted(mount for mount in mounts if not mount.endswith(tuple(unused)))
+    """The mounts that can bring the servers something."""
+    names_configs = any("/configs" in str(value) for value in settings.values())
+    mounts = []
+    for mount in context.mounts:
+        source, _, target = mount.partition(":/")
+        if tokens.JOB_ID in source:  # a new folder for each job's output
+            continue
+        if target == "infmax-workspace":  # the clients' scripts
+            continue
+        if target == "configs" and not (names_configs or context.recipe.setup_script):
+            continue
+        mounts.append(mount)
+    return sorted(mounts)
 
 
 def _referenced_variables(context: Context, settings: dict[str, Any]) -> dict[str, str]:

@@ -25,9 +25,6 @@ class SweepPosition:
     repeat: int = 0
 
 
-Origin = SweepPosition
-
-
 def short_name(key: Key) -> str:
     """Gives `decode.max-running-requests` for roles.decode.args.max-running-requests, and `isl` for benchmark.isl."""
     if key[0] == "roles" and key[2:3] == ("args",):
@@ -56,6 +53,7 @@ def describe(context: Context, position: SweepPosition) -> Facts:
         name=recipe.name,
         deployment_id=deployment_id(context, deployment),
         loads=load_facts(recipe.benchmarks),
+        recipe_name=recipe.name,
         repeat=position.repeat,
         file=position.file,
         group=position.group,

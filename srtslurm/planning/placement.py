@@ -25,44 +25,51 @@ class Layout:
         return sum(self.components)
 
     def nodes_of(self, *roles: str) -> list[int]:
-        return sorted({node for role in roles or self.workers for w in self.workers.get(role, ()) for node in w.nodes})
+        """The nodes that hold workers of these roles, or of any."""
+        nodes: set[int] = set()
+        for role in roles or self.workers:
+            for worker in self.workers.get(role, ()):
+                nodes.update(worker.nodes)
+        return sorted(nodes)
 
 
 class _Filler:
     """Hands out GPUs in order."""
 
     def __init__(self, node: int, gpus_per_node: int, spread: bool) -> None:
-        self.node, self.used, self.size, self.spread = node, 0, gpus_per_node, spread
+        self.node = node
+        self._used = 0  # GPUs of that node
+        self._gpus_per_node = gpus_per_node
+        self._spread = spread
 
     def next_node(self) -> int:
-        """Leaves a partly used node behind."""
-        self.node, self.used = self.node + bool(self.used), 0
+        """Leaves a partly used node behind, and returns the first unused one."""
+        if self._used:
+            self.node += 1
+            self._used = 0
         return self.node
 
     def place(self, role: SizedRole) -> tuple[Worker, ...]:
-        span, local = max(1, role.gpus // self.size), min(role.gpus, self.size)
-        if role.workers * role.gpus > MAX_NODES * self.size:
+        if role.workers * role.gpus > MAX_NODES * self._gpus_per_node:
             cause = f"{role.name} needs more than the limit of {MAX_NODES} nodes"
             raise RecipeError(Problem(f"roles.{role.name}.workers", cause, "check its counts"))
+        worker_nodes = max(1, role.gpus // self._gpus_per_node)
+        node_gpus = min(role.gpus, self._gpus_per_node)
         workers = []
         for index in range(role.workers):
-            if self.spread or self.used + local > self.size:
+            if self._spread or self._used + node_gpus > self._gpus_per_node:
                 self.next_node()
-            nodes, gpus = range(self.node, self.node + span), range(self.used, self.used + local)
-            workers.append(Worker(role.name, index, tuple(nodes), tuple(gpus)))
-            self.node, self.used = nodes[-1], self.used + local
+            nodes = tuple(range(self.node, self.node + worker_nodes))
+            gpus = tuple(range(self._used, self._used + node_gpus))
+            workers.append(Worker(role.name, index, nodes, gpus))
+            self.node = nodes[-1]
+            self._used += node_gpus
         return tuple(workers)
 
 
 def place(recipe: Recipe, roles: Roles, het_by_default: bool) -> Layout:
-    """Dedicated nodes come first, then prefill, then decode."""
-    wishes = {
-        "infra": any(service.enabled and service.placement.node == "dedicated" for service in recipe.services),
-        "frontend": recipe.frontend.placement.node == "dedicated",
-        "client": recipe.benchmark.placement.node == "dedicated",
-    }
-    asked = [name for name, wished in wishes.items() if wished]
-    dedicated = {name: 0 if recipe.benchmark.colocate_with_frontend else index for index, name in enumerate(asked)}
+    """Lays a point out: dedicated nodes come first, then prefill, then decode."""
+    dedicated = _dedicated_nodes(recipe)
     first = len(set(dedicated.values()))
     workers, end = _place_workers(recipe, roles, first)
     head = dedicated.get("frontend", first)
@@ -72,7 +79,8 @@ def place(recipe: Recipe, roles: Roles, het_by_default: bool) -> Layout:
             return otherwise
         if "decode" not in workers:
             raise RecipeError(Problem(f"{key}.placement.node", f"{place} needs decode workers", "use head"))
-        return workers["decode"][0 if place == "first_decode" else -1].nodes[0]
+        worker = workers["decode"][0] if place == "first_decode" else workers["decode"][-1]
+        return worker.nodes[0]
 
     return Layout(
         components=_components(recipe, workers, end, het_by_default),
@@ -85,14 +93,29 @@ def place(recipe: Recipe, roles: Roles, het_by_default: bool) -> Layout:
     )
 
 
+def _dedicated_nodes(recipe: Recipe) -> dict[str, int]:
+    """The node of each part that asks for one without workers."""
+    parts = []
+    if any(service.enabled and service.placement.node == "dedicated" for service in recipe.services):
+        parts.append("infra")
+    if recipe.frontend.placement.node == "dedicated":
+        parts.append("frontend")
+    if recipe.benchmark.placement.node == "dedicated":
+        parts.append("client")
+    if recipe.benchmark.colocate_with_frontend:
+        return dict.fromkeys(parts, 0)
+    return {part: node for node, part in enumerate(parts)}
+
+
 def _place_workers(recipe: Recipe, roles: Roles, first: int) -> tuple[dict[str, tuple[Worker, ...]], int]:
-    """The workers, and the index after the last engine node."""
+    """Returns the workers by role, and the index after the last engine node."""
     filler = _Filler(first, roles.gpus_per_node, recipe.resources.spread_workers)
     total_gpus = sum(role.workers * role.gpus for role in roles)
     packed = "decode" in roles.by_name and roles.decoding.engine.shares_nodes(total_gpus, roles.gpus_per_node)
     if packed or roles.decoding.spec.nodes == "colocate":
         workers = {role.name: filler.place(role) for role in roles}
-        needed, stated = filler.next_node() - first, roles.by_name["prefill"].spec.nodes
+        needed = filler.next_node() - first
+        stated = roles.by_name["prefill"].spec.nodes
         if packed or not isinstance(stated, int):
             return workers, first + needed
         _require(roles.by_name["prefill"], "prefill and decode need", needed, stated)

@@ -1,117 +1,173 @@
 """Puts a point's steps together."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
 from srtslurm.benchmarks.base import READY, Target
+from srtslurm.engines.ports import Ports
 from srtslurm.planning import setup
 from srtslurm.planning.allocation import allocate
-from srtslurm.planning.clients import addresses, aim, client_steps
+from srtslurm.planning.clients import addresses, base_target, client_steps
 from srtslurm.planning.context import Context
+from srtslurm.planning.names import with_final_names
 from srtslurm.planning.power import power_steps
 from srtslurm.planning.records import PlannedPoint
 from srtslurm.planning.reuse import with_reuse_keys
-from srtslurm.planning.servers import SERVING, frontend_steps, launch_workers, worker_steps
-from srtslurm.planning.services import plan_services
+from srtslurm.planning.routers import SERVING, frontend_steps
+from srtslurm.planning.servers import Servers, launch_workers
+from srtslurm.planning.services import Services, plan_services
+from srtslurm.planning.workers import worker_steps
+from srtslurm.rundir import tokens
 from srtslurm.rundir.facts import Facts
 from srtslurm.rundir.steps import Plan, Probe, Step
 
 _TYPICAL_LOAD_S = 600
+_SIMULATED_MEASUREMENT_S = 3
+_SIMULATED_SCRAPE_INTERVAL_S = 0.25
 
 
 def plan_point(context: Context, facts: Facts, resolved: dict[str, Any]) -> PlannedPoint:
-    recipe, benchmarks = context.recipe, context.recipe.benchmarks
-    plan, target = _against_server(context) if context.site.server else _deployed(context, facts)
-    steps = plan.steps
+    if context.site.server:
+        plan = _against_server(context, facts)
+        binaries: tuple[str, ...] = ()
+    else:
+        plan, binaries = _deployed(context, facts)
+    images = [step.container.image for step in plan.steps if step.container and context.contained]
     return PlannedPoint(
         facts,
         plan,
-        allocate(context, max(step.tasks_per_node for step in steps)),
+        allocate(context, max(step.tasks_per_node for step in plan.steps)),
         resolved,
         served_name=context.served_name,
-        architecture=context.site.cluster.architecture or ("" if context.site.simulate else context.roles.hardware.cpu),
-        images=tuple({step.container.image: 0 for step in steps if step.container and context.contained}),
-        environment=tuple(sorted(context.variables)),
-        binaries=tuple(step.argv[0] for step in steps if step.name in ("etcd", "nats", "nginx") and not step.container),
-        load_s=recipe.simulation.load_time_s + 1 if context.site.simulate else _TYPICAL_LOAD_S,
-        measure_s=sum(3 * max(1, len(b.measured)) if context.site.simulate else b.estimate_s for b in benchmarks),
+        architecture=_architecture(context),
+        images=tuple(dict.fromkeys(images)),
+        environment=_submitters_variables(plan.steps),
+        binaries=binaries,
+        load_s=context.recipe.simulation.load_time_s + 1 if context.site.simulate else _TYPICAL_LOAD_S,
+        measure_s=_measure_s(context),
         secrets=context.secrets,
-        paths=_paths(context, target),
+        paths=_paths(context),
     )
 
 
-def _deployed(context: Context, facts: Facts) -> tuple[Plan, Target]:
-    recipe = context.recipe
+def _deployed(context: Context, facts: Facts) -> tuple[Plan, tuple[str, ...]]:
+    """The plan of a point that starts its own servers, and the programs that these need on the hosts."""
+    ports = Ports()
     first, teardown = setup.host_steps(context)
-    servers = launch_workers(context)
-    services = plan_services(context, list(servers.processes.values()), _names(first), SERVING)
+    servers = launch_workers(context, ports)
+    services = plan_services(context, list(servers.processes.values()), ports, _names(first), SERVING)
     started = _names(first + services.early)
-    workers, power = worker_steps(servers, services, started), power_steps(context)
-    steps = [
-        *services.early,
-        *workers,
-        *frontend_steps(servers, services, started),
-        *services.late,
-        *power,
-    ]
+    workers = worker_steps(servers, services, started)
+    power = power_steps(context, ports)
+    frontends = frontend_steps(servers, services, started, ports)
+    steps = [*services.early, *workers, *frontends, *services.late, *power]
     steps = with_reuse_keys(steps, context, facts, services.registries)
+    on_hosts = [step for step in steps if step.name in services.registries or step.role == "proxy"]
     steps += setup.image_guard(context, workers[0].container, workers[0].nodes[0])
     lasting = [step for step in services.late + power if step.service]
     steps.append(Step(READY, "check", (), (servers.public_node,), service=False, after=(SERVING, *_names(lasting))))
-    target = replace(
-        target := aim(context),
+    steps += client_steps(context, _target(servers, services, workers, _names(first)))
+    steps = first + setup.prepare_containers(context, steps, _names(first))
+    plan = Plan(
+        facts.name,
+        tuple(with_final_names(steps, reserved=teardown)),
+        servers.url,
+        hold=context.recipe.benchmark.holds and all(step.service for step in services.early + services.late),
+        teardown=tuple(teardown),
+        identity=_identity(context),
+        scrape_interval_s=_scrape_interval_s(context),
+    )
+    return plan, tuple(step.argv[0] for step in on_hosts if not step.container)
+
+
+def _target(servers: Servers, services: Services, workers: list[Step], prepared: tuple[str, ...]) -> Target:
+    decoding = servers.context.roles.decoding.name
+    target = base_target(servers.context)
+    return replace(
+        target,
         url=servers.url,
         env=target.env | addresses(servers) | services.client_env,
-        prepared=_names(first),
+        prepared=prepared,
         workers=list(servers.leaders.values()),
-        scrapes=[step.scrape for step in workers if step.scrape and step.role == context.roles.decoding.name],
+        scrapes=[step.scrape for step in workers if step.scrape and step.role == decoding],
         before=servers.profile_calls,
     )
-    usual_s = 0.25 if context.site.simulate else Plan.scrape_interval_s
-    plan = Plan(
-        recipe.name,
-        (*first, *setup.prepare_containers(context, steps + client_steps(context, target), _names(first))),
-        servers.url,
-        hold=recipe.benchmark.holds and all(step.service for step in services.early + services.late),
-        teardown=tuple(teardown),
-        identity={} if context.site.simulate else _identity(context),
-        scrape_interval_s=recipe.telemetry.collect_interval_ms / 1000 if power else usual_s,
-    )
-    return plan, target
 
 
-def _against_server(context: Context) -> tuple[Plan, Target]:
-    """Only the clients, for a server that is already up. Nothing here starts or stops it."""
+def _against_server(context: Context, facts: Facts) -> Plan:
+    """The plan of a point that only sends load, to a server that is already up. Nothing here starts or stops it."""
     url = urlsplit(context.site.server)
     port = url.port or (443 if url.scheme == "https" else 80)
+    reachable = Probe("tcp", f"{url.hostname}:{port}")
+    ready = Step(READY, "check", (), (0,), service=False, probes=(reachable,), timeout_s=30)
+    target = base_target(context)
     env = {"SRT_FRONTEND_HOST": url.hostname or "", "SRT_FRONTEND_PORT": str(port)}
-    target = replace(target := aim(context), env=target.env | env)
-    ready = Step(
-        READY, "check", (), (0,), service=False, probes=(Probe("tcp", f"{url.hostname}:{port}"),), timeout_s=30
-    )
-    return Plan(context.recipe.name, (ready, *client_steps(context, target)), context.site.server), target
+    clients = client_steps(context, replace(target, env=target.env | env))
+    return Plan(facts.name, tuple(with_final_names([ready, *clients])), context.site.server)
 
 
 def _names(steps: list[Step]) -> tuple[str, ...]:
     return tuple(step.name for step in steps)
 
 
+def _architecture(context: Context) -> str:
+    if context.site.cluster.architecture or context.site.simulate:
+        return context.site.cluster.architecture
+    return context.roles.hardware.cpu
+
+
+def _submitters_variables(steps: Iterable[Step]) -> tuple[str, ...]:
+    """The variables that the steps take from the environment in which they are submitted."""
+    values = "\n".join({value for step in steps for value in step.env.values()})
+    return tuple(sorted({name for kind, name in tokens.PATTERN.findall(values) if kind == "env"}))
+
+
+def _measure_s(context: Context) -> float:
+    benchmarks = context.recipe.benchmarks
+    if context.site.simulate:
+        return _SIMULATED_MEASUREMENT_S * sum(max(1, len(benchmark.measured)) for benchmark in benchmarks)
+    return sum(benchmark.estimate_s for benchmark in benchmarks)
+
+
+def _scrape_interval_s(context: Context) -> float:
+    if context.site.simulate:
+        return _SIMULATED_SCRAPE_INTERVAL_S
+    if context.recipe.telemetry.enabled:
+        return context.recipe.telemetry.collect_interval_ms / 1000
+    return Plan.scrape_interval_s
+
+
 def _identity(context: Context) -> dict[str, str]:
-    identity = context.recipe.identity
-    return {"ai-dynamo" if name == "dynamo" else name: version for name, version in identity.frameworks.items()} | (
-        {"image": identity.container.image} if identity.container.image else {}
-    )
-
-
-def _paths(context: Context, target: Target) -> dict[str, str]:
+    """The versions and the image that the recipe expects to find."""
     if context.site.simulate:
         return {}
-    sources = (mount.partition(":/")[0] for mount in context.mounts)
-    paths = {source: "a mount" for source in sources if source.startswith("/") and "<<" not in source}
-    for role in () if context.site.server else context.roles:
-        named = (value for value in role.args.values() if isinstance(value, str) and value.startswith("/configs/"))
-        paths |= {target.on_host(path): f"a file that {role.name}'s flags name" for path in named}
-    inputs = [path for benchmark in context.recipe.benchmarks for path in benchmark.paths]
-    paths |= {target.on_host(path): "the benchmark's input" for path in inputs}
-    return paths | ({context.model_folder: "the model"} if context.model_folder else {})
+    identity = context.recipe.identity
+    expected = {"ai-dynamo" if name == "dynamo" else name: version for name, version in identity.frameworks.items()}
+    if identity.container.image:
+        expected["image"] = identity.container.image
+    return expected
+
+
+def _paths(context: Context) -> dict[str, str]:
+    """The files and folders that must be there before the job starts, to what each is for."""
+    if context.site.simulate:
+        return {}
+    target = base_target(context)
+    paths = {}
+    for mount in context.mounts:
+        source = mount.partition(":/")[0]
+        if source.startswith("/") and "<<" not in source:
+            paths[source] = "a mount"
+    if not context.site.server:
+        for role in context.roles:
+            for value in role.args.values():
+                if isinstance(value, str) and value.startswith("/configs/"):
+                    paths[target.on_host(value)] = f"a file that {role.name}'s flags name"
+    for benchmark in context.recipe.benchmarks:
+        for path in benchmark.paths:
+            paths[target.on_host(path)] = "the benchmark's input"
+    if context.model_folder:
+        paths[context.model_folder] = "the model"
+    return paths

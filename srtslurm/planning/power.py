@@ -1,41 +1,54 @@
 """Steps that expose the working GPUs' power, for the supervisor to sample."""
 
+from collections import defaultdict
+
+from srtslurm.engines.ports import Ports
 from srtslurm.planning.context import Context
 from srtslurm.rundir import tokens
 from srtslurm.rundir.steps import Probe, Scrape, Step
 
 
-def power_steps(context: Context) -> list[Step]:
-    telemetry = context.recipe.telemetry
-    if not telemetry.enabled or context.site.simulate:
+def power_steps(context: Context, ports: Ports) -> list[Step]:
+    if not context.recipe.telemetry.enabled or context.site.simulate:
         return []
-    working: dict[int, list[int]] = {}
+    return [_meter(context, node, gpus, ports) for node, gpus in _working_gpus(context).items()]
+
+
+def _working_gpus(context: Context) -> dict[int, list[int]]:
+    by_node = defaultdict(list)
     for role in context.roles:
         for worker in context.layout.workers[role.name]:
-            places = [(node, gpu) for node in worker.nodes for gpu in worker.gpus]
-            for node, gpu in places[: role.working_gpus]:
-                working.setdefault(node, []).append(gpu)
-    steps, exporter = [], telemetry.dcgm_exporter
-    for node, gpus in working.items():
-        host, port = tokens.ip(node), str(exporter.port) if exporter else context.ports.one()
+            held = [(node, gpu) for node in worker.nodes for gpu in worker.gpus]
+            for node, gpu in held[: role.working_gpus]:
+                by_node[node].append(gpu)
+    return by_node
+
+
+def _meter(context: Context, node: int, gpus: list[int], ports: Ports) -> Step:
+    telemetry = context.recipe.telemetry
+    exporter = telemetry.dcgm_exporter
+    host = tokens.ip(node)
+    if not exporter:
+        port = ports.one()
+        container = None
         argv = [tokens.PYTHON, tokens.ZIPAPP, "runtime.power", context.roles.hardware.vendor, host, port]
-        if exporter and exporter.command:
+    else:
+        port = str(exporter.port)
+        container = context.container(context.site.image(exporter.container_image))
+        argv = ["dcgm-exporter", f"--collect-interval={telemetry.collect_interval_ms}", f"--address={host}:{port}"]
+        if exporter.command:
             argv = ["sh", "-c", exporter.command.replace("{port}", port)]
-        elif exporter:
-            argv = ["dcgm-exporter", f"--collect-interval={telemetry.collect_interval_ms}", f"--address={host}:{port}"]
-        url = f"http://{host}:{port}/metrics"
-        steps.append(
-            Step(
-                f"power-{node}",
-                "power",
-                tuple(argv),
-                (node,),
-                container=context.container(context.site.image(exporter.container_image)) if exporter else None,
-                ports=(port,),
-                probes=(Probe("http", url),),
-                timeout_s=telemetry.startup_timeout_seconds,
-                critical=telemetry.required,
-                scrape=Scrape(url, {"power_w": rf'DCGM_FI_DEV_POWER_USAGE\{{(.*,)?gpu="({"|".join(map(str, gpus))})"'}),
-            )
-        )
-    return steps
+    url = f"http://{host}:{port}/metrics"
+    any_gpu = "|".join(map(str, gpus))
+    return Step(
+        f"power-{node}",
+        "power",
+        tuple(argv),
+        (node,),
+        container=container,
+        ports=(port,),
+        probes=(Probe("http", url),),
+        timeout_s=telemetry.startup_timeout_seconds,
+        critical=telemetry.required,
+        scrape=Scrape(url, {"power_w": rf'DCGM_FI_DEV_POWER_USAGE\{{(.*,)?gpu="({any_gpu})"'}),
+    )

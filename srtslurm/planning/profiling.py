@@ -1,5 +1,6 @@
 """Applies a recipe's `profiling` to the chosen roles' workers."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,26 +28,33 @@ class Profiler:
 
     def attach(self, processes: list[ServerProcess], dynamo: Dynamo | None) -> list[dict[str, Any]]:
         """Wraps the chosen processes, and returns the requests that start their recording."""
-        calls, env = [], self.profile.env
-        ranks: dict[int, int] = {}
+        calls = []
+        selected = self.chosen.capture_scope == "selected"
+        ranks: Counter[int] = Counter()
         for process in processes:
-            index = process.worker.index if process.worker else 0
-            rank = ranks[index] = ranks.get(index, -1) + 1
-            selected = self.chosen.capture_scope == "selected"
+            index = process.worker.index
+            rank = ranks[index]
+            ranks[index] += 1
             if selected and index != self.chosen.worker_index:
                 continue
-            process.env |= env
-            name, run = f"worker{index}-{rank}", 'exec "$@"'
-            if self.settings.type != "torch" and (not selected or rank == self.chosen.worker_rank):
-                process.argv[:0] = self._nsys(f"{self.folder}/{name}-%q{{PROFILED_RANK}}", bool(dynamo))
-                run = _OUTLIVE_NSYS
-            # Where a variable names one trace file, the ranks would write over each other.
-            own = [f'{key}="$0/{name}-$PROFILED_RANK.json"' for key, path in env.items() if path.endswith(".json")]
-            process.argv[:0] = ["bash", "-ec", "; ".join([_SETUP, *own, run]), self.folder]
+            under_nsys = self.settings.type != "torch" and (not selected or rank == self.chosen.worker_rank)
+            self._wrap(process, f"worker{index}-{rank}", under_nsys, bool(dynamo))
             if process.leads and self.profile.start is not None:
                 route = f"{process.system}{dynamo.profile_route}" if dynamo else f"{process.http}/start_profile"
                 calls.append({"url": f"http://{tokens.ip(process.nodes[0])}:{route}", "body": self.profile.start})
         return calls
+
+    def _wrap(self, process: ServerProcess, name: str, under_nsys: bool, under_dynamo: bool) -> None:
+        process.env |= self.profile.env
+        script = [_SETUP]
+        for variable in self.profile.rank_file_variables:
+            script.append(f'export {variable}="$0/{name}-$PROFILED_RANK.json"')
+        if under_nsys:
+            process.argv = self._nsys(f"{self.folder}/{name}-%q{{PROFILED_RANK}}", under_dynamo) + process.argv
+            script.append(_OUTLIVE_NSYS)
+        else:
+            script.append('exec "$@"')
+        process.argv = ["bash", "-ec", "; ".join(script), self.folder, *process.argv]
 
     def _nsys(self, output: str, under_dynamo: bool) -> list[str]:
         settings = self.settings
@@ -55,15 +63,18 @@ class Profiler:
             argv += [f"--delay={settings.delay_secs}", f"--duration={settings.duration_secs}"]
         else:
             argv += ["--capture-range=cudaProfilerApi", f"--capture-range-end={settings.capture_range_end}"]
-        if under_dynamo if settings.trace_fork_before_exec is None else settings.trace_fork_before_exec:
+        if settings.trace_fork_before_exec or (settings.trace_fork_before_exec is None and under_dynamo):
             argv.append("--trace-fork-before-exec=true")
         return [*argv, *settings.extra_nsys_args, "--force-overwrite=true", f"--output={output}"]
 
 
 def profiler_for(context: Context, role: SizedRole) -> Profiler | None:
-    settings, folder = context.recipe.profiling, f"{tokens.LOGS}/profiles/{role.name}"
-    if settings.type == "none" or context.site.simulate or (settings.by_role and role.name not in settings.by_role):
+    settings = context.recipe.profiling
+    if settings.type == "none" or context.site.simulate:
         return None
+    if settings.by_role and role.name not in settings.by_role:
+        return None
+    folder = f"{tokens.LOGS}/profiles/{role.name}"
     chosen = settings.by_role.get(role.name, ProfiledRole.default())
     if settings.type == "nsys-time":
         return Profiler(settings, chosen, Profile(), folder)

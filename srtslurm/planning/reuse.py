@@ -15,7 +15,7 @@ def with_reuse_keys(steps: list[Step], context: Context, facts: Facts, registrie
     worker_key = repeat_key
     if not all(benchmark.fresh_prompts for benchmark in context.recipe.benchmarks):
         # The last point may have sent the same prompts, and left them in the workers' caches.
-        worker_key = content_id(facts.name, facts.file, facts.group, facts.zip_index, facts.repeat)
+        worker_key = f"{repeat_key} of {facts.name}"
     # etcd and NATS remember stopped workers for a while, and a ready check would count those.
     launches = [(step.argv, step.env, step.files, step.container) for step in steps if step.worker is not None]
     registry_key = content_id(worker_key, launches) if registries else ""

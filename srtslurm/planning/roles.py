@@ -1,6 +1,5 @@
 """Works out each role's engine, settings and size from whichever of them the recipe states."""
 
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,8 +11,6 @@ from srtslurm.fields import Flags
 from srtslurm.recipe.model import ROLES, Recipe, Role, parse_topology
 from srtslurm.site.hardware import EngineDefaults, Hardware, row_name
 from srtslurm.site.site import Site
-
-_PARALLELISM = re.compile(r"parallel.size|^[tdp]p(-size)?$")
 
 
 @dataclass(frozen=True)
@@ -29,16 +26,19 @@ class SizedRole:
 
     @cached_property
     def states_parallelism(self) -> bool:
-        return any(map(_PARALLELISM.search, self.args))
+        return any(name in self.args for name in self.engine.flag_names.parallelism)
 
     @property
     def working_gpus(self) -> int:
-        """Where `args` are silent it may be set some other way, and too few GPUs would inflate per-GPU figures."""
-        return min(self.shape.gpus or self.gpus, self.gpus) if self.states_parallelism else self.gpus
+        """The GPUs of a worker that its parallelism uses."""
+        if self.states_parallelism and self.shape.gpus:
+            return min(self.shape.gpus, self.gpus)
+        return self.gpus  # it may be set some other way, and too few GPUs would inflate per-GPU figures
 
     @property
     def capacity(self) -> int | None:
-        return self.shape.max_batch and self.shape.max_batch * self.workers
+        """The requests that all its workers run at once."""
+        return self.shape.max_batch * self.workers if self.shape.max_batch else None
 
 
 @dataclass(frozen=True)
@@ -62,12 +62,13 @@ class Roles:
 
 def within_args(role: str, problems: Iterable[Problem]) -> list[Problem]:
     """Gives an engine's problems their whole key."""
-    return [
-        replace(problem, key=problem.key[1:])
-        if problem.key.startswith("/")
-        else replace(problem, key=f"roles.{role}.args.{problem.key}", cause=f"{role}: {problem.cause}")
-        for problem in problems
-    ]
+    keyed = []
+    for problem in problems:
+        if problem.key.startswith("/"):
+            keyed.append(replace(problem, key=problem.key[1:]))
+        else:
+            keyed.append(replace(problem, key=f"roles.{role}.args.{problem.key}", cause=f"{role}: {problem.cause}"))
+    return keyed
 
 
 def size_roles(recipe: Recipe, site: Site) -> Roles:
@@ -75,7 +76,8 @@ def size_roles(recipe: Recipe, site: Site) -> Roles:
     hardware = site.hardware.get(row_name(gpu_type)) or site.hardware[""]
     per_node = recipe.resources.gpus_per_node or site.cluster.gpus_per_node or hardware.gpus_per_node
     counts = parse_topology(recipe.topology) if recipe.topology else {}
-    specs = {name: recipe.roles.get(name, Role.default()) for name in ROLES if name in (counts or recipe.roles)}  # type: ignore[call-overload]
+    given: dict[str, Role] = {str(name): role for name, role in recipe.roles.items()}
+    specs = {name: given.get(name, Role.default()) for name in ROLES if name in (counts or given)}
     if site.server and not specs:  # a recipe for someone else's server need not say what that is
         specs = {"agg": Role.default()}
     if list(specs) not in (["prefill", "decode"], ["agg"]):
@@ -116,24 +118,33 @@ def _size(
     defaults = hardware.engines.get(engine.type) or EngineDefaults.default()
     try:
         args = engine.settings(spec.args)
-        args = engine.settings(defaults.args) | args if defaults.args else args
+        if defaults.args:
+            args = engine.settings(defaults.args) | args
         shape = engine.shape(args)
     except RecipeError as error:
         raise RecipeError(*within_args(name, error.problems)) from None
-    workers = spec.workers or counts.get(name) or int(name == "agg" and spec.nodes in (None, 1))
-    if not workers:
-        raise RecipeError(
-            Problem(f"roles.{name}.workers", f"{name} has no workers", "give their number, or a topology")
-        )
+    workers = _worker_count(name, spec, counts)
+    gpus = _held_gpus(name, spec, shape, workers, per_node)
+    return SizedRole(name, spec, engine, defaults, args, shape, workers, gpus)
+
+
+def _worker_count(name: str, spec: Role, counts: dict[str, int]) -> int:
+    if stated := spec.workers or counts.get(name):
+        return stated
+    if name == "agg" and spec.nodes in (None, 1):
+        return 1
+    raise RecipeError(Problem(f"roles.{name}.workers", f"{name} has no workers", "give their number, or a topology"))
+
+
+def _held_gpus(name: str, spec: Role, shape: Shape, workers: int, per_node: int) -> int:
     gpus = spec.gpus or shape.gpus or per_node
     if isinstance(spec.nodes, int) and not spec.gpus:
         gpus, spare = divmod(spec.nodes * per_node, workers)
         if spare:
             cause = f"{name}'s {spec.nodes * per_node} GPUs do not divide among {workers} workers"
-            raise RecipeError(
-                Problem(f"roles.{name}.workers", cause, "state the GPUs per worker, or change a count", "unfit")
-            )
+            fix = "state the GPUs per worker, or change a count"
+            raise RecipeError(Problem(f"roles.{name}.workers", cause, fix, "unfit"))
     if gpus > per_node and gpus % per_node:
         cause = f"a {name} worker's {gpus} GPUs do not divide into nodes of {per_node}"
         raise RecipeError(Problem(f"roles.{name}.gpus", cause, f"use a multiple of {per_node}", "unfit"))
-    return SizedRole(name, spec, engine, defaults, args, shape, workers, gpus)
+    return gpus

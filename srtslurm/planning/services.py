@@ -3,24 +3,32 @@
 import functools
 import json
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from srtslurm.engines.base import ServerProcess, Worker
+from srtslurm.engines.base import ServerProcess
+from srtslurm.engines.dynamo import Dynamo
+from srtslurm.engines.ports import Ports
 from srtslurm.planning.context import Context, slurm_options
+from srtslurm.planning.names import draft_name
+from srtslurm.planning.service_types import (
+    ETCD_PORT,
+    HOST_PROGRAMS,
+    MOONCAKE_METADATA_PORT,
+    MOONCAKE_PORT,
+    NATS_PORT,
+    service_command,
+)
 from srtslurm.recipe.document import PLACEHOLDER
 from srtslurm.recipe.services import INFRASTRUCTURE, Readiness, Service
 from srtslurm.rundir import tokens
-from srtslurm.rundir.steps import Probe, Step
+from srtslurm.rundir.steps import Container, Probe, Step
 
-_ETCD = tokens.port(2379)
-_NATS = tokens.port(4222)
-_MOONCAKE = tuple(map(tokens.port, (8700, 8701, 8702)))  # master, metadata, metrics
-_HOST_PROGRAMS = {"etcd": "etcd", "nats": "nats-server"}
-_EXPORTER_PORTS = {"dcgm-exporter": 9401, "node-exporter": 9101, "process-exporter": 9256}
 _STORE_FILE = "mooncake_store_config.json"
+_DEFAULT_TIMEOUT_S = 300
+_DEFAULT_PLACES = {"generic": "head", "process-exporter": "all", **dict.fromkeys(INFRASTRUCTURE, "infra")}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Services:
     early: list[Step] = field(default_factory=list)  # workers wait for these
     late: list[Step] = field(default_factory=list)  # clients wait for these
@@ -28,68 +36,118 @@ class Services:
     discovery: dict[str, str] = field(default_factory=dict)  # where etcd and NATS are
     client_env: dict[str, str] = field(default_factory=dict)
     mooncake: Service | None = None
-    mooncake_host: str = ""
+    mooncake_address: str = ""
 
     def wire(self, process: ServerProcess) -> None:
         """Points a worker at the Mooncake master, if there is one."""
         if not self.mooncake:
             return
-        external = self.mooncake.external
-        host, _, port = external.partition(":") if external else (self.mooncake_host, "", "")
-        port = port or _MOONCAKE[0]
-        store = {**self.mooncake.options.get("store_config", {}), "master_server_address": f"{host}:{port}"}
-        name = _STORE_FILE
-        if devices := self.mooncake.options.get("device_names_by_gpu"):
+        options = self.mooncake.options
+        store = {**options.get("store_config", {}), "master_server_address": self.mooncake_address}
+        file = _STORE_FILE
+        if devices := options.get("device_names_by_gpu"):
             store["device_name"] = ",".join(dict.fromkeys(str(devices[gpu % len(devices)]) for gpu in process.gpus))
-            name = f"gpu{process.gpus[0]}x{len(process.gpus)}_{_STORE_FILE}"
-        process.files = {**process.files, name: json.dumps(store, indent=1)}
+            file = f"gpu{process.gpus[0]}x{len(process.gpus)}_{_STORE_FILE}"
+        host = self.mooncake_address.removesuffix(f":{MOONCAKE_PORT}")
+        if self.mooncake.external:
+            host = self.mooncake.external.partition(":")[0]
+        process.files = {**process.files, file: json.dumps(store, indent=1)}
         process.defaults["MOONCAKE_LOCAL_HOSTNAME"] = tokens.ip(process.nodes[0])
         process.env |= {
-            "MOONCAKE_MASTER": f"{host}:{port}",
-            "MOONCAKE_TE_META_DATA_SERVER": f"http://{host}:{_MOONCAKE[1]}/metadata",
-            "MOONCAKE_CONFIG_PATH": f"{tokens.FILES}/{name}",
+            "MOONCAKE_MASTER": self.mooncake_address,
+            "MOONCAKE_TE_META_DATA_SERVER": f"http://{host}:{MOONCAKE_METADATA_PORT}/metadata",
+            "MOONCAKE_CONFIG_PATH": f"{tokens.FILES}/{file}",
         }
 
 
-def plan_services(context: Context, processes: list[ServerProcess], after: tuple[str, ...], frontends: str) -> Services:
-    """`after` is what comes before all services, and `frontends` the step that late ones follow."""
-    planned, services = Services(), _wanted(context)
-    for service in services:
-        host = tokens.ip(nodes_for(context, service)[0])
-        if service.type == "etcd":
-            planned.discovery["ETCD_ENDPOINTS"] = _url("http", service.external or f"{host}:{_ETCD}")
-        elif service.type == "nats":
-            planned.discovery["NATS_SERVER"] = _url("nats", service.external or f"{host}:{_NATS}")
-        elif service.type == "mooncake-master":
-            planned.mooncake, planned.mooncake_host = service, host
-    phases: dict[str, list[Service]] = {"infra": [], "before_workers": [], "after_frontend": []}
-    for service in services:
-        phases[service.start or _phase(service)] += [] if service.external else [service]
-    for phase, members in phases.items():
-        after = (frontends,) if phase == "after_frontend" else after
-        started: list[Step] = []
-        for service in members:  # the infrastructure starts all at once, and the rest in the order given
-            started += (steps := _instances(context, service, processes, planned, after))
-            if service.type in _HOST_PROGRAMS:
-                planned.registries += [step.name for step in steps]
-            after = after if phase == "infra" else tuple(step.name for step in steps) or after
-        after = tuple(step.name for step in started) or after
-        (planned.late if phase == "after_frontend" else planned.early).extend(started)
-    return planned
+@dataclass(frozen=True)
+class _Instance:
+    """One launch of a service."""
+
+    name: str
+    index: int
+    node: int
+    beside: ServerProcess | None = None  # the worker's process, for a service that has an instance for each
 
 
-def _url(scheme: str, address: str) -> str:
-    return address if "://" in address else f"{scheme}://{address}"
+def plan_services(
+    context: Context, processes: list[ServerProcess], ports: Ports, after: tuple[str, ...], serving: str
+) -> Services:
+    """`after` is what comes before all services, and `serving` the step that late ones follow."""
+    wanted = _wanted(context)
+    launched = [service for service in wanted if not service.external]
+    discovery = _discovery(context, wanted)
+    registries: list[str] = []
+
+    def phase_steps(phase: str, after: tuple[str, ...]) -> list[Step]:
+        """The infrastructure starts all at once, and other services in the order given."""
+        steps: list[Step] = []
+        for service in launched:
+            if (service.start or _default_phase(service)) != phase:
+                continue
+            instances = _instances(context, service, processes)
+            names = tuple(instance.name for instance in instances)
+            steps += [_step(context, service, instance, discovery, after, ports) for instance in instances]
+            if service.type in HOST_PROGRAMS:
+                registries.extend(names)
+            if phase != "infra" and names:
+                after = names
+        return steps
+
+    infrastructure = phase_steps("infra", after)
+    early = infrastructure + phase_steps("before_workers", tuple(step.name for step in infrastructure) or after)
+    late = phase_steps("after_frontend", (serving,))
+    mooncake = next((service for service in wanted if service.type == "mooncake-master"), None)
+    return Services(
+        early,
+        late,
+        registries,
+        discovery,
+        _client_env(context, launched),
+        mooncake,
+        _mooncake_address(context, mooncake) if mooncake else "",
+    )
+
+
+def place(service: Service) -> str:
+    if service.placement.node:
+        return service.placement.node
+    if service.placement.per == "worker":
+        return "workers"
+    return _DEFAULT_PLACES.get(service.type, "workers")
+
+
+def nodes_for(context: Context, service: Service) -> list[int]:
+    layout = context.layout
+    match place(service):
+        case "head":
+            return [layout.head]
+        case "infra" | "dedicated":
+            return [layout.infra]
+        case "all":
+            return list(range(layout.nodes))
+        case "workers" | "compute":
+            return layout.nodes_of()
+        case role:
+            return layout.nodes_of(role)
 
 
 def _wanted(context: Context) -> list[Service]:
-    declared, dynamo = context.recipe.services, context.dynamo
-    implied = ["etcd", "nats"][: 0 if not dynamo else 2 if dynamo.needs_nats else 1]
-    taken = {name for service in declared for name in (service.name, service.type)}
-    services = [*(_implied(name) for name in implied if name not in taken), *declared]
+    declared = context.recipe.services
+    taken = {service.name for service in declared} | {service.type for service in declared}
+    services = [_implied(name) for name in _implied_types(context.dynamo) if name not in taken]
+    services += declared
     if context.site.simulate:  # what is left needs neither an image nor the real stack
         services = [service for service in services if service.type == "generic" and not service.container]
     return [service for service in services if service.enabled]
+
+
+def _implied_types(dynamo: Dynamo | None) -> list[str]:
+    if dynamo is None:
+        return []
+    if dynamo.needs_nats:
+        return ["etcd", "nats"]
+    return ["etcd"]
 
 
 @functools.cache
@@ -97,88 +155,141 @@ def _implied(name: str) -> Service:
     return Service(name=name, type=name)
 
 
-def _phase(service: Service) -> str:
-    if service.type in _HOST_PROGRAMS:
+def _default_phase(service: Service) -> str:
+    if service.type in HOST_PROGRAMS:
         return "infra"
     return "before_workers" if service.type.startswith("mooncake") else "after_frontend"
 
 
-def place(service: Service) -> str:
-    defaults = {"generic": "head", "process-exporter": "all", **dict.fromkeys(INFRASTRUCTURE, "infra")}
-    return service.placement.node or (
-        "workers" if service.placement.per == "worker" else defaults.get(service.type, "workers")
+def _discovery(context: Context, services: list[Service]) -> dict[str, str]:
+    env = {}
+    for service in services:
+        host = tokens.ip(nodes_for(context, service)[0])
+        if service.type == "etcd":
+            env["ETCD_ENDPOINTS"] = _url("http", service.external or f"{host}:{ETCD_PORT}")
+        elif service.type == "nats":
+            env["NATS_SERVER"] = _url("nats", service.external or f"{host}:{NATS_PORT}")
+    return env
+
+
+def _url(scheme: str, address: str) -> str:
+    return address if "://" in address else f"{scheme}://{address}"
+
+
+def _mooncake_address(context: Context, master: Service) -> str:
+    if not master.external:
+        return f"{tokens.ip(nodes_for(context, master)[0])}:{MOONCAKE_PORT}"
+    host, _, port = master.external.partition(":")
+    return f"{host}:{port or MOONCAKE_PORT}"
+
+
+def _client_env(context: Context, services: list[Service]) -> dict[str, str]:
+    env = {}
+    for service in services:
+        nodes = nodes_for(context, service)
+        prefix = "SRT_SERVICE_" + re.sub(r"\W", "_", service.name).upper()
+        env[f"{prefix}_NODES"] = ",".join(map(tokens.host, nodes))
+        env[f"{prefix}_IPS"] = ",".join(map(tokens.ip, nodes))
+        env[f"{prefix}_NODE_COUNT"] = str(len(nodes))
+    return env
+
+
+def _instances(context: Context, service: Service, processes: list[ServerProcess]) -> list[_Instance]:
+    places: list[tuple[int, ServerProcess | None]]
+    if service.placement.per == "worker":
+        where = place(service)
+        places = [(process.nodes[0], process) for process in processes if where in ("workers", "compute", process.role)]
+    else:
+        places = [(node, None) for node in context.distinct(nodes_for(context, service))]
+    declared = context.recipe.services
+    name = draft_name(declared.index(service), service.name) if service in declared else service.name
+    if len(places) == 1:
+        return [_Instance(name, 0, *places[0])]
+    return [_Instance(f"{name}-{index}", index, node, process) for index, (node, process) in enumerate(places)]
+
+
+def _step(
+    context: Context,
+    service: Service,
+    instance: _Instance,
+    discovery: dict[str, str],
+    after: tuple[str, ...],
+    ports: Ports,
+) -> Step:
+    service = _filled(service, _placeholders(context, service, instance))
+    command = service_command(context, service, instance.node, ports)
+    gpus = instance.beside.gpus if instance.beside else ()
+    env = context.env(service.env) | context.mask(gpus)
+    if service.inherit_discovery_env and service.type not in HOST_PROGRAMS:
+        env = discovery | env
+    listening = command.ports
+    probed = service.readiness.probed_port if service.readiness else None
+    if probed and tokens.port(probed) not in listening:
+        listening = list(dict.fromkeys([str(probed), *listening]))
+    return Step(
+        instance.name,
+        "service",
+        (*command.argv, *service.args),
+        (instance.node,),
+        service=not service.terminal,
+        gpus=gpus,
+        env=env,
+        files=command.files,
+        preamble=service.preamble,
+        container=_container(context, service),
+        srun_options=_srun_options(service),
+        ports=tuple(listening),
+        after=after,
+        probes=_probes(service.readiness, instance.node, listening),
+        timeout_s=_timeout_s(service),
+        critical=_critical(service),
     )
 
 
-def nodes_for(context: Context, service: Service) -> list[int]:
-    layout, where = context.layout, place(service)
-    fixed = {"head": [layout.head], "infra": [layout.infra], "dedicated": [layout.infra], "all": [*range(layout.nodes)]}
-    return fixed.get(where) or (layout.nodes_of() if where in ("workers", "compute") else layout.nodes_of(where))
+def _container(context: Context, service: Service) -> Container | None:
+    if program := HOST_PROGRAMS.get(service.type):
+        # A staged or installed etcd or NATS is preferred to an image that may only have been named to hold it.
+        staged = program in context.site.cluster.binaries and not service.command
+        if staged or not service.container:
+            return None
+    return context.container(context.image_or_models(service.container))
 
 
-def _builtin(context: Context, service: Service, node: int) -> tuple[list[str], list[str], dict[str, str]]:
-    """A type's own command, ports and files."""
-    host, options = tokens.ip(node), service.options
-    program = _HOST_PROGRAMS.get(service.type, "")
-    program = context.site.cluster.binaries.get(program, program)
-    if service.type == "etcd":
-        peer, url = context.ports.one(), f"http://{host}:{_ETCD}"
-        peers = f"http://127.0.0.1:{peer}"
-        argv = [program, f"--data-dir={tokens.SCRATCH}/etcd", "--name=head", f"--initial-cluster=head={peers}"]
-        argv += [f"--listen-client-urls={url}", f"--advertise-client-urls={url}"]
-        return [*argv, f"--listen-peer-urls={peers}", f"--initial-advertise-peer-urls={peers}"], [_ETCD, peer], {}
-    if service.type == "nats":
-        payload_mb = options.get("max_payload_mb", 1)  # it refuses one above max_pending, which is 64 MB by default
-        files = {"nats.conf": f"max_payload: {payload_mb << 20}\nmax_pending: {max(payload_mb, 64) << 20}\n"}
-        argv = [program, "-a", host, "-p", _NATS, "-js", "-sd", f"{tokens.SCRATCH}/nats"]
-        return [*argv, "-c", f"{tokens.FILES}/nats.conf"], [_NATS], files
-    if service.type == "mooncake-master":
-        argv = ["mooncake_master", f"--port={_MOONCAKE[0]}", f"--http_metadata_server_port={_MOONCAKE[1]}"]
-        argv += [
-            f"--metrics_port={_MOONCAKE[2]}",
-            "--enable_http_metadata_server=true",
-            "--enable_metric_reporting=true",
-        ]
-        argv += ["--eviction_high_watermark_ratio=0.9", "--default_kv_lease_ttl=10000", "--rpc_thread_num=16"]
-        return argv, list(_MOONCAKE), {}
-    if service.type not in _EXPORTER_PORTS:
-        return [], [], {}
-    port = str(options.get("port", _EXPORTER_PORTS[service.type]))
-    argv = {
-        "dcgm-exporter": [
-            "dcgm-exporter",
-            f"--collect-interval={options.get('collect_interval_ms', 1000)}",
-            "--address",
-        ],
-        "node-exporter": ["node_exporter", "--web.listen-address"],
-        "process-exporter": [options.get("binary", "process-exporter"), "--web.listen-address"],
-    }[service.type]
-    return [*argv, f"{host}:{port}"], [port], {}
+def _srun_options(service: Service) -> dict[str, str]:
+    options = {}
+    if service.cpus_per_task:
+        options["cpus-per-task"] = str(service.cpus_per_task)
+    if service.cpu_bind:
+        options["cpu-bind"] = service.cpu_bind
+    return slurm_options(options | service.srun_options)
 
 
-def _instances(
-    context: Context, service: Service, processes: list[ServerProcess], planned: Services, after: tuple[str, ...]
-) -> list[Step]:
-    nodes, where = nodes_for(context, service), place(service)
-    prefix = "SRT_SERVICE_" + re.sub(r"\W", "_", service.name).upper()
-    planned.client_env |= {
-        f"{prefix}_NODES": ",".join(map(tokens.host, nodes)),
-        f"{prefix}_IPS": ",".join(map(tokens.ip, nodes)),
-        f"{prefix}_NODE_COUNT": str(len(nodes)),
-    }
-    instances: list[tuple[int, ServerProcess | None]] = [(node, None) for node in context.distinct(nodes)]
-    if service.placement.per == "worker":
-        instances = [
-            (process.nodes[0], process) for process in processes if where in ("workers", "compute", process.role)
-        ]
-    env = planned.discovery if service.inherit_discovery_env and service.type not in _HOST_PROGRAMS else {}
-    steps = []
-    for index, (node, process) in enumerate(instances):
-        values = _placeholders(context, nodes, node, process) | {"index": str(index), "role": where}
-        name = service.name + (f"-{index}" if len(instances) > 1 else "")
-        step = _step(context, _filled(service, values), name, node, process.gpus if process else ())
-        steps.append(replace(step, env=env | step.env, after=after))
-    return steps
+def _timeout_s(service: Service) -> float | None:
+    if service.terminal:
+        return None
+    return service.readiness.timeout_seconds if service.readiness else _DEFAULT_TIMEOUT_S
+
+
+def _critical(service: Service) -> bool:
+    if service.terminal:
+        return True
+    if service.critical is None:
+        return _default_phase(service) != "after_frontend"
+    return service.critical
+
+
+def _probes(readiness: Readiness | None, node: int, listening: list[str]) -> tuple[Probe, ...]:
+    if readiness and readiness.log:
+        return (Probe("log", readiness.log.pattern),)
+    if not listening:
+        return ()
+    port = listening[0]
+    if readiness and readiness.probed_port and tokens.port(readiness.probed_port) in listening:
+        port = tokens.port(readiness.probed_port)
+    address = f"{tokens.ip(node)}:{port}"
+    if readiness and readiness.http:
+        return (Probe("http", f"http://{address}{readiness.http.path}", status=readiness.http.status),)
+    return (Probe("tcp", address),)
 
 
 def _filled(service: Service, values: dict[str, str]) -> Service:
@@ -186,72 +297,39 @@ def _filled(service: Service, values: dict[str, str]) -> Service:
         text = re.sub(r"^/logs(?=/|$)", tokens.LOGS, text)  # so that it is found outside a container too
         return PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text)
 
-    words = {"command": tuple(map(fill, service.command)), "args": tuple(map(fill, service.args))}
-    env = {name: fill(value) for name, value in service.env.items()}
-    return service.model_copy(update={**words, "env": env, "preamble": fill(service.preamble)})
+    filled = {
+        "command": tuple(map(fill, service.command)),
+        "args": tuple(map(fill, service.args)),
+        "env": {name: fill(value) for name, value in service.env.items()},
+        "preamble": fill(service.preamble),
+    }
+    return service.model_copy(update=filled)
 
 
-def _step(context: Context, service: Service, name: str, node: int, gpus: tuple[int, ...]) -> Step:
-    argv, ports, files = (list(service.command), [], {}) if service.command else _builtin(context, service, node)
-    readiness = service.readiness
-    if readiness and readiness.probed_port and tokens.port(readiness.probed_port) not in ports:
-        ports = list(dict.fromkeys([str(readiness.probed_port), *ports]))
-    # A staged or installed etcd or NATS is preferred to an image that may only have been named to hold it.
-    program = _HOST_PROGRAMS.get(service.type)
-    on_host = program and (not service.container or (program in context.site.cluster.binaries and not service.command))
-    srun = {"cpus-per-task": service.cpus_per_task, "cpu-bind": service.cpu_bind}
-    critical = _phase(service) != "after_frontend" if service.critical is None else service.critical
-    return Step(
-        name,
-        "service",
-        (*argv, *service.args),
-        (node,),
-        service=not service.terminal,
-        gpus=gpus,
-        env=context.env(service.env) | context.mask(gpus),
-        files=files,
-        preamble=service.preamble,
-        container=None if on_host else context.container(context.image_or_models(service.container)),
-        srun_options=slurm_options({key: str(value) for key, value in srun.items() if value} | service.srun_options),
-        ports=tuple(ports),
-        probes=_probes(readiness, node, ports),
-        timeout_s=None if service.terminal else readiness.timeout_seconds if readiness else 300,
-        critical=critical or service.terminal,
-    )
-
-
-def _probes(readiness: Readiness | None, node: int, ports: list[str]) -> tuple[Probe, ...]:
-    if readiness and readiness.log:
-        return (Probe("log", readiness.log.pattern),)
-    if not ports:
-        return ()
-    stated = tokens.port(readiness.probed_port or 0) if readiness else ""
-    address = f"{tokens.ip(node)}:{stated if stated in ports else ports[0]}"
-    http = readiness and readiness.http
-    return (Probe("http", f"http://{address}{http.path}", status=http.status) if http else Probe("tcp", address),)
-
-
-def _placeholders(context: Context, nodes: list[int], node: int, process: ServerProcess | None) -> dict[str, str]:
+def _placeholders(context: Context, service: Service, instance: _Instance) -> dict[str, str]:
     layout = context.layout
+    nodes = nodes_for(context, service)
     values = {
-        "node": tokens.host(node),
-        "node_ip": tokens.ip(node),
-        "node_id": str(node - layout.engine_nodes.start),
-        "master_port": _MOONCAKE[0],
-        "metadata_port": _MOONCAKE[1],
+        "index": str(instance.index),
+        "role": place(service),
+        "node": tokens.host(instance.node),
+        "node_ip": tokens.ip(instance.node),
+        "node_id": str(instance.node - layout.engine_nodes.start),
+        "master_port": MOONCAKE_PORT,
+        "metadata_port": MOONCAKE_METADATA_PORT,
         "gpus_per_node": str(context.roles.gpus_per_node),
         "pool_nodes": ",".join(map(tokens.host, nodes)),
         "pool_ips": ",".join(map(tokens.ip, nodes)),
         "pool_node_count": str(len(nodes)),
     }
-    for name, index in (("head", layout.head), ("infra", layout.infra), ("pool", nodes[0])):
-        values |= {f"{name}_node": tokens.host(index), f"{name}_ip": tokens.ip(index)}
-    worker: Worker | None = process.worker if process else None
-    if process and worker:
+    for name, node in (("head", layout.head), ("infra", layout.infra), ("pool", nodes[0])):
+        values[f"{name}_node"] = tokens.host(node)
+        values[f"{name}_ip"] = tokens.ip(node)
+    if process := instance.beside:
         values |= {
-            "worker_role": worker.role,
-            "worker_index": str(worker.index),
-            "worker_node_rank": str(worker.nodes.index(node)),
+            "worker_role": process.role,
+            "worker_index": str(process.worker.index),
+            "worker_node_rank": str(process.worker.nodes.index(instance.node)),
             "worker_gpus": ",".join(map(str, process.gpus)),
             "worker_gpu_count": str(len(process.gpus)),
             "worker_http_port": process.http,

@@ -1,8 +1,11 @@
 """The tasks that make nodes and containers ready for workers."""
 
+from collections import defaultdict
 from dataclasses import replace
+from typing import NamedTuple
 
 from srtslurm.planning.context import Context
+from srtslurm.recipe.sections import HostSetup
 from srtslurm.rundir.steps import Container, Step
 
 _SCRIPT = """\
@@ -19,67 +22,95 @@ echo "error: this image is built for $PYTORCH_ROCM_ARCH, which does not include 
 
 
 def host_steps(context: Context) -> tuple[list[Step], list[Step]]:
-    """What runs on the hosts before everything else, and after."""
-    site, layout = context.site, context.layout
-    setup = context.recipe.host_setup or (None if site.simulate or site.local else site.cluster.default_host_setup)
-    first, last = [], []
-    if setup:
-        nodes = context.distinct(range(layout.nodes) if setup.nodes == "all" else layout.nodes_of())
-
-        def step(name: str, commands: tuple[str, ...], on_failure: str) -> Step:
-            argv = ("bash", "-c", f'for command; do bash -c "$command" || {on_failure}; done', name, *commands)
-            return Step(name, "setup", argv, nodes, service=False, timeout_s=setup.timeout_seconds)
-
-        if setup.commands:
-            first.append(replace(step("host-setup", setup.commands, "exit"), critical=not setup.ignore_failure))
-        if setup.teardown:
-            last.append(step("host-teardown", setup.teardown, "true"))
-    if context.staged_model and not site.simulate:
+    """What runs on the hosts before everything else, and what runs after."""
+    first = []
+    last = []
+    setup = _host_setup(context)
+    if setup and setup.commands:
+        step = _host_step(context, setup, "host-setup", setup.commands, on_failure="exit")
+        first.append(replace(step, critical=not setup.ignore_failure))
+    if setup and setup.teardown:
+        last.append(_host_step(context, setup, "host-teardown", setup.teardown, on_failure="true"))
+    if context.staged_model and not context.site.simulate:
         argv = ("sh", "-c", _STAGE, "stage", context.model_folder, context.staged_model)
-        after = tuple(step.name for step in first)
-        first.append(
-            Step("stage-model", "setup", argv, context.distinct(layout.nodes_of()), service=False, after=after)
-        )
+        nodes = context.distinct(context.layout.nodes_of())
+        first.append(Step("stage-model", "setup", argv, nodes, service=False, after=tuple(step.name for step in first)))
     return first, last
+
+
+def _host_setup(context: Context) -> HostSetup | None:
+    if context.recipe.host_setup:
+        return context.recipe.host_setup
+    if context.site.simulate or context.site.local:
+        return None
+    return context.site.cluster.default_host_setup
+
+
+def _host_step(context: Context, setup: HostSetup, name: str, commands: tuple[str, ...], on_failure: str) -> Step:
+    nodes = range(context.layout.nodes) if setup.nodes == "all" else context.layout.nodes_of()
+    argv = ("bash", "-c", f'for command; do bash -c "$command" || {on_failure}; done', name, *commands)
+    return Step(name, "setup", argv, context.distinct(nodes), service=False, timeout_s=setup.timeout_seconds)
+
+
+class _NodeContainer(NamedTuple):
+    """A named container on one machine."""
+
+    name: str
+    node: int
 
 
 def prepare_containers(context: Context, steps: list[Step], after: tuple[str, ...]) -> list[Step]:
     """Puts the setup script and the Dynamo install, once for each node, ahead of the steps that need them."""
-    users: dict[tuple[str, int], Step] = {}
+    first_users: dict[_NodeContainer, Step] = {}
     for step in sorted(steps, key=lambda step: step.worker is None):  # scripts expect a worker's variables
-        for node in step.nodes if step.container and step.container.name else ():
-            users.setdefault((step.container.name, 0 if context.site.local else node), step)  # type: ignore[union-attr]
-    if not users:
+        for container in _containers_of(context, step):
+            first_users.setdefault(container, step)
+    if not first_users:
         return steps
-    groups: dict[tuple[str, str], list[int]] = {}
-    for (name, node), user in users.items():
-        groups.setdefault((name, user.role), []).append(node)
+    groups: dict[tuple[str, str], list[_NodeContainer]] = defaultdict(list)
+    for container, user in first_users.items():
+        groups[container.name, user.role].append(container)
     tasks = []
-    last: dict[tuple[str, int], str] = {}
-    for index, ((name, role), nodes) in enumerate(groups.items()):
-        user, previous = users[name, nodes[0]], after
-        for label, argv in _commands(context):
-            task = Step(
-                f"{label}-{role}-{index}",
-                "setup",
-                tuple(argv),
-                tuple(sorted(nodes)),
-                service=False,
-                env=user.env,
-                container=user.container,
-                preamble=user.preamble,
-                after=previous,
-                timeout_s=max(3600, context.health.timeout_s),
-            )
-            tasks.append(task)
-            previous = (task.name,)
-        last |= {(name, node): previous[0] for node in nodes}
+    prepared_by: dict[_NodeContainer, str] = {}
+    for index, containers in enumerate(groups.values()):
+        nodes = tuple(sorted(container.node for container in containers))
+        tasks += _preparations(context, first_users[containers[0]], index, nodes, after)
+        prepared_by |= dict.fromkeys(containers, tasks[-1].name)
+    waiting = []
+    for step in steps:
+        needs = sorted({prepared_by[container] for container in _containers_of(context, step)})
+        waiting.append(replace(step, after=(*step.after, *needs)) if needs else step)
+    return tasks + waiting
 
-    def needs(step: Step) -> tuple[str, ...]:
-        name = step.container.name if step.container else ""
-        return tuple(sorted({last[name, 0 if context.site.local else node] for node in step.nodes})) if name else ()
 
-    return tasks + [replace(step, after=step.after + needs(step)) for step in steps]
+def _containers_of(context: Context, step: Step) -> list[_NodeContainer]:
+    if not (step.container and step.container.name):
+        return []
+    nodes = (0,) if context.site.local else step.nodes
+    return [_NodeContainer(step.container.name, node) for node in nodes]
+
+
+def _preparations(
+    context: Context, user: Step, index: int, nodes: tuple[int, ...], after: tuple[str, ...]
+) -> list[Step]:
+    """The tasks that prepare the container of `user` on these nodes, one after another."""
+    tasks = []
+    for label, argv in _commands(context):
+        task = Step(
+            f"{label}-{user.role}-{index}",
+            "setup",
+            tuple(argv),
+            nodes,
+            service=False,
+            env=user.env,
+            container=user.container,
+            preamble=user.preamble,
+            after=after,
+            timeout_s=max(3600, context.health.timeout_s),
+        )
+        tasks.append(task)
+        after = (task.name,)
+    return tasks
 
 
 def _commands(context: Context) -> list[tuple[str, list[str]]]:
@@ -92,6 +123,7 @@ def _commands(context: Context) -> list[tuple[str, list[str]]]:
 
 
 def image_guard(context: Context, container: Container | None, node: int) -> list[Step]:
+    """A task that refuses a ROCm image built for other GPUs, which would fail only once the weights have loaded."""
     hardware = context.roles.hardware
     if hardware.vendor != "amd" or not hardware.arch or not container:
         return []

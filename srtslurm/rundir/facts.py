@@ -64,6 +64,7 @@ class Facts:
     deployment_id: str  # from all that decides what the servers are
     loads: tuple[LoadFacts, ...]  # in the order in which they are sent
     format: int = FORMAT
+    recipe_name: str = ""  # its recipe's `name`, which other points may share
     repeat: int = 0
     batch: int = 1
     job: str = ""

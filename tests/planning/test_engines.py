@@ -19,9 +19,9 @@ CASES = [
     (engine, frontend, topology, gpus)
     for engine, engine_model in ENGINES.items()
     for frontend, model in FRONTENDS.items()
-    if issubclass(engine_model, model.engines)
+    if model.default().serves(engine_model.default())
     for topology, sizes in SHAPES.items()
-    if topology == "1a" or not model.default().is_direct(["agg"] if "a" in topology else ["prefill", "decode"])
+    if topology == "1a" or model.default().router(["agg"] if "a" in topology else ["prefill", "decode"])
     for gpus in sizes
 ]
 

@@ -43,7 +43,7 @@ def test_no_gpu_is_given_twice_and_no_node_is_idle(plan, p, d, p_gpus, d_gpus, c
 
 def test_only_the_gpus_that_work_are_counted(plan):
     facts = plan.point(roles={"prefill": {"args": {"tp-size": 4}}, "decode": {"args": {"tp-size": 2}}}).facts
-    assert (facts.total_gpus, facts.decode.gpus_per_worker, facts.decode.gpus_held) == (8, 2, 4)
+    assert (facts.total_gpus, facts.decode.working_gpus, facts.decode.held_gpus) == (8, 2, 4)
 
 
 @pytest.mark.parametrize(("together", "nodes", "client"), [(True, 4, 0), (False, 6, 2)])

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from srtslurm import sweep
 from srtslurm.engines import ENGINES
-from srtslurm.planning.checks.loading import load_valid_points
 from srtslurm.planning.flag_check import parser_steps
 from srtslurm.rundir import tokens
 from srtslurm.site.cluster import Cluster
@@ -40,11 +40,11 @@ def engine_arguments(argv):
 def cases(engine, files):
     """[snippet, arguments], once for commands that differ only in their numbers."""
     found = []
-    for sound in load_valid_points(list(map(str, files)), Cluster()):
-        if (point := sound.planned).facts.backend == engine:
+    for valid in sweep.plan(files, cluster=Cluster()).valid_points:
+        if (point := valid.planned).facts.backend == engine:
             workers = [step for step in point.plan.steps if step.worker is not None and step.service]
             found += [[ENGINES[engine].parser_check, engine_arguments(step.argv)] for step in workers]
-            found += [[step.argv[2], list(step.argv[3:])] for step in parser_steps(sound.context)]
+            found += [[step.argv[2], list(step.argv[3:])] for step in parser_steps(valid.context)]
     return list({re.sub(r"\d+", "", repr(case)): case for case in found}.values())
 
 

@@ -1,0 +1,84 @@
+"""The programs behind the types of service that need no `command`."""
+
+from dataclasses import dataclass, field
+
+from srtslurm.engines.ports import Ports
+from srtslurm.planning.context import Context
+from srtslurm.recipe.services import Service
+from srtslurm.rundir import tokens
+
+ETCD_PORT = tokens.port(2379)
+NATS_PORT = tokens.port(4222)
+MOONCAKE_PORT = tokens.port(8700)
+MOONCAKE_METADATA_PORT = tokens.port(8701)
+_MOONCAKE_METRICS_PORT = tokens.port(8702)
+
+HOST_PROGRAMS = {"etcd": "etcd", "nats": "nats-server"}  # by type; these run outside a container if they can
+
+
+@dataclass(frozen=True)
+class ServiceCommand:
+    argv: list[str]
+    ports: list[str] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)
+
+
+def service_command(context: Context, service: Service, node: int, ports: Ports) -> ServiceCommand:
+    """The recipe's command for a service, or else its type's."""
+    if service.command:
+        return ServiceCommand(list(service.command))
+    host = tokens.ip(node)
+    options = service.options
+    binaries = context.site.cluster.binaries
+    match service.type:
+        case "etcd":
+            return _etcd(binaries.get("etcd", "etcd"), host, ports.one())
+        case "nats":
+            return _nats(binaries.get("nats-server", "nats-server"), host, options.get("max_payload_mb", 1))
+        case "mooncake-master":
+            return _mooncake_master()
+        case "dcgm-exporter":
+            interval = f"--collect-interval={options.get('collect_interval_ms', 1000)}"
+            return _exporter(["dcgm-exporter", interval, "--address"], host, options.get("port", 9401))
+        case "node-exporter":
+            return _exporter(["node_exporter", "--web.listen-address"], host, options.get("port", 9101))
+        case "process-exporter":
+            program = options.get("binary", "process-exporter")
+            return _exporter([program, "--web.listen-address"], host, options.get("port", 9256))
+    raise ValueError(f"a service of type {service.type} has no command")
+
+
+def _etcd(program: str, host: str, peer_port: str) -> ServiceCommand:
+    clients = f"http://{host}:{ETCD_PORT}"
+    peers = f"http://127.0.0.1:{peer_port}"
+    argv = [program, f"--data-dir={tokens.SCRATCH}/etcd", "--name=head", f"--initial-cluster=head={peers}"]
+    argv += [f"--listen-client-urls={clients}", f"--advertise-client-urls={clients}"]
+    argv += [f"--listen-peer-urls={peers}", f"--initial-advertise-peer-urls={peers}"]
+    return ServiceCommand(argv, [ETCD_PORT, peer_port])
+
+
+def _nats(program: str, host: str, payload_mb: int) -> ServiceCommand:
+    pending_mb = max(payload_mb, 64)  # it refuses a payload above max_pending, which is 64 MB by default
+    config = f"max_payload: {payload_mb << 20}\nmax_pending: {pending_mb << 20}\n"
+    argv = [program, "-a", host, "-p", NATS_PORT, "-js", "-sd", f"{tokens.SCRATCH}/nats"]
+    return ServiceCommand([*argv, "-c", f"{tokens.FILES}/nats.conf"], [NATS_PORT], {"nats.conf": config})
+
+
+def _mooncake_master() -> ServiceCommand:
+    argv = [
+        "mooncake_master",
+        f"--port={MOONCAKE_PORT}",
+        f"--http_metadata_server_port={MOONCAKE_METADATA_PORT}",
+        f"--metrics_port={_MOONCAKE_METRICS_PORT}",
+        "--enable_http_metadata_server=true",
+        "--enable_metric_reporting=true",
+        "--eviction_high_watermark_ratio=0.9",
+        "--default_kv_lease_ttl=10000",
+        "--rpc_thread_num=16",
+    ]
+    return ServiceCommand(argv, [MOONCAKE_PORT, MOONCAKE_METADATA_PORT, _MOONCAKE_METRICS_PORT])
+
+
+def _exporter(argv: list[str], host: str, port: int) -> ServiceCommand:
+    """`argv` ends with the flag that takes the address."""
+    return ServiceCommand([*argv, f"{host}:{port}"], [str(port)])
