@@ -81,11 +81,11 @@ def collect(review: Review, points: list[ValidPoint]) -> Sweep:
     """The sweep of all that `stream` gave. Raises InvalidRecipeError if the review found an error."""
     if review.count("error"):
         raise InvalidRecipeError(review.findings)
-    planned = with_common_settings([point.planned for point in points])
+    planned = _with_common_settings([point.planned for point in points])
     return Sweep(planned, review.findings, review.site, points, review.selections, review.edits)
 
 
-def with_common_settings(points: list[PlannedPoint]) -> list[PlannedPoint]:
+def _with_common_settings(points: list[PlannedPoint]) -> list[PlannedPoint]:
     """Gives each point a value for whatever any of them sweeps."""
     swept = dict.fromkeys(name for point in points for name in point.facts.settings)
     completed = []

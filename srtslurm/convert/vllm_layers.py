@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from srtslurm.convert.vllm_choice import Choice
 from srtslurm.convert.vllm_format import Layer
-from srtslurm.engines.base import kebab
+from srtslurm.engines.flags import kebab
 from srtslurm.fields import Flags
 
 _TP = "--tensor-parallel-size"

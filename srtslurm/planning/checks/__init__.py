@@ -1,5 +1,1 @@
-"""From files to planned points, with every mistake found on the way."""
-
-from srtslurm.planning.checks.loading import load_points
-
-__all__ = ["load_points"]
+"""From a recipe's raw points to valid ones, with every mistake found on the way."""

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from srtslurm.errors import Problem
 from srtslurm.planning.placement import Layout
@@ -31,19 +31,18 @@ def review(recipe: Recipe, roles: Roles) -> Iterator[Problem]:
         yield Problem("benchmark.type", cause, "set type: sa-bench to run this load", "warning")
 
 
-def _flag(role: SizedRole, *parts: str) -> str:
-    """The key of the role's first setting whose name has one of these parts."""
-    for part in parts:
-        for name in role.args:
-            if part in name.replace("_", "-"):
-                return f"roles.{role.name}.args.{name}"
+def _flag(role: SizedRole, names: Iterable[str]) -> str:
+    """The key of the first of these flags that the role sets, or else of its flags as a whole."""
+    for name in names:
+        if name.partition(".")[0] in role.args:
+            return f"roles.{role.name}.args.{name}"
     return f"roles.{role.name}.args"
 
 
 def _parallelism(role: SizedRole) -> Iterator[Problem]:
     if not (needed := role.shape.gpus) or needed == role.gpus:
         return
-    key = _flag(role, "tensor-parallel", "tp-size", "parallel")
+    key = _flag(role, role.engine.flag_names.parallelism)
     if needed > role.gpus:
         cause = f"{role.name}'s parallelism needs {needed} GPUs, but a worker has {role.gpus}"
         yield Problem(key, cause, "lower it, or give the worker more GPUs", "unfit")
@@ -66,7 +65,7 @@ def _context_length(recipe: Recipe, role: SizedRole) -> Iterator[Problem]:
         sum_of = "isl + osl"
     if context < needed:
         cause = f"{role.name}'s context of {context} tokens is shorter than {sum_of}, {needed}"
-        yield Problem(f"roles.{role.name}.args.{role.engine.vocabulary['context']}", cause, "raise it", "unfit")
+        yield Problem(_flag(role, role.engine.flag_names.context), cause, "raise it", "unfit")
 
 
 def _agreement(prefill: SizedRole, decode: SizedRole) -> Iterator[Problem]:
@@ -94,7 +93,12 @@ def _load(recipe: Recipe, role: SizedRole) -> Iterator[Problem]:
         cause = (
             f"concurrency {most} puts {per_rank} requests on a rank, past its largest CUDA graph of {shape.graph_max}"
         )
-        yield Problem(_flag(role, "graph"), cause, "raise that maximum; larger batches run without graphs", "warning")
+        yield Problem(
+            _flag(role, role.engine.flag_names.graph_max),
+            cause,
+            "raise that maximum; larger batches run without graphs",
+            "warning",
+        )
 
 
 def review_layout(roles: Roles, layout: Layout) -> Iterator[Problem]:

@@ -19,9 +19,6 @@ _OUR_DIRECTIVES = {
     "job-name": "set name",
     **dict.fromkeys(("output", "error", "array", "wrap", "wait", "signal", "open-mode"), "remove it"),
 }
-_OUR_STEPS = re.compile(
-    r"(prefill|decode|agg|frontend|power)(-[\d.]+)?|nginx|ready|serving|benchmark|custom|tokenizer|host-\w+"
-)
 
 
 def review(context: Context) -> Iterator[Problem]:
@@ -32,10 +29,10 @@ def review(context: Context) -> Iterator[Problem]:
 def _frontend(context: Context) -> Iterator[Problem]:
     frontend = context.recipe.frontend
     roles = context.roles
-    direct = context.serving.public_host
+    direct = context.router is None
     for role in roles:
-        if not isinstance(role.engine, frontend.engines):
-            able = [name for name, other in FRONTENDS.items() if isinstance(role.engine, other.engines)]
+        if not frontend.serves(role.engine):
+            able = [name for name, other in FRONTENDS.items() if other.default().serves(role.engine)]
             cause = f"the {frontend.type} frontend cannot serve {role.engine.type} workers"
             yield Problem("frontend.type", cause, f"use one of: {', '.join(able)}")
     if direct and roles.topology != "1a":
@@ -96,8 +93,6 @@ def _services(context: Context) -> Iterator[Problem]:
                 cause = f"{owners[claim]} and {service.name} both want {what}"
                 yield Problem(f"{key}.name", cause, "give each its own")
             owners[claim] = service.name
-        if _OUR_STEPS.fullmatch(service.name):
-            yield Problem(f"{key}.name", f"{service.name} names one of the job's own steps", "rename the service")
         if service.terminal and not context.recipe.benchmark.holds:
             cause = f"both {service.name} and the benchmark would end the point"
             yield Problem(f"{key}.terminal", cause, "set benchmark.type: manual")
