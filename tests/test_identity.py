@@ -56,7 +56,7 @@ def draw_sweep(draw):
             sections.insert(1, {"type": "gsm8k"})
         point = {"benchmark": sections[0], "evaluations": sections[1:]}
         point["roles"] = {"agg": {"args": {"tensor-parallel-size": draw.choice([1, 2])}}}
-        name = draw.choice(["gsm8k", "benchmark", "custom", "monitor"])
+        name = draw.choice(["gsm8k", "sglang-bench", "monitor"])
         point["services"] = [{"name": name, "type": "generic", "command": ["sleep", "600"]}]
         if draw.random() < 0.6:
             point["simulation"] = {"faults": {"agg": f"crash:{draw.randint(3, 25)}"}}
