@@ -281,5 +281,6 @@ def test_the_serving_check_is_given_the_api_key_as_a_secret(plan):
 
 
 def test_later_loads_are_among_the_facts(plan):
-    (later,) = plan.point(evaluations=[{"type": "router", "prefix_ratios": [0.5]}]).facts.evaluations
-    assert (later["concurrencies"], later["load"]["type"], later["load"]["prefix_ratios"]) == ([20], "router", [0.5])
+    first, later = plan.point(evaluations=[{"type": "router", "prefix_ratios": [0.5]}]).facts.loads
+    assert (first.benchmark, first.concurrencies, first.evaluation) == ("sa-bench", (4, 8), False)
+    assert (later.benchmark, later.concurrencies, later.prefix_ratio, later.evaluation) == ("router", (20,), 0.5, True)
