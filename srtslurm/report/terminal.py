@@ -10,7 +10,7 @@ from srtslurm.report import words
 from srtslurm.report.words import count, figure, point_title
 from srtslurm.results.comparison import Comparison
 from srtslurm.results.cost import PHASES, load_costs
-from srtslurm.results.files import Record
+from srtslurm.results.files import Row
 from srtslurm.results.load import records
 from srtslurm.text import counted, inert, table
 
@@ -76,7 +76,7 @@ def _run_lines(name: str, frame: pd.DataFrame, settings: list[str], width: int) 
     yield from _cost_lines(load_costs(frame), width)
 
 
-def _table(rows: list[Record], settings: list[str], width: int) -> str:
+def _table(rows: list[Row], settings: list[str], width: int) -> str:
     mixed = len({row["simulated"] for row in rows}) > 1
     swept = {name: ["-" if row[name] is None else str(row[name]) for row in rows] for name in settings}
     columns = {
@@ -105,7 +105,7 @@ def _cost_lines(costs: pd.DataFrame, width: int) -> Iterator[str]:
     yield _grid(columns, ("GPU-hours",), (), width)
 
 
-def _change(row: Record) -> str:
+def _change(row: Row) -> str:
     interval = "" if row["low"] is None else f" ({row['low']:+.0%} to {row['high']:+.0%})"
     return f"{row['change']:+.1%}{interval}"
 
@@ -153,7 +153,7 @@ def comparison_text(comparison: Comparison, width: int, markdown: bool = False) 
 
 
 def _lists(comparison: Comparison) -> dict[str, list[str]]:
-    def measurement(row: Record) -> str:
+    def measurement(row: Row) -> str:
         at = f" at {words.load_title(row)}" if row["concurrency"] else ""
         return (
             f"{row['name']} {row['topology'] or ''}".strip()
@@ -161,7 +161,7 @@ def _lists(comparison: Comparison) -> dict[str, list[str]]:
             + ", ".join(filter(None, (row["status"], row["error"])))
         )
 
-    def difference(row: Record) -> str:
+    def difference(row: Row) -> str:
         where = ", ".join(row["points"]) if len(row["points"]) < 3 else counted(len(row["points"]), "point")
         return f"{row['setting']}: {row['baseline'] or 'unset'} -> {row['candidate'] or 'unset'} ({where})"
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import pandas as pd
 
-from srtslurm.results.files import Record
+from srtslurm.results.files import Row
 from srtslurm.results.runs import UNFINISHED
 
 SIMULATED = "These figures come from the simulator, and say nothing about real GPUs."
@@ -28,12 +28,12 @@ def elide(text: str, room: int = 44) -> str:
     return text if len(text) <= room else f"{text[: room // 3]}…{text[room // 3 + 1 - room :]}"
 
 
-def point_title(row: Record) -> str:
+def point_title(row: Row) -> str:
     """A point of a sweep goes by its selector, such as 8k1k_lowlat[2]. Any other goes by its name."""
     return f"{row['group']}[{row['zip_index']}]" if row.get("point_status") else str(row["name"])
 
 
-def workload_title(row: Record) -> str:
+def workload_title(row: Row) -> str:
     lengths = f"{row['isl']:,} in / {row['osl']:,} out" if row["isl"] and row["osl"] else row["benchmark"]
     if not lengths and row["mean_isl"] and row["mean_osl"]:
         lengths = f"about {row['mean_isl']:,.0f} in / {row['mean_osl']:,.0f} out"
@@ -47,13 +47,13 @@ def _percent(share: float) -> str:
     return f"{100 * share:g}%"
 
 
-def load_marks(row: Record) -> list[str]:
+def load_marks(row: Row) -> list[str]:
     """What tells a measurement from the point's others at its concurrency."""
     kind = [row["benchmark"]] if row["evaluation"] else []
     return kind + ([f"prefix {_percent(row['prefix_ratio'])}"] if row["prefix_ratio"] else [])
 
 
-def load_title(row: Record) -> str:
+def load_title(row: Row) -> str:
     """Such as `20 (router, prefix 50%)`."""
     words = ", ".join(load_marks(row))
     return " ".join(filter(None, (str(row["concurrency"] or ""), words and f"({words})")))
@@ -67,7 +67,7 @@ def model_title(model: str | None) -> str:
     return parts[-1] if parts and str(model).startswith("/") else model or ""
 
 
-def shortened(rows: list[Record]) -> list[str]:
+def shortened(rows: list[Row]) -> list[str]:
     """The lengths that --simulate sent in place of the recipe's."""
     sent = {
         f"{row['sent_isl']:,}/{row['sent_osl']:,} for {row['isl']:,}/{row['osl']:,}": None
@@ -78,9 +78,9 @@ def shortened(rows: list[Record]) -> list[str]:
     return [f"Input/output lengths were shortened to {', '.join(sent)}."] if sent else []
 
 
-def failures(rows: list[Record]) -> list[Record]:
+def failures(rows: list[Row]) -> list[Row]:
     """One entry for each cause on each point, with the concurrencies that it cost."""
-    causes: defaultdict[tuple[str, str, str, str | None], list[Record]] = defaultdict(list)
+    causes: defaultdict[tuple[str, str, str, str | None], list[Row]] = defaultdict(list)
     for row in rows:
         overshot = row["search"] and row["point_status"] == "ok"  # a probe that fails is how a search finds a limit
         if row["status"] not in ("ok", *UNFINISHED) and not overshot:
@@ -101,14 +101,14 @@ def failures(rows: list[Record]) -> list[Record]:
     ]
 
 
-def advised(rows: list[Record]) -> list[Record]:
+def advised(rows: list[Row]) -> list[Row]:
     """Each load's advice where the balance matters most: at its search's answer, or its highest throughput."""
     ranked = sorted((row for row in rows if row["advice"]), key=lambda row: (row["answer"], row["output_throughput"]))
     best = {(row["path"], row["benchmark"]): row for row in ranked}
     return [row for row in rows if best.get((row["path"], row["benchmark"])) is row]
 
 
-def marks(row: Record, say_simulated: bool) -> list[str]:
+def marks(row: Row, say_simulated: bool) -> list[str]:
     """What to print after a row's status or verdict."""
     words = [word for word in (row["caveat"] or "").split(", ") if word and (say_simulated or word != "simulated")]
     if row.get("search") and row["status"] == "ok":

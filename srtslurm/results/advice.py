@@ -6,7 +6,7 @@ capacity, decode's capacity, and the number of users.
 
 from dataclasses import dataclass
 
-from srtslurm.results.files import Record
+from srtslurm.results.files import Row
 
 SATURATED = 0.7  # a mean over ramp-up and drain too, so a role that is full in between stays well short of 1
 BACKLOG = 0.15  # with this share of the users in its queue, a role is full even if its mean use is lower
@@ -22,7 +22,7 @@ class Pool:
     queued: float
 
 
-def advise(row: Record, labels: Record) -> Record:
+def advise(row: Row, labels: Row) -> Row:
     """The columns `bottleneck`, `next_topology` and `advice`; none where the roles' load was not measured."""
     if row["status"] != "ok" or "prefill_busy" not in row or not row["concurrency"]:
         return {}
@@ -49,18 +49,18 @@ def advise(row: Record, labels: Record) -> Record:
     return {"decode_full": known[fullest], "bottleneck": role, "next_topology": topology, "advice": advice}
 
 
-def _decoding(row: Record) -> float | None:
+def _decoding(row: Row) -> float | None:
     """The mean number of requests past their first token. The client's figures give it exactly, by Little's law."""
     rate, whole_ms, first_ms = (row.get(key) for key in ("request_throughput", "mean_e2el_ms", "mean_ttft_ms"))
     return rate * (whole_ms - first_ms) / 1000 if rate and whole_ms and first_ms else row.get("decode_running_requests")
 
 
-def _queue(role: str, row: Record) -> str:
+def _queue(role: str, row: Row) -> str:
     queued = row.get(f"{role}_queued_requests")
     return "" if queued is None else f" with {queued:,.0f} queued"
 
 
-def _pool(role: str, use: float, row: Record, labels: Record) -> Pool:
+def _pool(role: str, use: float, row: Row, labels: Row) -> Pool:
     workers = labels[f"{role}_workers"]
     return Pool(workers, labels[f"{role}_gpus"] / workers, max(use, 0.001), row.get(f"{role}_queued_requests", 0))
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from srtslurm.errors import UserError
 from srtslurm.results.details import provenance_of, settings_of, varying
-from srtslurm.results.files import Problems, Record
+from srtslurm.results.files import Problems, Row
 from srtslurm.results.frame import STARVED
 from srtslurm.results.intervals import interval, is_throughput, may_stray, read_requests, standard_error, unseen_error
 from srtslurm.results.load import Source, as_frame, records, warn
@@ -22,7 +22,7 @@ _SHAPE = ("topology", "total_gpus", "decode_gpus", "benchmark", "isl", "osl", "r
 _KEYS = ["group", "zip_index", "concurrency", "name", "topology", "benchmark", "evaluation", "prefix_ratio", "caveat"]
 _CHANGE = ["metric", "baseline", "candidate", "change", "low", "high", "verdict"]
 
-Pair = tuple[Record, Record]
+Pair = tuple[Row, Row]
 Settings = dict[tuple[str, ...], dict[str, str]]  # by point and benchmark
 
 
@@ -70,7 +70,7 @@ def compare(
     )
 
 
-def _comparable(frame: pd.DataFrame) -> list[Record]:
+def _comparable(frame: pd.DataFrame) -> list[Row]:
     """Two searches probe different concurrencies, so each is stood for by its answer, or by its lack of one."""
     rows = records(frame)
     for row in rows:
@@ -78,17 +78,19 @@ def _comparable(frame: pd.DataFrame) -> list[Record]:
             row |= {"status": "profiled" if row["profiled"] else "inaccurate", "error": row["accuracy_error"]}
     answered = {_point(row) for row in rows if row["answer"]}
     failed = {"status": "no answer", "error": "no concurrency met the limits"}
-    searches = {_point(row): row | failed for row in rows if row["search"] and _point(row) not in answered}
+    unanswered = [row for row in rows if row["search"] and _point(row) not in answered]
+    # A search that has not ended has a row without a concurrency, which comes last and says why.
+    searches = {_point(row): row | failed if row["concurrency"] else row for row in unanswered}
     return [row for row in rows if row["answer"] or not row["search"]] + list(searches.values())
 
 
-def _absence(partner: Record | None) -> Record:
+def _absence(partner: Row | None) -> Row:
     if partner is None:
         return {"status": "absent", "error": "the candidate has no such deployment and load"}
     return {"status": partner["status"], "error": partner["error"]}
 
 
-def _unscored(pairs: list[Pair]) -> list[Record]:
+def _unscored(pairs: list[Pair]) -> list[Row]:
     """One entry for each point whose accuracy can no longer be judged."""
     lost = {
         ours["path"]: ours
@@ -101,19 +103,19 @@ def _unscored(pairs: list[Pair]) -> list[Record]:
     ]
 
 
-def _scored_alike(ours: Record, theirs: Record) -> bool:
+def _scored_alike(ours: Row, theirs: Row) -> bool:
     return all(ours.get(key) == theirs.get(key) for key in ("accuracy_task", "accuracy_metric"))
 
 
-def _listed(rows: Iterable[Record]) -> pd.DataFrame:
+def _listed(rows: Iterable[Row]) -> pd.DataFrame:
     return pd.DataFrame(list(rows), columns=[*_KEYS, "status", "error"]).convert_dtypes()
 
 
-def _point(row: Record) -> tuple[str, ...]:
-    return row["path"], row["name"], row["benchmark"]
+def _point(row: Row) -> tuple[str, ...]:
+    return row["path"], row["name"], row["load_id"] or row["benchmark"]
 
 
-def _match(old: list[Record], new: list[Record], settings: Settings) -> dict[int, int]:
+def _match(old: list[Row], new: list[Row], settings: Settings) -> dict[int, int]:
     """Pair rows of one shape and concurrency. Where several share those, the fewest differing settings decide."""
     shape = [key for key in _SHAPE if all(row[key] is not None for row in old + new)]
     swept = [key for side in (old, new) for key in varying([settings[point] for point in set(map(_point, side))])]
@@ -121,11 +123,11 @@ def _match(old: list[Record], new: list[Record], settings: Settings) -> dict[int
     partner: dict[int, int] = {}
     taken: set[int] = set()
 
-    def bucket(row: Record, labels: list[str], keys: list[str]) -> tuple[object, ...]:
+    def bucket(row: Row, labels: list[str], keys: list[str]) -> tuple[object, ...]:
         concurrency = None if row["search"] else row["concurrency"]
         return concurrency, *(row[key] for key in labels), *(settings[_point(row)].get(key) for key in keys)
 
-    def distance(ours: Record, theirs: Record) -> tuple[int, bool, bool]:
+    def distance(ours: Row, theirs: Row) -> tuple[int, bool, bool]:
         return (
             len(items[_point(ours)] ^ items[_point(theirs)]),
             ours["name"] != theirs["name"],
@@ -152,7 +154,7 @@ def _match(old: list[Record], new: list[Record], settings: Settings) -> dict[int
     return partner
 
 
-def _alike(ours: Record, theirs: Record) -> bool:
+def _alike(ours: Row, theirs: Row) -> bool:
     if any(None not in (ours[key], theirs[key]) and ours[key] != theirs[key] for key in _SHAPE):
         return False
     # A bare client file does not say what lengths were asked for, but its means give a different load away.
@@ -174,7 +176,7 @@ def _differences(pairs: list[Pair], settings: Settings) -> pd.DataFrame:
 
 def _changes(pairs: list[Pair], settings: Settings, thresholds: dict[str, float], chosen: bool) -> pd.DataFrame:
     problems = Problems()
-    lines: list[Record] = []
+    lines: list[Row] = []
     for ours, theirs in pairs:
         found = _figures(ours, theirs, thresholds, chosen, problems)
         # In a closed loop, a faster decode sends users back to prefill sooner: longer TTFT is the price of a gain.
@@ -197,8 +199,8 @@ def _changes(pairs: list[Pair], settings: Settings, thresholds: dict[str, float]
 
 
 def _figures(
-    ours: Record, theirs: Record, thresholds: dict[str, float], chosen: bool, problems: Problems
-) -> list[Record]:
+    ours: Row, theirs: Row, thresholds: dict[str, float], chosen: bool, problems: Problems
+) -> list[Row]:
     before, after = read_requests(ours, problems), read_requests(theirs, problems)
     lines = []
     for wanted, threshold in thresholds.items():
@@ -214,7 +216,7 @@ def _figures(
     return lines
 
 
-def _stand_in(metric: str, ours: Record, theirs: Record) -> str | None:
+def _stand_in(metric: str, ours: Row, theirs: Row) -> str | None:
     """The nearest metric that both rows have, since other tools leave out GPU counts or medians."""
     if ours["search"] and metric.endswith("_ms"):  # the answers' concurrencies differ, and the limits held for both
         return None
@@ -222,7 +224,7 @@ def _stand_in(metric: str, ours: Record, theirs: Record) -> str | None:
     return next((name for name in nearest if None not in (ours.get(name), theirs.get(name))), None)
 
 
-def _verdict(line: Record) -> str:
+def _verdict(line: Row) -> str:
     if abs(line["change"]) <= line["threshold"]:
         return "same"
     if line["low"] <= 0 <= line["high"] or line["starved"]:

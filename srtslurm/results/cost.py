@@ -1,18 +1,21 @@
 """Where the allocations' time went."""
 
 import time
-from collections import Counter
 from pathlib import Path
 
 import pandas as pd
 
-from srtslurm.results.files import Problems, Record
+from srtslurm.results.files import Problems, Row
 from srtslurm.results.load import Source, as_frame, flat, records, warn
-from srtslurm.results.runs import read_state
-from srtslurm.results.samples import attempt_folders
+from srtslurm.rundir.layout import PointDir
+from srtslurm.rundir.points import read_state
+from srtslurm.rundir.state import Phase, PhaseStart, State
+from srtslurm.rundir.status import Status
 
 PHASES = {"loading": "loading", "warmup": "warm-up", "measuring": "measuring", "idle": "idle"}  # column to title
-_PHASE_OF = {"setup": "loading", "load": "loading", "warmup": "warmup", "measure": "measuring"}
+_COLUMN_OF = {Phase.SETUP: "loading", Phase.LOAD: "loading", Phase.WARMUP: "warmup", Phase.MEASURE: "measuring"}
+_LABELS = ["group", "zip_index", "run", "name", "topology", "point_status", "simulated"]
+_FIGURES = ["attempts", "allocated_gpus", "gpu_hours", *(f"{phase}_gpu_hours" for phase in PHASES)]
 
 
 def load_costs(source: Source) -> pd.DataFrame:
@@ -22,36 +25,40 @@ def load_costs(source: Source) -> pd.DataFrame:
     """
     points = flat(as_frame(source)).dropna(subset="point_status").drop_duplicates("path")
     points = points[~points["external"]]  # their jobs held no GPUs; the server was another job's, or nobody's
-    problems, lines = Problems(), []
-    keys = ["group", "zip_index", "run", "name", "topology", "point_status", "simulated"]
-    for point in records(points[[*keys, "concurrency", "path", "nodes", "gpus_per_node"]]):
-        seconds, attempts = Counter[str](), 0
-        for folder in attempt_folders(point["path"]):
-            state = read_state(folder, problems)
-            if state.get("started"):
-                attempts += 1
-                with problems.reading(path := f"{folder}/state.json"):
-                    live = folder == point["path"] and point["point_status"] == "running"
-                    seconds.update(
-                        _phases(state, state["ended"] or (time.time() if live else _last_sign(folder, path)))
-                    )
-        gpus = (point["nodes"] or 0) * (point["gpus_per_node"] or 0)
-        hours = {f"{phase}_gpu_hours": seconds[phase] * gpus / 3600 for phase in PHASES}
-        totals = {"attempts": attempts, "allocated_gpus": gpus, "gpu_hours": sum(hours.values())}
-        lines.append({key: point[key] for key in keys} | totals | hours)
+    problems = Problems()
+    lines = [_cost(point, problems) for point in records(points[[*_LABELS, "path", "nodes", "gpus_per_node"]])]
     warn(problems)
-    columns = [*keys, "attempts", "allocated_gpus", "gpu_hours", *(f"{phase}_gpu_hours" for phase in PHASES)]
-    return pd.DataFrame(lines, columns=columns).set_index(["group", "zip_index"])
+    return pd.DataFrame(lines, columns=[*_LABELS, *_FIGURES]).set_index(["group", "zip_index"])
 
 
-def _last_sign(folder: str, state: str) -> float:
-    """An attempt that was killed outright ran at least until the last thing that it wrote."""
-    return max(path.stat().st_mtime for path in (Path(state), *Path(folder).glob("logs/*")))
-
-
-def _phases(state: Record, ended: float) -> dict[str, float]:
-    marks = [{"phase": "setup", "start": state["started"]}, *state["timeline"]]
+def _cost(point: Row, problems: Problems) -> Row:
+    newest = PointDir(Path(point["path"]))
     seconds = dict.fromkeys(PHASES, 0.0)
-    for mark, end in zip(marks, [*(mark["start"] for mark in marks[1:]), ended], strict=True):
-        seconds[_PHASE_OF.get(mark["phase"], "idle")] += max(0, end - mark["start"])
-    return seconds
+    attempts = 0
+    for folder in (*newest.earlier_attempts(), newest):
+        with problems.reading(folder.state):
+            state = read_state(folder)
+            if state is None or not state.started:
+                continue
+            attempts += 1
+            live = folder is newest and point["point_status"] == Status.RUNNING
+            _add_phases(seconds, state, _end(state, folder, live))
+    gpus = (point["nodes"] or 0) * (point["gpus_per_node"] or 0)
+    hours = {f"{phase}_gpu_hours": seconds[phase] * gpus / 3600 for phase in PHASES}
+    return point | {"attempts": attempts, "allocated_gpus": gpus, "gpu_hours": sum(hours.values())} | hours
+
+
+def _end(state: State, folder: PointDir, live: bool) -> float:
+    """When an attempt ended. One that was killed outright ran at least until the last thing that it wrote."""
+    if state.ended:
+        return state.ended
+    if live:
+        return time.time()
+    return max(path.stat().st_mtime for path in (folder.state, *folder.logs.glob("*")))
+
+
+def _add_phases(seconds: dict[str, float], state: State, ended: float) -> None:
+    marks = [PhaseStart(Phase.SETUP, state.started), *state.timeline]
+    ends = [*(mark.start for mark in state.timeline), ended]
+    for mark, end in zip(marks, ends, strict=True):
+        seconds[_COLUMN_OF.get(mark.phase, "idle")] += max(0, end - mark.start)

@@ -1,33 +1,39 @@
 """The settings and provenance behind a row, read only when a report or a comparison asks."""
 
-from typing import Any
+import dataclasses
+from pathlib import Path
 
-from srtslurm.results.files import Problems, Record, as_text, read_record
+from srtslurm.results.files import Row, as_text
+from srtslurm.rundir.layout import PointDir, RunDir
+from srtslurm.rundir.points import read_facts, read_state
+from srtslurm.rundir.records import DamagedFileError
+from srtslurm.rundir.runs import is_run, read_run
 
 _LABELS = ("model", "image", "precision", "gpu_type", "backend", "frontend", "spec_decoding")
-_PLACEMENT = ("nodes", "mismatches")  # these differ between any two jobs, and say nothing of the software
+_PLACEMENT = ("nodes", "blocks", "mismatches")  # these differ between any two jobs, and say nothing of the software
 
 
-def _flatten(value: Any, key: str) -> dict[str, str]:
+def _flatten(value: object, key: str) -> dict[str, str]:
+    """Nested settings as text, by dotted path."""
+    if value is None:
+        return {}
     if isinstance(value, dict):
-        parts = (_flatten(inner, f"{key}.{name}" if key else name) for name, inner in value.items())
-        return {name: text for part in parts for name, text in part.items()}
-    if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
-        value = ", ".join(value)
-    return {} if value is None else {key: as_text(value)}
+        flat = {}
+        for name, inner in value.items():
+            flat |= _flatten(inner, f"{key}.{name}" if key else name)
+        return flat
+    if isinstance(value, list | tuple) and value and all(isinstance(item, str) for item in value):
+        return {key: ", ".join(value)}
+    return {key: as_text(value)}
 
 
-def _stored(row: Record, name: str) -> Record:
-    if row["point_status"] is not None:
-        with Problems().reading(name):  # loading has already named it, if it is bad
-            return read_record(f"{row['path']}/{name}")
-    return {}
+def _is_ours(row: Row) -> bool:
+    return row["point_status"] is not None
 
 
-def settings_of(row: Record) -> dict[str, str]:
+def settings_of(row: Row) -> dict[str, str]:
     """Every setting of the servers and the load, as text. For another tool's results, the few that they tell."""
-    facts = _stored(row, "point.json")
-    stored = _flatten(facts.get("deployment"), "") | _flatten(facts.get("load"), "benchmark")
+    stored = _stored_settings(row) if _is_ours(row) else {}
     told = {key: str(row[key]) for key in _LABELS if row[key] is not None}
     if row["external"]:
         told["server"] = "unverified" if row["unverified"] else "standing"  # its address differs for each job
@@ -36,16 +42,37 @@ def settings_of(row: Record) -> dict[str, str]:
     return {key: text for key, text in told.items() if text not in stored.values()} | stored
 
 
-def provenance_of(row: Record, placement: bool = False) -> dict[str, str]:
+def _stored_settings(row: Row) -> dict[str, str]:
+    try:
+        facts = read_facts(PointDir(Path(row["path"])))
+    except (FileNotFoundError, DamagedFileError):  # loading has already named it
+        return {}
+    settings = _flatten(facts.deployment, "")
+    for load in facts.loads:
+        if load.id == row["load_id"]:
+            settings |= _flatten(load.settings, "benchmark")
+    return settings
+
+
+def provenance_of(row: Row, placement: bool = False) -> dict[str, str]:
     """What the job found on its nodes: GPUs, driver, images and versions."""
-    found = _flatten(_stored(row, "state.json").get("provenance"), "")
+    try:
+        state = read_state(PointDir(Path(row["path"]))) if _is_ours(row) else None
+    except DamagedFileError:  # loading has already named it
+        return {}
+    if state is None:
+        return {}
+    found = _flatten(dataclasses.asdict(state.provenance), "")
     return {key: text for key, text in found.items() if text not in ("", "[]") and (placement or key not in _PLACEMENT)}
 
 
-def run_facts(row: Record) -> dict[str, str]:
+def run_facts(row: Row) -> dict[str, str]:
     """When and how the row's run was submitted."""
-    manifest = _stored(row, "../../run.json")
-    return _flatten({key: manifest.get(key) or None for key in ("created", "version", "launcher", "tags")}, "")
+    folder = RunDir(Path(row["path"]).parent.parent)
+    if not (_is_ours(row) and is_run(folder)):
+        return {}
+    manifest = read_run(folder).manifest
+    return _flatten({key: getattr(manifest, key) or None for key in ("created", "version", "launcher", "tags")}, "")
 
 
 def varying(settings: list[dict[str, str]]) -> list[str]:

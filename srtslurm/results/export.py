@@ -5,7 +5,7 @@ import re
 import msgspec
 import pandas as pd
 
-from srtslurm.results.files import Record
+from srtslurm.results.files import Row
 from srtslurm.results.load import Source, as_frame, flat, records
 from srtslurm.results.select import valid
 
@@ -33,7 +33,7 @@ def to_parquet(frame: pd.DataFrame) -> bytes:
     return flat(frame).to_parquet(index=False)
 
 
-def inferencex_records(source: Source) -> list[Record]:
+def inferencex_records(source: Source) -> list[Row]:
     """InferenceX's agg_ records, of the valid rows with known GPU counts.
 
     The format has no place for a status, a trace or a shared prefix, so such rows would pass for its own workload's.
@@ -44,7 +44,7 @@ def inferencex_records(source: Source) -> list[Record]:
     ]
 
 
-def _aggregate(row: Record) -> Record:
+def _aggregate(row: Row) -> Row:
     disagg = bool(row["prefill_gpus"] and row["decode_gpus"])
     multinode = bool(disagg or row.get("multinode") or (row["nodes"] or 1) > 1 or (row["agg_workers"] or 1) > 1)
     record = {
@@ -76,7 +76,7 @@ def _aggregate(row: Record) -> Record:
     return record | ({"simulated": row["simulated"], "caveat": row["caveat"]} if row["caveat"] else {})
 
 
-def _parallelism(row: Record, role: str) -> Record:
+def _parallelism(row: Row, role: str) -> Row:
     gpus, workers = row[f"{role}_gpus"], row[f"{role}_workers"]
     pp = row.get(f"{role}_pp") or 1
     # InferenceX counts a worker's GPUs as tp x pp, so data-parallel ranks belong in tp.

@@ -12,17 +12,22 @@ from typing import Any
 
 import msgspec
 
-Record = dict[str, Any]
+from srtslurm.rundir.records import DamagedFileError
+
+# The columns of a frame depend on the client that measured and on what the sweep varied, so a row is no fixed record.
+Row = dict[str, Any]
+JsonObject = dict[str, Any]  # as another program wrote it
+Record = Row
 ROLES = ("prefill", "decode", "agg")
 
 
 @dataclass
-class Point:
-    """One deployment under one benchmark. Its labels become columns of each of its rows."""
+class RowGroup:
+    """The rows of one deployment under one load. Its labels and settings become columns of each."""
 
-    labels: Record
-    rows: list[Record] = field(default_factory=list)
-    settings: Record = field(default_factory=dict)
+    labels: Row
+    rows: list[Row] = field(default_factory=list)
+    settings: Row = field(default_factory=dict)
 
 
 class Problems(list[str]):
@@ -37,7 +42,9 @@ class Problems(list[str]):
             self.add(path, error)
 
     def add(self, path: object, error: Exception) -> str:
-        if isinstance(error, json.JSONDecodeError):
+        if isinstance(error, DamagedFileError):
+            cause = error.cause
+        elif isinstance(error, json.JSONDecodeError):
             cause = f"cut short or not JSON (line {error.lineno}, column {error.colno})"
         elif isinstance(error, OSError):
             cause = error.strerror or str(error)
@@ -52,7 +59,7 @@ class Problems(list[str]):
 # All that a file of the wrong shape can raise in code that takes its shape for granted.
 BAD_FILE = (
     *(OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError),
-    *(csv.Error, msgspec.DecodeError),
+    *(csv.Error, msgspec.DecodeError, DamagedFileError),
 )
 
 
@@ -61,7 +68,7 @@ def read_bytes(path: str) -> bytes:
         return file.readall()
 
 
-def parse(data: bytes) -> Record:
+def parse(data: bytes) -> JsonObject:
     try:
         value = msgspec.json.decode(data)
     except msgspec.DecodeError:
@@ -71,7 +78,7 @@ def parse(data: bytes) -> Record:
     return value
 
 
-def read_record(path: str) -> Record:
+def read_object(path: str) -> JsonObject:
     return parse(read_bytes(path))
 
 
@@ -79,5 +86,12 @@ def as_text(value: object) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
-def worker_labels(role: str, workers: int, gpus_per_worker: int) -> Record:
+def worker_labels(role: str, workers: int, gpus_per_worker: int) -> Row:
     return {f"{role}_workers": workers, f"{role}_gpus": workers * gpus_per_worker}
+
+
+def mark_answer(probes: list[Row]) -> None:
+    """Mark the highest probe of a search that kept within the limits."""
+    within = [row for row in probes if row.get("slo_met") and row["status"] == "ok" and row["concurrency"]]
+    if within:
+        max(within, key=lambda row: row["concurrency"])["answer"] = True

@@ -3,43 +3,52 @@
 import re
 from pathlib import Path
 
-from srtslurm.results.accuracy import ACCURACY
-from srtslurm.results.files import BAD_FILE, ROLES, Point, Problems, Record, read_record, worker_labels
+from srtslurm.results.files import BAD_FILE, ROLES, RowGroup, Problems, Row, mark_answer, read_object, worker_labels
 from srtslurm.results.formats import AIPERF, ROLLUP, aggregate_labels, name_labels, read_results
+from srtslurm.rundir.measurement import ACCURACY_REPORT, is_result_name
 
 SUFFIXES = (".json", ".jsonl", ".csv")
-
-# Among a job's logs, only these are results. Anywhere else, each file with one of the suffixes is expected to be one.
-_RESULT = re.compile(rf"results?_conc(urrency)?_|concurrency_\d|{AIPERF}\.|{ROLLUP}\.|sglang.*\.jsonl$|bench_serving")
+_COPIES = {f"{AIPERF}.json": f"{AIPERF}.csv", f"{ROLLUP}.csv": f"{ROLLUP}.json"}
 _CONCURRENCY = re.compile(r"(results_)?conc(urrency_)?\d+_?")
 
 
 def result_files(folder: str, names: list[str], logs: bool) -> list[str]:
-    """The names worth reading in one folder, less those that repeat another's figures."""
-    present = {name for name in names if name.endswith(SUFFIXES) and not name.startswith(".")} - {ACCURACY}
+    """The names worth reading in one folder.
+
+    Among a job's logs or aiperf's files, only some names are results. Anywhere else, each file is expected to be one.
+    """
+    present = [name for name in names if name.endswith(SUFFIXES) and name != ACCURACY_REPORT]
     if logs or f"{AIPERF}.json" in present or f"{AIPERF}.csv" in present:
-        present = set(filter(_RESULT.match, present))
-    repeats = {f"agg_{name}" for name in present}
-    if f"{AIPERF}.json" in present:
-        repeats.add(f"{AIPERF}.csv")
-    if f"{ROLLUP}.csv" in present:
-        repeats.add(f"{ROLLUP}.json")
+        present = list(filter(is_result_name, present))
     if any(name.startswith(ROLLUP) for name in present) and any(Path(folder).glob("sa-bench_*/*.json")):
-        repeats |= {f"{ROLLUP}.csv", f"{ROLLUP}.json"}
-    return sorted(present - repeats)
+        present = [name for name in present if not name.startswith(ROLLUP)]
+    return without_copies(present)
 
 
-def job_labels(folder: str, names: list[str], problems: Problems) -> Record:
+def without_copies(paths: list[str]) -> list[str]:
+    """Some result files in order, less those that repeat the figures of a better one beside them."""
+    if len(paths) < 2:
+        return paths
+    copies = set()
+    for path in paths:
+        folder, slash, name = path.rpartition("/")
+        copies.add(f"{folder}{slash}agg_{name}")
+        if name in _COPIES:
+            copies.add(f"{folder}{slash}{_COPIES[name]}")
+    return sorted(set(paths) - copies)
+
+
+def job_labels(folder: str, names: list[str], problems: Problems) -> Row:
     """srtctl keeps what it submitted in <job id>.json. Empty where this folder is not one of its jobs."""
     if len(found := [name for name in names if name.removesuffix(".json").isdigit() and "." in name]) == 1:
         with problems.reading(path := f"{folder}/{found[0]}"):
-            job = read_record(path)
+            job = read_object(path)
             if "job_id" in job and "resources" in job:
                 return _submitted(folder, job)
     return {}
 
 
-def finish_job(job: Record, points: list[Point]) -> list[Point]:
+def finish_job(job: Row, points: list[RowGroup]) -> list[RowGroup]:
     """Give a job's points its accuracy. A job that left no measurement gets a point, so that it is not overlooked."""
     for point in points:
         point.labels |= job
@@ -47,10 +56,10 @@ def finish_job(job: Record, points: list[Point]) -> list[Point]:
         return []
     evaluated = job.get("accuracy_score") is not None
     row = {"status": "ok"} if evaluated else {"status": "missing", "error": "the job left no result; read its logs"}
-    return [Point(job, [row | {"concurrency": None}])]
+    return [RowGroup(job, [row | {"concurrency": None}])]
 
 
-def _submitted(folder: str, job: Record) -> Record:
+def _submitted(folder: str, job: Row) -> Row:
     resources, model, benchmark = job["resources"], job.get("model") or {}, job.get("benchmark") or {}
     labels = {
         "group": job["job_name"],
@@ -79,9 +88,9 @@ def _submitted(folder: str, job: Record) -> Record:
     return {key: value for key, value in labels.items() if value is not None}
 
 
-def read_files(folder: str, names: list[str], job: Record, problems: Problems) -> list[Point]:
+def read_files(folder: str, names: list[str], job: Row, problems: Problems) -> list[RowGroup]:
     """Files whose names differ only in the concurrency are one point."""
-    points: dict[tuple[str, str], Point] = {}
+    points: dict[tuple[str, str], RowGroup] = {}
     above, _, title = folder.rpartition("/")
     if _CONCURRENCY.fullmatch(title):
         title = above.rpartition("/")[2]
@@ -99,14 +108,16 @@ def read_files(folder: str, names: list[str], job: Record, problems: Problems) -
             if key not in points:
                 named = name_labels(folder, name) | _published_labels(folder, name, problems)
                 labels = {"name": stem if "model_prefix" in named else title, "path": folder, "group": title}
-                points[key] = Point(labels | {"zip_index": 0} | named | own | job)
+                points[key] = RowGroup(labels | {"zip_index": 0} | named | own | job)
             points[key].rows.append(row)
+    for point in points.values():
+        mark_answer(point.rows)
     return list(points.values())
 
 
-def _published_labels(folder: str, name: str, problems: Problems) -> Record:
+def _published_labels(folder: str, name: str, problems: Problems) -> Row:
     """An InferenceX client file's agg_ record, where it lies beside it, names the image and the hardware."""
     if Path(path := f"{folder}/agg_{name}").exists():
         with problems.reading(path):
-            return aggregate_labels(read_record(path))
+            return aggregate_labels(read_object(path))
     return {}

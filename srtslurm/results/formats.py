@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Callable
 
-from srtslurm.results.files import Record, parse, read_bytes, read_record
+from srtslurm.results.files import Row, parse, read_bytes, read_object
 
 AIPERF = "profile_export_aiperf"
 ROLLUP = "benchmark-rollup"
@@ -45,14 +45,14 @@ _ROLLUP_COLUMNS = {
 }
 
 
-def read_results(path: str) -> list[Record]:
+def read_results(path: str) -> list[Row]:
     """The measurements in one file. A row's "labels" holds what the file tells of its deployment."""
     if path.endswith(".csv"):
         rows = _csv(path)
     elif path.endswith(".jsonl"):
         rows = [_client(parse(line)) for line in read_bytes(path).splitlines() if line.strip()]
     else:
-        rows = _json(read_record(path))
+        rows = _json(read_object(path))
     if not rows:
         raise ValueError("holds no measurement")
     for row in rows:
@@ -68,7 +68,7 @@ def read_results(path: str) -> list[Record]:
     return rows
 
 
-def _judge(row: Record) -> None:
+def _judge(row: Row) -> None:
     """Other tools write a result whatever happened to the requests."""
     if row.get("failed") is None and row.get("num_prompts") is not None:
         row["failed"] = row["num_prompts"] - row["completed"]
@@ -80,7 +80,7 @@ def _judge(row: Record) -> None:
         row["status"] = "ok"
 
 
-def _json(record: Record) -> list[Record]:
+def _json(record: Row) -> list[Row]:
     if "output_throughput" in record:
         return [_client(record)]
     if "input_config" in record or "aiperf_version" in record:
@@ -92,7 +92,7 @@ def _json(record: Record) -> list[Record]:
     raise ValueError("not a benchmark result")
 
 
-def _client(record: Record) -> Record:
+def _client(record: Row) -> Row:
     """sa-bench, and its relatives in vLLM, SGLang and InferenceX."""
     if "output_throughput" not in record or "completed" not in record:
         raise ValueError("not a benchmark result")
@@ -109,7 +109,7 @@ def _client(record: Record) -> Record:
     return record
 
 
-def _aiperf(export: Record) -> Record:
+def _aiperf(export: Row) -> Row:
     row = {key: export[name]["avg"] for key, name in _AIPERF_TOTALS.items() if export.get(name)}
     for latency, name in _AIPERF_LATENCIES.items():
         stats = export.get(name) or {}
@@ -126,9 +126,9 @@ def _aiperf(export: Record) -> Record:
     return row | {"labels": {"benchmark": "aiperf"}}
 
 
-def _aiperf_csv(text: str) -> Record:
+def _aiperf_csv(text: str) -> Row:
     """Two tables of the JSON export's figures, under their titles, and without the load's settings."""
-    export: Record = {}
+    export: Row = {}
     header: list[str] = []
     for title, *cells in filter(None, csv.reader(io.StringIO(text))):
         if title == "Metric":
@@ -149,7 +149,7 @@ def concurrency_in(path: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def _csv(path: str) -> list[Record]:
+def _csv(path: str) -> list[Row]:
     text = read_bytes(path).decode("utf-8-sig")
     if text.startswith("Metric,avg"):
         return [_aiperf_csv(text)]
@@ -159,10 +159,10 @@ def _csv(path: str) -> list[Record]:
     return [_rollup_line(line) for line in table]
 
 
-def _rollup_line(line: Record) -> Record:
+def _rollup_line(line: Row) -> Row:
     if None in line.values():
         raise ValueError("cut short: a line has too few cells")
-    row: Record = {key: float(line[column]) if line[column] else None for column, key in _ROLLUP_COLUMNS.items()}
+    row: Row = {key: float(line[column]) if line[column] else None for column, key in _ROLLUP_COLUMNS.items()}
     total, decode = (
         int(line.get(f"{part} Working GPU Count") or line[f"{part} GPU Count"] or 0) for part in ("Total", "Decode")
     )
@@ -170,7 +170,7 @@ def _rollup_line(line: Record) -> Record:
     return row | {"labels": labels | {"name": line["Config"]}}
 
 
-def _rollup_run(run: Record, config: Record) -> Record:
+def _rollup_run(run: Row, config: Row) -> Row:
     row = {re.sub(r"^(\w+)_(mean|p99)_ms$", r"\2_\1_ms", key): value for key, value in run.items()}
     renamed = {
         "concurrency": "max_concurrency",
@@ -184,13 +184,13 @@ def _rollup_run(run: Record, config: Record) -> Record:
     return row | {"model_id": config["model"], "isl": config["isl"], "osl": config["osl"]}
 
 
-def gpu_labels(total: int, prefill: int = 0, decode: int = 0) -> Record:
+def gpu_labels(total: int, prefill: int = 0, decode: int = 0) -> Row:
     if not (prefill and decode):  # aggregated workers, which other tools list under either role
         return {"total_gpus": total, "prefill_gpus": 0, "decode_gpus": 0, "agg_gpus": total}
     return {"total_gpus": total, "prefill_gpus": prefill, "decode_gpus": decode, "agg_gpus": 0}
 
 
-def _aggregate(record: Record) -> Record:
+def _aggregate(record: Row) -> Row:
     """An InferenceX agg_ record, with its formulas undone."""
     labels = aggregate_labels(record)
     row = {f"{key}_ms": value * 1000 for key, value in record.items() if re.search("_(ttft|tpot|itl|e2el)$", key)}
@@ -203,7 +203,7 @@ def _aggregate(record: Record) -> Record:
     }
 
 
-def aggregate_labels(record: Record) -> Record:
+def aggregate_labels(record: Row) -> Row:
     same = ("image", "model", "precision", "spec_decoding", "isl", "osl")
     labels = {key: record.get(key) for key in same} | {"gpu_type": record["hw"], "backend": record["framework"]}
     labels["model_prefix"] = record.get("infmax_model_prefix")
@@ -219,8 +219,8 @@ def aggregate_labels(record: Record) -> Record:
     return labels | gpu_labels(prefill + decode, prefill, decode) | {"multinode": True}
 
 
-def _parallelism(get: Callable[[str], object], role: str) -> Record:
-    sizes: Record = {f"{role}_{key}": int(str(get(key) or 1)) for key in ("tp", "pp", "ep")}
+def _parallelism(get: Callable[[str], object], role: str) -> Row:
+    sizes: Row = {f"{role}_{key}": int(str(get(key) or 1)) for key in ("tp", "pp", "ep")}
     return sizes | {f"{role}_dp_attention": str(get("dp_attention")).lower() == "true"}
 
 
@@ -233,9 +233,9 @@ _INFERENCEX = re.compile(
 )
 
 
-def name_labels(folder: str, name: str) -> Record:
+def name_labels(folder: str, name: str) -> Row:
     """Clients do not know what they measured, so launchers put it in the names of files and folders."""
-    labels: Record = {}
+    labels: Row = {}
     if found := _LENGTHS.search(folder.rpartition("/")[2]):
         labels |= {"isl": int(found[1]), "osl": int(found[2])}
     if found := _GPUS.search(name):

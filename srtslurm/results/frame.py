@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from srtslurm.results.files import ROLES, Point, Problems, Record, as_text
+from srtslurm.results.files import ROLES, RowGroup, Problems, Row, as_text
 
 INDEX = ["group", "zip_index", "concurrency"]
 STARVED = "machine busy"
@@ -32,6 +32,8 @@ COLUMNS = {
     **dict.fromkeys(("backend", "frontend", "benchmark", "bottleneck", "next_topology", "advice"), "string"),
     **dict.fromkeys(("accuracy_error", "mismatches"), "string"),
     **dict.fromkeys(("point_status", "point_error", "fix", "job_id", "path", "result_file"), "string"),
+    **dict.fromkeys(("measurement_id", "deployment_id", "load_id"), "string"),
+    "repeat": "Int64",
 }
 _OTHER_TYPES = {
     re.compile(r".*_ms|accuracy_score|accuracy\..*|power_w"): "float64",
@@ -40,10 +42,8 @@ _OTHER_TYPES = {
 }
 
 
-def to_frame(points: list[Point], problems: Problems) -> pd.DataFrame:
+def to_frame(points: list[RowGroup], problems: Problems) -> pd.DataFrame:
     """Labels are typed once for each point and then repeated, which is much quicker than copying them into rows."""
-    for point in points:
-        _mark_answer(point)
     rows = [row for point in points for row in point.rows]
     owner = np.repeat(np.arange(len(points)), [len(point.rows) for point in points])
     labels = pd.DataFrame([point.labels for point in points])
@@ -65,13 +65,6 @@ def to_frame(points: list[Point], problems: Problems) -> pd.DataFrame:
     frame = frame[order].set_index(INDEX).sort_index(kind="stable")
     frame.attrs = {"settings": list(settings), "problems": list(problems)}
     return frame
-
-
-def _mark_answer(point: Point) -> None:
-    """The highest probe within the limits, once the search has ended well."""
-    within = [row for row in point.rows if row.get("slo_met") and row["status"] == "ok" and row["concurrency"]]
-    if within and point.labels.get("point_status", "ok") == "ok":
-        max(within, key=lambda row: row["concurrency"])["answer"] = True
 
 
 def _typed(values: "pd.Series[Any]", name: object) -> "pd.Series[Any]":
@@ -98,7 +91,7 @@ def _plain(values: "pd.Series[Any]") -> "pd.Series[Any]":
     return values.map(as_text, "ignore").astype("string")
 
 
-def _settings(points: list[Point], taken: set[str]) -> pd.DataFrame:
+def _settings(points: list[RowGroup], taken: set[str]) -> pd.DataFrame:
     table = pd.DataFrame([point.settings for point in points], dtype=object, index=range(len(points)))
     same = {"isl", "osl", "name", "image", "precision", "gpu_type"}  # the column of that name already holds the setting
     names = {name: f"setting.{name}" if name in taken else name for name in map(str, table) if name not in same}
@@ -111,7 +104,7 @@ def _derive(frame: pd.DataFrame) -> pd.DataFrame:
     gpus, split = gpus.where(gpus > 0), (prefill > 0) & (decode > 0)
     total, output, tpot_ms = frame["total_token_throughput"], frame["output_throughput"], frame["median_tpot_ms"]
     completed = frame["completed"].astype(float).replace(0, np.nan)
-    derived: Record = {
+    derived: Row = {
         "tput_per_gpu": total / gpus,
         "output_tput_per_gpu": output / decode.where(split, gpus),
         "input_tput_per_gpu": (total - output) / prefill.where(split, gpus),

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from srtslurm.results.files import Problems, Record
+from srtslurm.results.files import Problems, Row
 from srtslurm.results.load import read_table, requests_file
 
 BLOCKS = 10
@@ -25,7 +25,7 @@ def is_throughput(metric: str) -> bool:
     return metric.endswith(("tput_per_gpu", "throughput"))
 
 
-def read_requests(row: Record, problems: Problems) -> Requests | None:
+def read_requests(row: Row, problems: Problems) -> Requests | None:
     if path := requests_file(row["result_file"]):
         with problems.reading(path):
             table = read_table(path)
@@ -69,7 +69,7 @@ def _by_block(requests: Requests, metric: str) -> NDArray[np.float64]:
     return np.full(BLOCKS, np.nan)
 
 
-def unseen_error(row: Record, requests: Requests | None, metric: str) -> float:
+def unseen_error(row: Row, requests: Requests | None, metric: str) -> float:
     """What blocks cannot show, as a share of the figure: the client's lag, and the last requests' lengths."""
     lag_ms = row["loop_lag_p99_ms" if re.match(r"p\d", metric) else "loop_lag_mean_ms"] or 0
     span_ms = row[metric] if "ttft" in metric else row["median_e2el_ms"]

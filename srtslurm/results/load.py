@@ -13,10 +13,13 @@ import pyarrow as pa
 
 from srtslurm.errors import UserError
 from srtslurm.results import foreign, runs
-from srtslurm.results.accuracy import ACCURACY, accuracy_labels
-from srtslurm.results.files import Point, Problems, Record
+from srtslurm.results.accuracy import accuracy_labels
+from srtslurm.results.files import RowGroup, Problems, Row
 from srtslurm.results.frame import INDEX, to_frame
-from srtslurm.results.samples import Series
+from srtslurm.results.samples import PointSamples
+from srtslurm.rundir.layout import PointDir, RunDir
+from srtslurm.rundir.measurement import ACCURACY_REPORT
+from srtslurm.rundir.runs import is_run, read_run
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
@@ -56,7 +59,7 @@ def flat(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.reset_index(drop=frame.index.names == [None] or frame.index.names[0] in frame.columns)
 
 
-def records(frame: pd.DataFrame) -> list[Record]:
+def records(frame: pd.DataFrame) -> list[Row]:
     """Rows as plain dictionaries, with None for whatever is missing."""
     table = flat(frame)
     columns = [table[name].to_numpy(dtype=object, na_value=None).tolist() for name in table]  # type: ignore[call-overload]
@@ -82,11 +85,11 @@ class _Finder:
     """Walks the paths. What two of them both lead to, as a job's link and its run do, is read once."""
 
     def __init__(self) -> None:
-        self.runs: dict[str, list[Point]] = {}
+        self.runs: dict[str, list[RowGroup]] = {}
         self.problems = Problems()
         self.seen: set[str] = set()
         self.found = 0
-        self.reports: defaultdict[str, list[str]] = defaultdict(list)  # the folders that hold one, by srtctl job
+        self.reports: defaultdict[str, list[str]] = defaultdict(list)  # of accuracy, by srtctl job
 
     def add(self, given: Path) -> None:
         if not given.exists():
@@ -102,7 +105,7 @@ class _Finder:
         if before == (self.found, len(self.problems)) and str(path) not in self.seen:
             self.problems.append(f"{given}: no results here; give a run directory or a folder of results")
 
-    def _keep(self, run: str, points: list[Point]) -> None:
+    def _keep(self, run: str, points: list[RowGroup]) -> None:
         self.found += len(points)
         if points:
             self.runs.setdefault(run, []).extend(points)
@@ -114,36 +117,39 @@ class _Finder:
         return first
 
     def _add_point(self, folder: Path, only: str | None = None) -> None:
-        run = str(folder.parent.parent) if _is_run(folder.parent.parent) else None
-        if self._first_visit(only or str(folder)):
-            if run:
-                runs.point_names(run, self.problems)  # for its check of the format
-            points = runs.read_points(run, [folder.name if run else str(folder)], self.problems)
-            for point in points if only else ():
-                point.rows = [row for row in point.rows if f"{row.get('result_file')}/".startswith(f"{only}/")]
-            self._keep(run or str(folder), [point for point in points if point.rows])
+        if not self._first_visit(only or str(folder)):
+            return
+        source = folder.parent.parent
+        if _is_run(source):
+            groups = runs.run_rows(read_run(RunDir(source)), [folder.name], self.problems)
+        else:
+            source = folder
+            groups = runs.copied_point_rows(PointDir(folder), self.problems)
+        if only:
+            for group in groups:
+                group.rows = [row for row in group.rows if f"{row.get('result_file')}/".startswith(f"{only}/")]
+        self._keep(str(source), [group for group in groups if group.rows])
 
-    def _add_folder(self, root: str, folder: str, job: Record) -> None:
+    def _add_folder(self, root: str, folder: str, job: Row) -> None:
         if _is_point(folder):
             self._add_point(Path(folder))
         elif _is_run(folder):
-            names = [
-                name for name in runs.point_names(folder, self.problems) if self._first_visit(f"{folder}/points/{name}")
-            ]
-            self._keep(folder, runs.read_points(folder, names, self.problems))
+            run = read_run(RunDir(Path(folder)))
+            names = [name for name in runs.point_names(run) if self._first_visit(f"{folder}/points/{name}")]
+            self._keep(folder, runs.run_rows(run, names, self.problems))
         elif self._first_visit(f"{folder}/"):
             with self.problems.reading(folder):
                 self._add_other(root, folder, job)
 
-    def _add_other(self, root: str, folder: str, job: Record) -> None:
+    def _add_other(self, root: str, folder: str, job: Row) -> None:
         with os.scandir(folder) as listing:
             entries = [entry for entry in listing if not entry.name.startswith(".")]
         names = [entry.name for entry in entries if not entry.is_dir()]
         own, start = foreign.job_labels(folder, names, self.problems), len(self.runs.get(root, ()))
         job = own or job
         self._add_files(root, folder, foreign.result_files(folder, names, logs=bool(job)), job)
-        if job and ACCURACY in names:
-            self.reports[job["path"]].append(folder)
+        if job and ACCURACY_REPORT in names:
+            self.reports[job["path"]].append(f"{folder}/{ACCURACY_REPORT}")
         for entry in sorted((entry for entry in entries if entry.is_dir()), key=lambda entry: entry.name):
             # A link is followed to a point or a run, but not off into whatever else it might lead to.
             if not entry.is_symlink():
@@ -154,11 +160,11 @@ class _Finder:
             job |= accuracy_labels(self.reports[folder], self.problems)
             self._keep(root, foreign.finish_job(job, self.runs.get(root, [])[start:]))
 
-    def _add_files(self, run: str, folder: str, names: list[str], job: Record) -> None:
+    def _add_files(self, run: str, folder: str, names: list[str], job: Row) -> None:
         fresh = [name for name in names if self._first_visit(f"{folder}/{name}")]
         self._keep(run, foreign.read_files(folder, fresh, job, self.problems))
 
-    def _job_above(self, path: Path) -> Record:
+    def _job_above(self, path: Path) -> Row:
         """The srtctl job that a path lies in, as <job>/logs/<results>/<file> does."""
         for folder in path.parents[:3]:
             if (folder / "logs").is_dir() and os.access(folder, os.R_OK):
@@ -167,11 +173,11 @@ class _Finder:
 
 
 def _is_point(folder: PathLike) -> bool:
-    return Path(folder, "point.json").exists()
+    return PointDir(Path(folder)).facts.exists()
 
 
 def _is_run(folder: PathLike) -> bool:
-    return Path(folder, "run.json").exists() and Path(folder, "points").is_dir()
+    return is_run(RunDir(Path(folder)))
 
 
 def requests_file(result_file: str | None) -> Path | None:
@@ -191,7 +197,7 @@ def read_table(path: Path) -> pa.Table:
         return file.read(use_threads=False)
 
 
-_KEYS = [*INDEX, "run", "name", "benchmark", "prefix_ratio", "status", "simulated"]
+_KEYS = [*INDEX, "run", "name", "benchmark", "prefix_ratio", "repeat", "measurement_id", "status", "simulated"]
 _REQUESTS = pa.schema(
     dict.fromkeys(("start_s", "ttft_ms", "tpot_ms", "e2el_ms"), pa.float64())
     | {"input_tokens": pa.int64(), "output_tokens": pa.int64(), "error": pa.string()}
@@ -217,7 +223,7 @@ def load_metrics(source: Source) -> pd.DataFrame:
     """A row for every sample of every step during a measurement, with a column for each metric."""
     frame, problems = flat(as_frame(source)), Problems()
     keys, parts = frame[[*_KEYS, "path", "start_time", "end_time"]], []
-    series = functools.cache(lambda path: Series(path, problems))
+    series = functools.cache(lambda path: PointSamples(PointDir(Path(path)), problems))
     for row in records(keys):
         parts.append([one for step in series(row["path"]).during(row) for one in step])
     warn(problems)

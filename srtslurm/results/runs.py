@@ -1,222 +1,268 @@
-"""Run directories, read into points with a row for every planned measurement."""
+"""Run directories, read into a row for every planned measurement.
 
-import os
-import re
+A row takes its labels from the point's facts, its status from the measurement's record, and its figures from the
+files that the record names. Nothing else under logs/ is looked at.
+"""
+
 from pathlib import Path
 
 from srtslurm.errors import UserError
-from srtslurm.evals.restore import WINDOW
-from srtslurm.results.accuracy import ACCURACY, accuracy_labels
+from srtslurm.jobs.status import PointStatus, point_statuses
+from srtslurm.results.accuracy import accuracy_labels
 from srtslurm.results.advice import advise
-from srtslurm.results.files import BAD_FILE, ROLES, Point, Problems, Record, read_record, worker_labels
-from srtslurm.results.foreign import result_files
-from srtslurm.results.formats import concurrency_in, name_labels, read_results
-from srtslurm.results.samples import Series, step_labels, summarize
-from srtslurm.rundir.layout import RunDir
-from srtslurm.rundir.old import DISRUPTED, FORMAT, final_status
+from srtslurm.results.files import BAD_FILE, Problems, Row, RowGroup, mark_answer
+from srtslurm.results.foreign import without_copies
+from srtslurm.results.formats import read_results
+from srtslurm.results.labels import fact_labels, failure_labels, load_labels, state_labels
+from srtslurm.results.samples import PointSamples, summarize
+from srtslurm.rundir.facts import Facts, LoadFacts, LoadKind
+from srtslurm.rundir.layout import PointDir
+from srtslurm.rundir.measurement import ACCURACY_REPORT, Measurement, fingerprint_of
+from srtslurm.rundir.points import StoredPoint, read_point
+from srtslurm.rundir.runs import StoredRun
+from srtslurm.rundir.state import Cause
+from srtslurm.rundir.status import Status
 
-UNFINISHED = ("pending", "queued", "running", "unknown")
-_FACTS = (
-    *("group", "zip_index", "name", "topology", "simulated", "profiled", "nodes", "gpus_per_node", "total_gpus"),
-    *("backend", "frontend", "benchmark", "isl", "osl", "model", "image", "precision", "gpu_type", "spec_decoding"),
-)
-_ROLE_FACTS = ("tp", "pp", "ep", "dp", "dp_attention", "max_batch")
-_UNDESCRIBED = ("topology", "backend", "frontend", "image", "nodes", "total_gpus")  # of a server that was only named
-_LOAD_FOLDER = re.compile(r"sa-bench|router|trace-replay|mooncake-router|sglang-bench")
-
-
-def point_names(run: str, problems: Problems) -> list[str]:
-    with problems.reading(f"{run}/run.json"):
-        manifest = read_record(f"{run}/run.json")
-        if manifest["format"] > FORMAT:
-            raise UserError(
-                f"{run}: written in format {manifest['format']} by srtslurm {manifest.get('version')}, "
-                f"and this release reads up to format {FORMAT}; upgrade srtslurm"
-            )
-        return list(manifest["points"])
-    return sorted(path.name for path in Path(run, "points").iterdir())
+UNFINISHED = tuple(status.value for status in Status if not status.ended)
+_DAMAGED = (Status.MISSING, Status.UNREADABLE)
 
 
-def read_points(run: str | None, folders: list[str], problems: Problems) -> list[Point]:
-    """`folders` are names within the run, or whole paths for points that were copied out of theirs."""
-    paths = [f"{run}/points/{name}" for name in folders] if run else folders
-    states = [read_state(path, problems) for path in paths]
-    if run and any(state["status"] != "ok" for state in states):
-        _ask_scheduler(run, dict(zip(folders, states, strict=True)), problems)
-    return [load for path, state in zip(paths, states, strict=True) for load in _read_point(path, state, problems)]
+def point_names(run: StoredRun) -> list[str]:
+    """The points of every batch, the first batch's in its sweep's order."""
+    later = [name for batch in run.batches for name in batch.point_names()]
+    return list(dict.fromkeys([*run.manifest.points, *later]))
 
 
-def read_state(folder: str, problems: Problems) -> Record:
-    try:
-        state = read_record(f"{folder}/state.json")
-        return state | {"status": str(state["status"])}
-    except FileNotFoundError:
-        return {"status": "pending"}
-    except BAD_FILE as error:
-        return {"status": "unreadable", "failure": {"error": problems.add(f"{folder}/state.json", error)}}
+def run_rows(run: StoredRun, names: list[str], problems: Problems) -> list[RowGroup]:
+    """The rows of some of a run's points."""
+    for error in run.damaged:
+        problems.add(error.path, error)
+    groups = []
+    unsettled = {}
+    for name in names:
+        point = read_point(run.folder.point(name))
+        if point.outcome() is None:
+            unsettled[name] = point
+        else:
+            groups += _PointRows(point, _own_status(point), problems).groups()
+    statuses = _ask_scheduler(run, unsettled, problems)
+    for name, point in unsettled.items():
+        groups += _PointRows(point, statuses.get(name) or _own_status(point), problems).groups()
+    order = {str(run.folder.point(name).path): number for number, name in enumerate(names)}
+    return sorted(groups, key=lambda group: order[group.labels["path"]])
 
 
-def _ask_scheduler(run: str, states: dict[str, Record], problems: Problems) -> None:
+def copied_point_rows(folder: PointDir, problems: Problems) -> list[RowGroup]:
+    """The rows of a point that was copied out of its run."""
+    point = read_point(folder)
+    return _PointRows(point, _own_status(point), problems).groups()
+
+
+def _own_status(point: StoredPoint) -> PointStatus:
+    """What the point's own files say has become of it."""
+    state = point.state
+    status = point.outcome()
+    if state is None:
+        damage = [Cause(error=str(error)) for error in point.damaged if error.path == point.folder.state]
+        if status is None and damage:
+            return PointStatus(Status.UNREADABLE, failure=damage[0])
+        return PointStatus(status or Status.PENDING)
+    if status is Status.OK:
+        return PointStatus(status, state.job_id)
+    if status is None and state.status is Status.OK:
+        status = Status.MISSING
+    return PointStatus(status or state.status, state.job_id, state.failure)
+
+
+def _ask_scheduler(run: StoredRun, points: dict[str, StoredPoint], problems: Problems) -> dict[str, PointStatus]:
     """A job that was killed outright never wrote down that it ended, and a resumed one may be queued again."""
-    from srtslurm.jobs.status import point_statuses
-
+    if not points:
+        return {}
     try:
-        statuses = point_statuses(RunDir(Path(run)))
-    except (UserError, *BAD_FILE) as error:
-        if not problems:  # otherwise it tripped over a file that has been named already
-            problems.append(f"{run}: its jobs could not be looked up, so statuses may be stale: {error}")
-        return
-    for name, state in states.items():
-        if found := statuses.get(name):
-            state |= {"status": found.status, "job_id": found.job_id, "failure": found.failure}
+        return point_statuses(run.folder, points)
+    except (UserError, OSError) as error:
+        problems.append(f"{run.folder.path}: its jobs could not be looked up, so statuses may be stale: {error}")
+        return {}
 
 
-def _read_point(folder: str, state: Record, problems: Problems) -> list[Point]:
-    """The point under its benchmark, and then under each load among its evaluations."""
-    try:
-        facts = read_record(f"{folder}/point.json")
-        labels, settings = _fact_labels(facts) | {"path": folder}, dict(facts["settings"])
-        planned: dict[str, tuple[Record, list[tuple[int, float]]]] = {labels["benchmark"]: ({}, _planned(facts))}
-        for each in facts.get("evaluations", ()):
-            if _LOAD_FOLDER.fullmatch(kind := each["load"]["type"]):
-                planned[kind] = _evaluation_labels(kind, each["load"]), _planned(each)
-    except BAD_FILE as error:
-        name, cause = Path(folder).name, problems.add(f"{folder}/point.json", error)
-        labels = {"group": name, "zip_index": 0, "name": name, "path": folder, "point_status": "unreadable"}
-        return [Point(labels | {"point_error": cause}, [{"status": "unreadable", "error": cause, "concurrency": None}])]
-    rows, meters = _read_logs(folder, labels, problems), set()
-    try:
-        labels |= _state_labels(state)
-        meters = {name for name in state.get("steps") or () if name.startswith("power-")}
-        _mark_disrupted(rows, state.get("disruptions") or [])
-    except BAD_FILE as error:
-        labels |= {"point_status": "unreadable", "point_error": problems.add(f"{folder}/state.json", error)}
-    _add_engine_figures(rows, labels, meters, problems)
-    loads = {kind: Point(labels | own, settings=settings) for kind, (own, _) in planned.items()}
-    for row in rows:
-        place = row.pop("folder")
-        kind = _load_type(place, labels["benchmark"], state)
-        if kind not in loads:  # a user's command, whose results are all that describes it
-            lengths = {"isl": row["sent_isl"], "osl": row["sent_osl"]} | name_labels(place, "")
-            loads[kind] = Point(labels | _evaluation_labels(kind, row | lengths), settings=settings)
-        loads[kind].rows.append(row)
-    for kind, (_, measurements) in planned.items():
-        _add_planned_rows(loads[kind], measurements)
-    return list(loads.values())
+class _PointRows:
+    """Turns one point into a group of rows for each of its loads."""
 
+    def __init__(self, point: StoredPoint, standing: PointStatus, problems: Problems) -> None:
+        self._point = point
+        self._standing = standing
+        self._problems = problems
+        self._logs = str(point.folder.logs)
+        self._damage = {error.path: problems.add(error.path, error) for error in point.damaged}
+        self._labels: Row = {"path": str(point.folder.path), "point_status": standing.status.value}
+        if standing.failure:
+            self._labels |= failure_labels(standing.failure)
 
-def _load_type(folder: str, first: str, state: Record) -> str:
-    """Each type writes under its own name, except that a user's command may write anywhere, even as sa-bench does."""
-    steps, found = state.get("steps"), _LOAD_FOLDER.match(folder)
-    ran = steps if isinstance(steps, dict) else {}
-    commanded = first == "custom" or "custom" in ran
-    if found and not (found[0] == "sa-bench" != first and commanded and "benchmark" not in ran):
-        return found[0]
-    return "custom" if commanded else first
+    def groups(self) -> list[RowGroup]:
+        facts = self._point.facts
+        if facts is None:
+            return [self._unreadable_point()]
+        labels = fact_labels(facts) | self._labels | self._accuracy()
+        if self._point.state:
+            labels |= state_labels(self._point.state)
+        groups = [
+            RowGroup(labels | load_labels(load), self._load_rows(facts, load), facts.settings)
+            for load in facts.loads
+            if not (load.kind is LoadKind.SCORE and load.evaluation)  # its scores are columns of the other rows
+        ]
+        if not groups:
+            row = self._row(None, self._standing.status, labels.get("point_error"))
+            return [RowGroup(labels, [row], facts.settings)]
+        self._add_engine_figures([row for group in groups for row in group.rows], labels)
+        return groups
 
+    def _unreadable_point(self) -> RowGroup:
+        name = self._point.folder.path.name
+        cause = self._damage[self._point.folder.facts]
+        labels = self._labels | {"group": name, "zip_index": 0, "name": name, "point_error": cause}
+        return RowGroup(labels, [self._row(None, Status.UNREADABLE, cause)])
 
-def _fact_labels(facts: Record) -> Record:
-    labels, load = {key: facts[key] for key in _FACTS}, facts["load"]
-    labels["benchmark"] = str(labels["benchmark"])
-    labels["dataset"] = _dataset(load)
-    if prefix := load.get("env.MODEL_PREFIX") or facts["deployment"].get("environment.MODEL_PREFIX"):
-        labels["model_prefix"] = prefix
-    if server := facts["settings"].get("server"):
-        labels |= {"external": True, "unverified": "unverified" in server}
-    if not facts["total_gpus"]:
-        return labels | dict.fromkeys(_UNDESCRIBED)
-    for role in ROLES:
-        shape = facts[role]
-        labels |= worker_labels(role, shape["workers"], shape["gpus_per_worker"])
-        if shape["workers"]:
-            labels |= {f"{role}_{key}": shape[key] for key in _ROLE_FACTS}
-    return labels
+    def _load_rows(self, facts: Facts, load: LoadFacts) -> list[Row]:
+        if load.kind is LoadKind.SEARCH:
+            return self._search_rows(load, facts.measurement_id(load, None))
+        rows = []
+        for concurrency in load.concurrencies or (None,):
+            measurement_id = facts.measurement_id(load, concurrency)
+            record = self._point.measurements.get(measurement_id)
+            if record is None:
+                rows.append(self._unmeasured(measurement_id, concurrency))
+            elif load.kind is LoadKind.COMMAND:
+                rows += self._command_rows(record)
+            else:
+                rows.append(self._measured(record))
+        return rows
 
+    def _search_rows(self, load: LoadFacts, closing_id: str) -> list[Row]:
+        """A row for each probe. Until the search is closed, one more stands for those that it has yet to make."""
+        records = self._point.measurements
+        probes = [each for each in records.values() if each.load_id == load.id and each.id != closing_id]
+        rows = [self._measured(probe) for probe in probes]
+        closing = records.get(closing_id)
+        if closing is None:
+            return [*rows, self._unmeasured(closing_id, None)]
+        if not closing.status.finished or not rows:
+            return [*rows, self._measured(closing)]
+        if not self._point.is_finished(closing_id):
+            error = "a probe that the search's answer rests on is gone or damaged"
+            return [*rows, self._row(None, Status.MISSING, error) | {"measurement_id": closing_id}]
+        mark_answer(rows)
+        return rows
 
-def _evaluation_labels(kind: str, load: Record) -> Record:
-    return {"benchmark": kind, "evaluation": True, "isl": load["isl"], "osl": load["osl"], "dataset": _dataset(load)}
+    def _command_rows(self, record: Measurement) -> list[Row]:
+        """A row for each result that a user's command left, or one that says why there is none."""
+        rows = []
+        for name in self._figure_files(record):
+            status = record.status
+            if status is Status.RUNNING or (status in _DAMAGED and self._is_intact(record, name)):
+                status = Status.OK  # the result's own verdict then decides
+            for row in self._file_rows(record, name, status):
+                row["isl"] = row["sent_isl"]  # where the recipe does not tell them
+                row["osl"] = row["sent_osl"]
+                rows.append(row)
+        if record.status is Status.RUNNING:
+            if not rows or self._standing.status.ended:
+                rows.append(self._unmeasured(record.id, None))
+        elif not rows:
+            rows.append(self._measured(record))
+        return rows
 
+    def _is_intact(self, record: Measurement, name: str) -> bool:
+        try:
+            return fingerprint_of(Path(self._logs, name)) == record.results[name]
+        except OSError:
+            return False
 
-def _dataset(load: Record) -> str | None:
-    return load.get("trace_file") or load.get("mooncake_workload") or load.get("dataset_path")
+    def _measured(self, record: Measurement) -> Row:
+        """The one row of a recorded measurement. Of several results in its files, that is its concurrency's last."""
+        rows = [row for name in self._figure_files(record) for row in self._file_rows(record, name, record.status)]
+        if not rows:
+            return self._row(record.concurrency, record.status, record.error) | self._identity(record)
+        if record.concurrency is None:
+            return rows[-1]
+        own = [row for row in rows if row["concurrency"] == record.concurrency]
+        row = (own or rows)[-1]
+        row["concurrency"] = record.concurrency
+        return row
 
+    def _figure_files(self, record: Measurement) -> list[str]:
+        return without_copies([name for name in record.results if not name.endswith(ACCURACY_REPORT)])
 
-def _planned(facts: Record) -> list[tuple[int, float]]:
-    """The concurrency and the shared prefix of each measurement."""
-    ratios = facts["load"].get("prefix_ratios") or [facts["load"].get("prefix_ratio") or 0]
-    return [(int(each), float(ratio)) for each in facts["concurrencies"] for ratio in dict.fromkeys(ratios)]
-
-
-def _state_labels(state: Record) -> Record:
-    labels = step_labels(state.get("steps") or {}) | {"point_status": state["status"], "job_id": state.get("job_id")}
-    if failure := state.get("failure"):
-        where = " on ".join(filter(None, (failure.get("step"), failure.get("node"))))
-        labels["point_error"] = ": ".join(filter(None, (where, failure.get("error"))))
-        labels["fix"] = failure.get("fix") or None
-    if state["status"] in UNFINISHED:
-        labels["accuracy_error"] = None  # a report says that it did not finish, until it has
-    if mismatches := (state.get("provenance") or {}).get("mismatches"):
-        labels["mismatches"] = "; ".join(mismatches)
-    if state.get("packed_with"):
-        labels["packed"] = True
-    return labels
-
-
-def _read_logs(point: str, labels: Record, problems: Problems) -> list[Record]:
-    """The measurements, each with its folder under logs/. Accuracy goes into the labels."""
-    rows, reports, logs = [], [], f"{point}/logs"
-    for folder, inner, names in os.walk(logs):
-        inner.sort()
-        if ACCURACY in names:
-            reports.append(folder)
-        window = {}
-        if WINDOW in names:
-            with problems.reading(path := f"{folder}/{WINDOW}"):
-                window = read_record(path)
-        for name in result_files(folder, names, logs=True):
-            path = f"{folder}/{name}"
-            try:
-                found = read_results(path)
-            except BAD_FILE as error:
-                cause = problems.add(path, error)
-                found = [{"status": "unreadable", "error": cause, "concurrency": concurrency_in(path)}]
-            for row in found:
-                row.pop("labels", None)
-                row.update(window, sent_isl=row.pop("isl", None), sent_osl=row.pop("osl", None))
-                row["folder"] = folder[len(logs) + 1 :]
-            rows += found
-    labels |= accuracy_labels(reports, problems)
-    return rows
-
-
-def _mark_disrupted(rows: list[Record], disruptions: list[Record]) -> None:
-    for entry in disruptions:
+    def _file_rows(self, record: Measurement, name: str, status: Status) -> list[Row]:
+        """The results in one of a record's files. Under `ok`, a result that shows failed requests says so itself."""
+        path = f"{self._logs}/{name}"
+        if status is Status.MISSING:
+            return [self._empty_result(record, status, record.error)]
+        try:
+            rows = read_results(path)
+        except BAD_FILE as error:
+            if status in (Status.OK, Status.UNREADABLE):
+                return [self._empty_result(record, Status.UNREADABLE, self._problems.add(path, error))]
+            return [self._empty_result(record, status, record.error)]  # its client was stopped while it wrote
+        if status is Status.UNREADABLE:
+            self._problems.append(record.error)
+            return [self._empty_result(record, status, record.error)]
         for row in rows:
-            if final_status({"status": row["status"], "max_concurrency": row["concurrency"]}, [entry]) == DISRUPTED:
-                row |= {"status": DISRUPTED, "error": row.get("error") or f"{entry['step']}: {entry['event']}"}
+            row.pop("labels", None)
+            row["sent_isl"] = row.pop("isl", None)
+            row["sent_osl"] = row.pop("osl", None)
+            row |= self._identity(record)
+            if record.start_time is not None and record.end_time is not None:
+                row["start_time"] = record.start_time
+                row["end_time"] = record.end_time
+            if status is not Status.OK:
+                row["status"] = status.value
+                row["error"] = record.error or row.get("error") or self._labels.get("point_error")
+        return rows
 
+    def _empty_result(self, record: Measurement, status: Status, error: str) -> Row:
+        lengths = {"sent_isl": None, "sent_osl": None}
+        return self._row(record.concurrency, status, error) | self._identity(record) | lengths
 
-def _add_engine_figures(rows: list[Record], labels: Record, meters: set[str], problems: Problems) -> None:
-    if rows and (series := Series(labels["path"], problems)).steps:
-        for row in rows:
-            with problems.reading(row.get("result_file")):
-                row |= summarize(series.during(row), labels, meters)
+    def _identity(self, record: Measurement) -> Row:
+        return {"measurement_id": record.id, "job_id": record.origin.job_id or None}
+
+    def _unmeasured(self, measurement_id: str, concurrency: int | None) -> Row:
+        """The row of a measurement that has no record, which shares the fate of its point."""
+        status = self._standing.status
+        error = self._labels.get("point_error")
+        if self._damage and (cause := self._damage.get(self._point.folder.measurement(measurement_id))):
+            status = Status.UNREADABLE
+            error = cause
+        elif status in (Status.OK, Status.MISSING):
+            status = Status.MISSING
+            error = "the point ended well, but this measurement is not there"
+        return self._row(concurrency, status, error) | {"measurement_id": measurement_id}
+
+    def _row(self, concurrency: int | None, status: Status, error: str | None) -> Row:
+        job_id = self._standing.job_id or None
+        return {"concurrency": concurrency, "status": status.value, "error": error or None, "job_id": job_id}
+
+    def _accuracy(self) -> Row:
+        """The scores of the point's evaluations. One that a later attempt will repeat says nothing of the model."""
+        paths = []
+        for record in self._point.measurements.values():
+            reports = [f"{self._logs}/{name}" for name in record.results if name.endswith(ACCURACY_REPORT)]
+            if reports and record.status is Status.UNREADABLE:
+                self._problems.append(record.error)
+            if record.status not in _DAMAGED and (record.status.finished or self._standing.status.ended):
+                paths += reports
+        return accuracy_labels(paths, self._problems) if paths else {}
+
+    def _add_engine_figures(self, rows: list[Row], labels: Row) -> None:
+        measured = [row for row in rows if "result_file" in row]
+        if not measured:
+            return
+        samples = PointSamples(self._point.folder, self._problems)
+        if not samples.steps:
+            return
+        steps = self._point.state.steps if self._point.state else {}
+        meters = {name for name, step in steps.items() if step.role == "power"}
+        for row in measured:
+            with self._problems.reading(row["result_file"]):
+                row |= summarize(samples.during(row), labels, meters)
                 row |= advise(row, labels)
-
-
-def _add_planned_rows(point: Point, planned: list[tuple[int, float]]) -> None:
-    labels, rows, ratios = point.labels, point.rows, {ratio for _, ratio in planned}
-    status, error = labels["point_status"], labels.get("point_error")
-    only_scores = labels["benchmark"] == "custom" and not rows and labels.get("accuracy_score") is not None
-    if status == "ok" and planned and not only_scores:
-        status, error = "missing", "the point ended well, but this measurement's file is not there"
-    if len(planned) == len(rows) == 1 and rows[0]["concurrency"] is None:  # a client that does not record it
-        rows[0]["concurrency"] = planned[0][0]
-    measured = [(row["concurrency"], row.get("prefix_ratio") if len(ratios) > 1 else None) for row in rows]
-    for concurrency, ratio in planned:
-        if (concurrency, ratio) not in measured and (concurrency, None) not in measured:
-            rows.append({"concurrency": concurrency, "prefix_ratio": ratio, "status": status, "error": error})
-    # A search plans no concurrencies. Until it has an answer, one row stands for the probes that it has yet to make.
-    open_ended = labels["benchmark"] != "mooncake-router"  # it plans none either, but measures once
-    if not planned and (not rows or (open_ended and status != "ok" and all(row["status"] == "ok" for row in rows))):
-        rows.append({"concurrency": None, "status": status, "error": error})

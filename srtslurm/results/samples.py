@@ -4,6 +4,7 @@ import os
 import re
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
@@ -11,7 +12,9 @@ from statistics import fmean
 import msgspec
 
 from srtslurm.errors import UserError
-from srtslurm.results.files import ROLES, Problems, Record, read_bytes
+from srtslurm.results.files import ROLES, Problems, Row
+from srtslurm.rundir.layout import PointDir
+from srtslurm.rundir.state import StepState
 
 LOG_FACTS = ("kv_cache_tokens", "max_concurrency")
 EDGE_S = 2  # a step is also sampled as a measurement begins and just after it ends
@@ -29,25 +32,19 @@ class Sample(msgspec.Struct, gc=False):
 _DECODER = msgspec.json.Decoder(Sample)
 
 
-def attempt_folders(point: str) -> list[str]:
-    """A point's earlier attempts in order, then the point's own folder, which holds the newest."""
-    earlier = [path for path in Path(point, "attempts").glob("*") if path.name.isdigit()]
-    return [*map(str, sorted(earlier, key=lambda path: int(path.name))), point]
-
-
-class Series:
+class PointSamples:
     """A point's samples by step, over all its attempts: a resumed point keeps its earlier measurements."""
 
-    def __init__(self, point: str, problems: Problems) -> None:
+    def __init__(self, point: PointDir, problems: Problems) -> None:
         found: defaultdict[str, dict[float, Sample]] = defaultdict(dict)  # by time, as attempts hand samples on
-        for folder in attempt_folders(point):
-            with problems.reading(path := f"{folder}/logs/metrics.jsonl"), suppress(FileNotFoundError):
-                data = read_bytes(path)
+        for attempt in (*point.earlier_attempts(), point):
+            with problems.reading(attempt.metrics), suppress(FileNotFoundError):
+                data = attempt.metrics.read_bytes()
                 for one in _DECODER.decode_lines(data[: data.rfind(b"\n") + 1]):  # the last line may be half written
                     found[one.step][one.time] = one
         self.steps = [sorted(step.values(), key=_time) for step in found.values()]
 
-    def during(self, row: Record) -> list[list[Sample]]:
+    def during(self, row: Row) -> list[list[Sample]]:
         """Each step's samples of a measurement. Without its times, they cannot be told from the client's start-up."""
         start, end = row.get("start_time"), row.get("end_time")
         if not (isinstance(start, int | float) and isinstance(end, int | float)):
@@ -56,6 +53,10 @@ class Series:
         spans = (step[_nearest(step, start) : _nearest(step, end) + 1] for step in self.steps)
         kept = ([one for one in span if early <= one.time <= late and one.concurrency in own] for span in spans)
         return list(filter(None, kept))
+
+
+def Series(point: str, problems: Problems) -> PointSamples:  # noqa: N802
+    return PointSamples(PointDir(Path(point)), problems)
 
 
 def _nearest(step: list[Sample], time: float) -> int:
@@ -67,12 +68,12 @@ def _time(sample: Sample) -> float:
     return sample.time
 
 
-def summarize(steps: list[list[Sample]], labels: Record, meters: set[str]) -> Record:
+def summarize(steps: list[list[Sample]], labels: Row, meters: set[str]) -> Row:
     """The columns that one measurement's samples give. A total that lacks a part is left out, as it would flatter.
 
     `meters` are the steps that were to report power.
     """
-    columns: Record = {}
+    columns: Row = {}
     most = max(map(len, steps), default=0)
     steps = [step for step in steps if len(step) + 1 >= COVERAGE * most]
     by_role = {role: [step for step in steps if step[0].role == role] for role in ROLES}
@@ -131,17 +132,17 @@ def _shares_at_work(steps: list[list[Sample]]) -> list[float]:
     ]
 
 
-def step_labels(steps: dict[str, Record]) -> Record:
+def step_labels(steps: Iterable[StepState]) -> Row:
     """The slowest worker's load time, and of each role's log facts the smallest, which is the one that binds."""
-    labels: Record = {}
-    for step in steps.values():
-        if step.get("role") not in ROLES:
+    labels: Row = {}
+    for step in steps:
+        if step.role not in ROLES:
             continue
-        if step.get("ready") and step.get("started"):
-            labels["load_s"] = max(labels.get("load_s", 0), step["ready"] - step["started"])
+        if step.ready and step.started:
+            labels["load_s"] = max(labels.get("load_s", 0), step.ready - step.started)
         for fact in LOG_FACTS:
-            if step.get(fact) is not None:
-                column, value = f"{step['role']}_{fact}", _number(str(step[fact]))
+            if (value := step.log_facts.get(fact)) is not None:
+                column = f"{step.role}_{fact}"
                 labels[column] = min(labels.get(column, value), value)
     return labels
 

@@ -6,10 +6,20 @@ import json
 import numpy as np
 import pandas as pd
 
-from srtslurm.planning.records import Facts, RoleFacts
+from srtslurm.rundir import records
+from srtslurm.rundir.facts import Facts, LoadFacts, LoadKind, RoleFacts, content_id
 from srtslurm.rundir.layout import RunDir
-from srtslurm.rundir.old import FORMAT, State
+from srtslurm.rundir.manifest import Manifest
+from srtslurm.rundir.measurement import Measurement, Origin, fingerprint_of
+from srtslurm.rundir.points import read_facts, read_point
+from srtslurm.rundir.state import Phase, PhaseStart, State
+from srtslurm.rundir.status import Status
 
+KINDS = {
+    **dict.fromkeys(("custom", "manual"), LoadKind.COMMAND),
+    **dict.fromkeys(("gsm8k", "mmlu", "verify"), LoadKind.SCORE),
+    "mooncake-router": LoadKind.SINGLE,
+}
 START = 1_800_000_000.0
 
 
@@ -40,9 +50,55 @@ def started(concurrency):
     return START + 100 * concurrency
 
 
+def make_load(benchmark="sa-bench", concurrencies=(), kind=None, **fields):
+    """A load that is listed if it has concurrencies, and otherwise a search."""
+    kind = kind or KINDS.get(benchmark) or (LoadKind.LISTED if concurrencies else LoadKind.SEARCH)
+    if benchmark == "sa-bench":
+        fields = {"isl": 8192, "osl": 1024} | fields
+    listed = tuple(concurrencies) if kind is LoadKind.LISTED else ()
+    return LoadFacts(content_id(benchmark, kind, fields), benchmark, kind, concurrencies=listed, **fields)
+
+
+def record(point, load, concurrency, status="ok", files=(), **fields):
+    """Write a measurement's record, as the supervisor does. `load` is its position among the point's loads."""
+    facts = read_facts(point)
+    sent = facts.loads[load]
+    results = {str(path.relative_to(point.logs)): fingerprint_of(path) for path in files}
+    identity = facts.measurement_id(sent, concurrency), facts.deployment_id, sent.id, concurrency, facts.repeat
+    measurement = Measurement(*identity, Status(status), Origin("run", 0, "7", 1), results=results, **fields)
+    point.measurements.mkdir(exist_ok=True)
+    point.measurement(measurement.id).write_bytes(records.encode(measurement))
+    return measurement
+
+
+def close_search(point, load=0):
+    probes = [each for each in read_point(point).measurements.values() if each.status is Status.OK]
+    return record(point, load, None, probes=tuple(each.id for each in probes if each.concurrency))
+
+
+def score(point, load, value, task=None, error=None):
+    """An evaluation's report and record. Without a value, it did not run to its end."""
+    benchmark = read_facts(point).loads[load].benchmark
+    task = task or benchmark
+    report = {"provider": "verify" if benchmark == "verify" else "lm-eval", "task": task, "metric": "acc"}
+    report |= {"status": "ERROR" if value is None else "COMPLETED", "score": value, "error": error}
+    report |= {"created_at": f"08:00:0{load}", "tasks": {task: {"metrics": {"acc_stderr": 0.01, "acc": value}}}}
+    status = "check_failed" if error else "ok"
+    path = write(point.logs / benchmark / "accuracy_report.json", report)
+    record(point, load, None, "failed" if value is None else status, [path], error=error or "")
+    return path
+
+
+def evaluations(*benchmarks):
+    return [make_load(benchmark, evaluation=True) for benchmark in benchmarks]
+
+
 class Run:
-    def __init__(self, path, simulated=False):
-        self.path, self.simulated, self.names = path, simulated, []
+    def __init__(self, path, simulated=False, **manifest):
+        self.path = path
+        self.simulated = simulated
+        self.manifest = {"version": "0.1.0", "created": "2027-01-15T08:00:00+00:00", "launcher": "local"} | manifest
+        self.names = []
         self.save()
 
     def __fspath__(self):
@@ -52,28 +108,36 @@ class Run:
         return str(self.path)
 
     def save(self, **changes):
-        manifest = {"format": FORMAT, "version": "0.1.0", "created": "2027-01-15T08:00:00+00:00", "launcher": "local"}
-        manifest |= {"simulated": self.simulated, "tags": [], "points": self.names, "jobs": self.names}
-        manifest |= {"members": {name: [name] for name in self.names}, "dry_run": False, "max_queued_jobs": 1}
-        write(RunDir(self.path).manifest, manifest | changes)
+        self.manifest |= changes
+        members = {name: [name] for name in self.names}
+        manifest = Manifest(
+            members, id="run", simulated=self.simulated, points=self.names, jobs=self.names, **self.manifest
+        )
+        write(RunDir(self.path).manifest, dataclasses.asdict(manifest))
 
     def point(self, index=0, planned=(4, 8), measured=None, status="ok", speed=1.0, state=None, **changes):
-        """A point with every planned concurrency measured, unless `measured` says otherwise."""
-        name = changes.pop("name", f"sweep_lowlat_{index}")
+        """A point with every planned concurrency measured, unless `measured` says otherwise.
+
+        `load` holds fields of its first load, `evaluations` its later loads, and `state` fields of its state.json.
+        """
         decodes = changes.pop("decodes", 2)
+        first = make_load(changes.get("benchmark", "sa-bench"), planned, **changes.pop("load", {}))
+        loads = (first, *changes.pop("evaluations", ()))
+        folder = f"point_{len(self.names)}"
         facts = Facts(
-            **{"name": name, "file": "sweep.yaml", "group": "lowlat", "zip_index": index, "topology": f"1p{decodes}d"},
-            **{"nodes": 2 + decodes, "gpus_per_node": 4, "total_gpus": 4 + 4 * decodes},
-            **{"backend": "sglang", "frontend": "dynamo", "benchmark": "sa-bench", "isl": 8192, "osl": 1024},
+            **{"name": f"sweep_lowlat_{index}", "file": "sweep.yaml", "group": "lowlat", "zip_index": index},
+            **{"topology": f"1p{decodes}d", "nodes": 2 + decodes, "gpus_per_node": 4, "total_gpus": 4 + 4 * decodes},
+            **{"backend": "sglang", "frontend": "dynamo", "benchmark": "sa-bench", "job": folder},
             **{"model": "org/model", "image": "engine:1", "precision": "fp4", "gpu_type": "gb300"},
-            **{"spec_decoding": "none", "simulated": self.simulated, "profiled": False},
-            **{"settings": {}, "deployment": {}, "load": {}, "concurrencies": list(planned), "agg": RoleFacts()},
+            deployment_id=content_id(decodes, changes.get("image"), changes.get("deployment") or index),
+            loads=loads,
+            simulated=self.simulated,
             prefill=RoleFacts(1, 4, 4, 1, 1, 1),
             decode=RoleFacts(decodes, 4, 4, 1, 4, 1, max_batch=64),
         )
-        folder = f"point_{len(self.names)}"
         point = RunDir(self.path).point(folder)
-        write(point.facts, dataclasses.asdict(facts) | changes)
+        point.logs.mkdir(parents=True)
+        point.facts.write_bytes(records.encode(dataclasses.replace(facts, **changes)))
         self.names.append(folder)
         if len(self.names) < 100:
             self.save()
@@ -81,17 +145,21 @@ class Run:
             write(RunDir(self.path).job(folder).path / "request", 1)
             return point
         phases = (("load", 60), ("warmup", 600), ("measure", 780), ("stop", 1680))
-        timeline = [{"phase": phase, "start": START + seconds} for phase, seconds in phases]
-        write(point.state, vars(State(status, "7", START, START + 1800, timeline=timeline)) | (state or {}))
-        for concurrency in planned if measured is None else measured:
+        timeline = [PhaseStart(Phase(phase), START + seconds) for phase, seconds in phases]
+        attempt = State(Status(status), "7", "run", started=START, ended=START + 1800, timeline=timeline)
+        write(point.state, dataclasses.asdict(attempt) | (state or {}))
+        for concurrency in first.concurrencies if measured is None else measured:
             self.measure(point, concurrency, speed)
         return point
 
-    def measure(self, point, concurrency, speed=1.0, **changes):
+    def measure(self, point, concurrency, speed=1.0, load=0, **changes):
         ours = {"status": "ok", "reason": None, "failed": 0, "errors": {}, "isl": 8192, "osl": 1024, "seed": 1}
         ours |= {"simulated": self.simulated, "start_time": started(concurrency), "end_time": started(concurrency) + 50}
-        path = point.logs / "sa-bench_isl_8192_osl_1024" / f"results_concurrency_{concurrency}_gpus_12.json"
-        return write(path, client_result(concurrency, speed, **ours | changes))
+        result = client_result(concurrency, speed, **ours | changes)
+        folder = f"load-{load}" if load else "sa-bench_isl_8192_osl_1024"
+        path = write(point.logs / folder / f"results_concurrency_{concurrency}_gpus_12.json", result)
+        record(point, load, concurrency, result["status"], [path], error=result["reason"] or "")
+        return path
 
     def measure_requests(self, point, concurrency, tpot_ms, **changes):
         """A measurement whose figures follow from these requests."""

@@ -7,7 +7,7 @@ import pytest
 from srtslurm import compare, load_results
 from srtslurm.errors import UserError
 from srtslurm.results.intervals import BLOCKS, _by_block, student
-from tests.results.builders import Run, client_result, write
+from tests.results.builders import Run, client_result, close_search, write
 
 FLAG = "roles.decode.args.max-running-requests"
 
@@ -40,7 +40,7 @@ def test_what_is_absent_failed_or_under_another_load_is_missing(run, other, invo
         run.point(index, decodes=index + 1)
     run.point(3, decodes=9, measured=[], status="failed")
     other.point(0, decodes=1, measured=[4], status="timeout")
-    other.point(1, decodes=2, isl=1024)
+    other.point(1, decodes=2, load={"isl": 1024})
     found = json.loads(invoke("compare", run, other, "--format", "json", status=1).stdout)
     assert [row["status"] for row in found["missing"]] == ["timeout"] + ["absent"] * 4
     assert len(found["unmatched"]) == 2 and not found["passed"]
@@ -79,6 +79,7 @@ def test_searches_compare_by_their_answers(run, other):
         point = each.point(planned=[])
         for concurrency in probes:
             each.measure(point, concurrency, search=True, slo_met=concurrency < probes[-1])
+        close_search(point)
     comparison = compare(run, other)
     assert comparison.missing.empty and list(comparison.regressions["concurrency"]) == [32]
 

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from srtslurm import ResultsWarning, inferencex_records, load_results, pareto, read_engine_log
-from tests.results.builders import client_result, write
+from tests.results.builders import client_result, record, write
 
 ROLLUP = (
     "Config,Total GPU Count,Decode GPU Count,Total Working GPU Count,Decode Working GPU Count,Concurrency,"
@@ -102,10 +102,10 @@ def test_sglang_lines_join_a_point(run):
     point = run.point(measured=[], benchmark="sglang-bench")
     line = {"completed": 40, "output_throughput": 100.0, "duration": 10, "total_input_tokens": 8000, "concurrency": 3.9}
     line |= {"total_output_tokens_retokenized": 990, "median_e2e_latency_ms": 5.0, "request_rate": float("inf")}
-    point.logs.mkdir()
-    (point.logs / "sglang_0115.jsonl").write_text(
-        "".join(json.dumps(line | {"max_concurrency": c}) + "\n" for c in (4, 8))
-    )
+    path = point.logs / "sglang_0115.jsonl"
+    path.write_text("".join(json.dumps(line | {"max_concurrency": c}) + "\n" for c in (4, 8)))
+    for concurrency in (4, 8):
+        record(point, 0, concurrency, files=[path])
     frame = load_results(run)
     assert frame[["status", "median_e2el_ms", "tput_per_gpu"]].to_numpy().tolist() == [["ok", 5, 75]] * 2
 

@@ -13,9 +13,8 @@ import pytest
 import srtslurm
 from srtslurm import ResultsWarning, load_requests, load_results
 from srtslurm.errors import UserError
-from srtslurm.evals.restore import WINDOW
 from srtslurm.report.terminal import results_text
-from tests.results.builders import START, Run, client_result, sample, started, write
+from tests.results.builders import (START, Run, client_result, close_search, evaluations, record, sample, score, started, write)
 
 FAILURE = {"step": "decode_0", "node": "n3", "error": "CUDA out of memory", "fix": "lower mem-fraction-static"}
 
@@ -45,7 +44,7 @@ def test_every_planned_measurement_has_a_row(run):
     run.point(0, measured=[4], status="failed", state={"failure": FAILURE})
     run.point(1, status="pending")
     run.point(2, measured=[4], status="running", state={"ended": None})
-    run.point(3, planned=[], benchmark="gsm8k")
+    score(run.point(3, benchmark="gsm8k"), 0, 0.9)
     run.point(4, measured=[8])
     frame = load_results(run)
     assert list(frame["status"]) == ["ok", "failed", "pending", "pending", "ok", "running", "ok", "missing", "ok"]
@@ -80,7 +79,8 @@ def test_a_clients_own_verdict_is_kept(run):
 
 
 def test_a_measurement_that_a_restart_touched_is_not_ok(run):
-    run.point(state={"disruptions": [{"time": START, "step": "decode_1", "event": "restarted", "concurrency": 8}]})
+    point = run.point()
+    record(point, 0, 8, "disrupted", [run.measure(point, 8)], error="decode_1: restarted")
     frame = load_results(run)
     assert list(frame["status"]) == ["ok", "disrupted"] and frame["error"].iloc[1] == "decode_1: restarted"
 
@@ -107,59 +107,58 @@ def test_a_search_has_a_row_for_each_probe_and_an_answer_once_it_ends(run, statu
     point = run.point(planned=[], status=status)
     for concurrency in (8, 32, 40):
         run.measure(point, concurrency, search=True, slo_met=concurrency <= 32)
+    if status == "ok":
+        close_search(point)
     frame = load_results(run).reset_index()
     assert list(frame.loc[frame["answer"], "concurrency"]) == answers
     assert list(frame["status"]) == ["ok"] * 3 + ["running"] * (status == "running")
 
 
 def test_accuracy_joins_a_points_rows(run):
-    point = run.point()
-    for folder, provider, task, score in (("eval", "lm-eval", "gsm8k", 0.93), ("verify", "verify", "echo", 1.0)):
-        tasks = {task: {"metrics": {"acc_stderr": 0.01, "acc": score}, "samples": 9}}
-        report = {"status": "COMPLETED", "provider": provider, "task": task, "metric": "acc", "score": score}
-        write(point.logs / folder / "accuracy_report.json", report | {"tasks": tasks, "error": None})
-    row = load_results(run).iloc[1]
-    assert list(row[["accuracy_task", "accuracy_score", "accuracy.gsm8k", "accuracy.echo"]]) == ["gsm8k", 0.93, 0.93, 1]
-
-
-def score(point, folder, value, second=0, provider="lm-eval"):
-    report = {"status": "COMPLETED" if value else "ERROR", "provider": provider, "task": folder, "metric": "acc"}
-    write(point.logs / folder / "accuracy_report.json", report | {"score": value, "created_at": f"08:00:0{second}"})
+    point = run.point(evaluations=evaluations("gsm8k", "verify"))
+    score(point, 1, 0.93)
+    score(point, 2, 1.0, task="echo")
+    frame = load_results(run)
+    columns = ["accuracy_task", "accuracy_score", "accuracy.gsm8k", "accuracy.echo"]
+    assert frame[columns].to_numpy().tolist() == [["gsm8k", 0.93, 0.93, 1]] * 2
 
 
 @pytest.mark.parametrize("order", [("gsm8k", "mmlu"), ("mmlu", "gsm8k")])
 def test_the_earliest_evaluation_gives_the_headline(run, order):
-    point = run.point()
-    score(point, "verify", 1.0, provider="verify")
-    score(point, order[0], 0.7, second=1)
-    score(point, order[1], 0.8, second=2)
+    point = run.point(evaluations=evaluations("verify", *order))
+    for load, value in enumerate((1.0, 0.7, 0.8), 1):
+        score(point, load, value)
     assert list(load_results(run).iloc[0][["accuracy_task", "accuracy_score"]]) == [order[0], 0.7]
 
 
 def test_checks_do_not_stand_in_for_an_evaluation_that_failed(run):
-    point = run.point()
-    score(point, "verify", 1.0, provider="verify")
-    score(point, "gsm8k", None)
+    point = run.point(evaluations=evaluations("verify", "gsm8k"), status="failed")
+    score(point, 1, 1.0)
+    score(point, 2, None)
     assert load_results(run)["accuracy_score"].isna().all()
 
 
 def test_a_score_does_not_stand_in_for_a_measurement(run):
-    score(run.point(measured=[4]), "gsm8k", 0.9)
+    score(run.point(measured=[4], evaluations=evaluations("gsm8k")), 1, 0.9)
     assert list(load_results(run)["status"]) == ["ok", "missing"]
 
 
 def test_scores_of_different_tasks_are_not_compared(run, other):
-    score(run.point(), "gsm8k", 0.7)
-    score(other.point(), "mmlu", 0.9)
+    score(run.point(evaluations=evaluations("gsm8k")), 1, 0.7)
+    score(other.point(evaluations=evaluations("mmlu")), 1, 0.9)
     found = srtslurm.compare(run, other)
     assert "accuracy_score" not in set(found.changes["metric"]) and list(found.missing["status"]) == ["unscored"]
 
 
-@pytest.mark.parametrize(("status", "caveats"), [("failed", ["accuracy check failed"] * 2), ("running", [])])
-def test_a_deployment_that_answers_wrongly_is_marked_and_off_the_frontier(run, status, caveats):
-    report = {"status": "COMPLETED", "provider": "verify", "task": "echo", "metric": "acc", "score": 0, "error": "no"}
-    write(run.point(status=status).logs / "verify/accuracy_report.json", report)
-    assert list(load_results(run)["caveat"].dropna()) == caveats and srtslurm.pareto(run).empty == bool(caveats)
+@pytest.mark.parametrize("status", ["failed", "running"])
+def test_a_deployment_that_answers_wrongly_is_marked_and_off_the_frontier(run, status):
+    score(run.point(status=status, evaluations=evaluations("verify", "gsm8k")), 1, 0, error="no")
+    assert list(load_results(run)["caveat"]) == ["accuracy check failed"] * 2 and srtslurm.pareto(run).empty
+
+
+def test_an_evaluation_that_is_to_be_repeated_says_nothing_of_the_model(run):
+    score(run.point(status="running", evaluations=evaluations("gsm8k")), 1, None)
+    assert load_results(run)["caveat"].isna().all()
 
 
 def test_many_runs_links_and_copies(tmp_path):
@@ -201,15 +200,15 @@ def test_a_cut_measurement_is_named_and_keeps_its_row(run, invoke):
 
 def test_no_damage_to_one_file_costs_another_points_rows(run, invoke, tmp_path):
     run.point(0)
-    victim = run.point(1, state={"steps": {"decode_0": {"role": "decode", "kv_cache_tokens": 5}}})
+    victim = run.point(1, state={"steps": {"decode_0": {"role": "decode", "log_facts": {"kv_cache_tokens": 5}}}})
     sample(victim, 4, "decode_0", lambda _: {"running_requests": 1})
     rng = random.Random(6)
     for path in sorted(victim.path.rglob("*.json*")):
         whole = path.read_bytes()
         damages = [b"", b"[]\n", b"{}\n", b"\xff\xfe\x00\n", whole[: len(whole) // 2]]
         for value in (None, "text", [[1]], {"a": 1}, -1e999):
-            record = json.loads(whole.splitlines()[0] if path.suffix == ".jsonl" else whole)
-            damages.append(json.dumps(record | dict.fromkeys(rng.sample(sorted(record), 3), value)).encode() + b"\n")
+            fields = json.loads(whole.splitlines()[0] if path.suffix == ".jsonl" else whole)
+            damages.append(json.dumps(fields | dict.fromkeys(rng.sample(sorted(fields), 3), value)).encode() + b"\n")
         for damaged in damages:
             path.write_bytes(damaged)
             with warnings.catch_warnings():
@@ -224,8 +223,8 @@ def test_no_damage_to_one_file_costs_another_points_rows(run, invoke, tmp_path):
 
 def test_engine_figures_cover_the_measured_window_alone(run):
     steps = {
-        "decode_0": {"role": "decode", "started": START, "ready": START + 400, "kv_cache_tokens": 900},
-        "decode_1": {"role": "decode", "started": START, "ready": START + 500, "kv_cache_tokens": "1,000"},
+        "decode_0": {"role": "decode", "started": START, "ready": START + 400, "log_facts": {"kv_cache_tokens": 900}},
+        "decode_1": {"role": "decode", "started": START, "ready": START + 500, "log_facts": {"kv_cache_tokens": 1000}},
     }
     point = run.point(planned=[8], state={"steps": steps})
     sample(point, 8, "decode_0", lambda _: {"running_requests": 1000}, seconds=[-19, -9])  # another load
@@ -248,7 +247,7 @@ def test_engine_figures_cover_the_measured_window_alone(run):
 
 @pytest.mark.parametrize("seconds", [[], range(0, 20, 5), range(0, 50, 5)], ids=["silent", "dies", "whole"])
 def test_a_total_needs_every_part_all_the_way(run, seconds):
-    meters = {f"power-{node}": {"role": "service"} for node in range(4)}  # three would cover the 12 GPUs' count
+    meters = {f"power-{node}": {"role": "power"} for node in range(4)}  # three would cover the 12 GPUs' count
     point = run.point(planned=[8], state={"steps": meters})
     for step in ("power-0", "power-1", "power-2", "decode_0"):
         sample(point, 8, step, lambda s: {"power_w": 3000 if s else 500, "running_requests": 4})
@@ -268,8 +267,9 @@ def test_another_tools_start_up_is_not_in_its_engine_figures(run):
     export |= {"output_token_throughput": {"avg": 9}}
     path = write(point.logs / "trace-replay/concurrency_8/profile_export_aiperf.json", export)
     sample(point, 8, "decode_0", lambda s: {"kv_usage": 0.8 * (s >= 30)})
+    record(point, 0, 8, files=[path])
     assert "decode_kv_usage" not in load_results(run)
-    write(path.with_name(WINDOW), {"start_time": started(8) + 30, "end_time": started(8) + 45})
+    record(point, 0, 8, files=[path], start_time=started(8) + 30, end_time=started(8) + 45)
     row = load_results(run).iloc[0]
     assert list(row[["decode_kv_usage", "request_goodput"]]) == [0.8, 1.5] and "2000" in row["goodput_limits"]
 
@@ -286,7 +286,7 @@ def test_a_resumed_point_keeps_each_measurements_samples_once(run):
 
 def test_costs_cover_every_attempt_and_every_allocated_gpu(run, invoke):
     point = run.point()
-    killed = {"status": "running", "started": START - 9000, "ended": None, "timeline": []}
+    killed = {"status": "running", "attempt": 1, "started": START - 9000, "ended": None, "timeline": []}
     os.utime(write(point.attempts / "1/state.json", killed), (START - 8100, START - 8100))
     [cost] = srtslurm.load_costs(run).to_dict("records")
     hours = [cost[f"{phase}_gpu_hours"] for phase in ("loading", "warmup", "measuring", "idle")]

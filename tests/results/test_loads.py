@@ -1,25 +1,28 @@
 """Points that carry several loads, and loads sent to a server that another job runs."""
 
-import dataclasses
 import json
 
 import pytest
 
 from srtslurm import best_under_slo, compare, inferencex_records, load_costs, load_results, pareto
-from srtslurm.planning.records import RoleFacts
-from tests.results.builders import client_result, write
+from srtslurm.rundir.facts import RoleFacts
+from tests.results.builders import client_result, make_load, record, write
 
-UNVERIFIED = {"server": "http://127.0.0.1:1 (its settings are unverified)"}
+UNVERIFIED = {"server": "http://127.0.0.1:1"}
 
 
-def route(point, speeds):
-    for ratio, speed in speeds.items():
-        result = client_result(8, speed, prefix_ratio=ratio, isl=14000, osl=200)
-        write(point.logs / f"router-{ratio}/results_concurrency_8.json", result)
+def routed(run, speeds, **changes):
+    """A point with a later router load for each shared prefix, measured at each speed that is not None."""
+    loads = [make_load("router", [8], evaluation=True, isl=14000, osl=200, prefix_ratio=ratio) for ratio in speeds]
+    point = run.point(planned=[8], evaluations=loads, **changes)
+    for load, speed in enumerate(speeds.values(), 1):
+        if speed:
+            run.measure(point, 8, speed, load, isl=14000, osl=200)
+    return point
 
 
 def test_a_later_load_has_its_own_labels_and_frontier(run, invoke, tmp_path):
-    route(run.point(planned=[8]), {0.1: 2, 0.9: 3})
+    routed(run, {0.1: 2, 0.9: 3})
     frontier = pareto(run)
     assert sorted(zip(frontier["benchmark"], frontier["isl"], strict=True)) == [
         ("router", 14000),
@@ -33,18 +36,10 @@ def test_a_later_load_has_its_own_labels_and_frontier(run, invoke, tmp_path):
 
 
 def test_no_load_stands_in_for_another(run):
-    route(run.point(0, planned=[8], measured=[]), {0.1: 2})
-    route(run.point(1, planned=[8], measured=[], benchmark="router", load={"prefix_ratios": [0.1, 0.9]}), {0.1: 2})
-    missing = load_results(run).query("status == 'missing'")
-    assert list(zip(missing["benchmark"], missing["prefix_ratio"], strict=True)) == [("sa-bench", 0), ("router", 0.9)]
-
-
-def test_a_later_load_has_rows_before_it_has_measured(run):
-    load = {"type": "router", "isl": 14000, "osl": 200, "prefix_ratios": [0.1, 0.9]}
-    evaluations = [{"concurrencies": [], "load": {"type": "gsm8k"}}, {"concurrencies": [8], "load": load}]
-    route(run.point(planned=[8], evaluations=evaluations), {0.1: 2})
-    rows = load_results(run).query("evaluation")
+    routed(run, {0.1: 2, 0.9: None}, measured=[])
+    rows = load_results(run)
     assert rows[["benchmark", "isl", "prefix_ratio", "status"]].to_numpy().tolist() == [
+        ["sa-bench", 8192, 0, "missing"],
         ["router", 14000, 0.1, "ok"],
         ["router", 14000, 0.9, "missing"],
     ]
@@ -52,21 +47,15 @@ def test_a_later_load_has_rows_before_it_has_measured(run):
 
 @pytest.mark.parametrize("measured", [False, True])
 def test_a_timed_trace_has_one_row_whatever_fails_after_it(run, measured):
-    later = {"concurrencies": [], "load": {"type": "mooncake-router", "isl": None, "osl": None}}
-    point = run.point(planned=[8], status="failed", evaluations=[later])
+    point = run.point(planned=[8], status="failed", evaluations=[make_load("mooncake-router", evaluation=True)])
     if measured:
-        write(point.logs / "mooncake-router/results_concurrency_8.json", client_result(8))
+        record(point, 1, None, files=[write(point.logs / "mooncake-router/results_concurrency_8.json", client_result(8))])
     assert list(load_results(run).query("evaluation")["status"]) == ["ok" if measured else "failed"]
 
 
-def test_a_users_command_may_write_as_sa_bench_does(run):
-    run.point(benchmark="custom")
-    assert list(load_results(run)["benchmark"]) == ["custom"] * 2
-
-
 def test_loads_are_compared_each_with_its_own(run, other, invoke):
-    route(run.point(planned=[8]), {0.1: 2, 0.5: 3, 0.9: 4})
-    route(other.point(planned=[8]), {0.5: 2, 0.9: 4})
+    routed(run, {0.1: 2, 0.5: 3, 0.9: 4})
+    routed(other, {0.5: 2, 0.9: 4})
     assert set(compare(run, other).regressions["prefix_ratio"]) == {0.5}
     text = invoke("compare", run, other, status=1).stdout
     assert "REGRESSION, router, prefix 50%" in text and "at 8 (router, prefix 10%): absent" in text
@@ -74,15 +63,14 @@ def test_loads_are_compared_each_with_its_own(run, other, invoke):
 
 def test_different_traces_do_not_compete(run):
     for index in range(2):
-        point = run.point(index, [8], [], benchmark="trace-replay", load={"trace_file": f"/{index}.jsonl"})
-        write(point.logs / "trace-replay/results_concurrency_8.json", client_result(8, 1 + index))
+        run.point(index, [8], speed=1 + index, benchmark="trace-replay", load={"dataset": f"/{index}.jsonl"})
     assert len(pareto(run)) == 2 and not inferencex_records(run)
 
 
 def test_an_undescribed_server_has_no_figure_per_gpu(run, other, invoke, tmp_path):
     unknown = dict.fromkeys(("topology", "backend", "frontend", "image"), "")
-    unknown |= dict.fromkeys(("prefill", "decode"), dataclasses.asdict(RoleFacts()))
-    run.point(**unknown, nodes=0, total_gpus=0, settings=UNVERIFIED)
+    unknown |= dict.fromkeys(("prefill", "decode"), RoleFacts())
+    run.point(**unknown, nodes=0, total_gpus=0, **UNVERIFIED)
     other.point(speed=2)
     for row in json.loads(invoke("results", run, "--format", "json").stdout):
         assert not {row[key] for key in row if key.endswith(("_per_gpu", "_gpus", "topology"))} - {None}
@@ -95,12 +83,12 @@ def test_an_undescribed_server_has_no_figure_per_gpu(run, other, invoke, tmp_pat
 
 
 def test_a_client_pays_for_no_gpus_and_an_unverified_server_is_marked(run):
-    run.point(settings=UNVERIFIED)
+    run.point(**UNVERIFIED)
     assert load_costs(run).empty and inferencex_records(run)[0]["caveat"] == "server unverified"
 
 
 @pytest.mark.parametrize(
-    "facts", [{"load": {"env.MODEL_PREFIX": "m"}}, {"deployment": {"environment.MODEL_PREFIX": "m"}}]
+    "facts", [{"load": {"settings": {"env.MODEL_PREFIX": "m"}}}, {"deployment": {"environment.MODEL_PREFIX": "m"}}]
 )
 def test_the_recipe_may_name_the_model_for_inferencex(run, facts):
     run.point(**facts)

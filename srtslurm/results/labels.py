@@ -1,0 +1,86 @@
+"""A point's typed records, as the columns that its rows share."""
+
+from srtslurm.results.files import ROLES, Row, worker_labels
+from srtslurm.results.samples import step_labels
+from srtslurm.rundir.facts import Facts, LoadFacts, LoadKind, RoleFacts
+from srtslurm.rundir.state import Cause, State
+
+_POINT_FIELDS = (
+    "group",
+    "zip_index",
+    "name",
+    "repeat",
+    "deployment_id",
+    "benchmark",
+    "simulated",
+    "profiled",
+    "gpus_per_node",
+    "model",
+    "precision",
+    "gpu_type",
+    "spec_decoding",
+)
+# These are not known of a server that the recipe only names.
+_DEPLOYMENT_FIELDS = ("topology", "backend", "frontend", "image", "nodes", "total_gpus")
+_ROLE_FIELDS = ("tp", "pp", "ep", "dp", "dp_attention", "max_batch")
+
+
+def fact_labels(facts: Facts) -> Row:
+    labels = {name: getattr(facts, name) for name in _POINT_FIELDS}
+    if prefix := _model_prefix(facts):
+        labels["model_prefix"] = prefix
+    if facts.server:
+        labels["external"] = True
+        labels["unverified"] = not facts.server_verified
+    if facts.server and not facts.total_gpus:
+        return labels
+    for name in _DEPLOYMENT_FIELDS:
+        labels[name] = getattr(facts, name) or None
+    for role in ROLES:
+        labels |= _role_labels(role, getattr(facts, role))
+    return labels
+
+
+def _role_labels(role: str, shape: RoleFacts) -> Row:
+    labels = worker_labels(role, shape.workers, shape.working_gpus)
+    if shape.workers:
+        for name in _ROLE_FIELDS:
+            labels[f"{role}_{name}"] = getattr(shape, name)
+    return labels
+
+
+def _model_prefix(facts: Facts) -> object:
+    """InferenceX's nickname for the model, which its recipes keep in a variable."""
+    for load in facts.loads:
+        if prefix := load.settings.get("env.MODEL_PREFIX"):
+            return prefix
+    return facts.deployment.get("environment.MODEL_PREFIX")
+
+
+def load_labels(load: LoadFacts) -> Row:
+    labels: Row = {
+        "load_id": load.id,
+        "benchmark": load.benchmark,
+        "evaluation": load.evaluation,
+        "search": load.kind is LoadKind.SEARCH,
+        "isl": load.isl,
+        "osl": load.osl,
+        "dataset": load.dataset,
+    }
+    if load.kind is not LoadKind.COMMAND:  # only its results can tell what a user's command sent
+        labels["prefix_ratio"] = load.prefix_ratio
+    return labels
+
+
+def state_labels(state: State) -> Row:
+    labels = step_labels(state.steps.values())
+    if state.provenance.mismatches:
+        labels["mismatches"] = "; ".join(state.provenance.mismatches)
+    if state.packed_with:
+        labels["packed"] = True
+    return labels
+
+
+def failure_labels(cause: Cause) -> Row:
+    where = " on ".join(filter(None, (cause.step, cause.node)))
+    return {"point_error": ": ".join(filter(None, (where, cause.error))), "fix": cause.fix or None}
