@@ -9,67 +9,83 @@ from dataclasses import dataclass
 from srtslurm.results.files import Row
 
 SATURATED = 0.7  # a mean over ramp-up and drain too, so a role that is full in between stays well short of 1
-BACKLOG = 0.15  # with this share of the users in its queue, a role is full even if its mean use is lower
+BACKLOG = 0.15  # with this share of the users in its queue, a role is full even if it was used only half
 WORTH_A_JOB = 1.05
 BATCH_COST = 0.4  # a decode step is taken to lengthen with this power of its batch
 
 
 @dataclass(frozen=True)
-class Pool:
+class RoleUsage:
+    role: str
     workers: int
     gpus_per_worker: float
     use: float  # the share of its capacity that was taken
-    queued: float
+    queued: float | None
+
+    def is_full(self, users: int) -> bool:
+        return self.use >= SATURATED or (self.use >= 0.5 and (self.queued or 0) >= BACKLOG * users)
+
+    def queue_text(self) -> str:
+        return "" if self.queued is None else f" with {self.queued:,.0f} queued"
 
 
 def advise(row: Row, labels: Row) -> Row:
     """The columns `bottleneck`, `next_topology` and `advice`; none where the roles' load was not measured."""
-    if row["status"] != "ok" or "prefill_busy" not in row or not row["concurrency"]:
+    users = row["concurrency"]
+    decoding = _decoding(row)
+    if row["status"] != "ok" or "prefill_busy" not in row or not users or decoding is None:
         return {}
-    running, cap = _decoding(row), labels.get("decode_max_batch")
-    if running is None:
+    uses = _decode_uses(row, labels, decoding)
+    if not uses:
         return {}
-    uses = {"KV cache": row.get("decode_kv_usage"), "batch": cap and running / (cap * labels["decode_workers"])}
-    known = {name: min(1.0, use) for name, use in uses.items() if use is not None}
-    if not known:
-        return {}
-    fullest = max(known, key=known.__getitem__)
-    prefill, decode = _pool("prefill", row["prefill_busy"], row, labels), _pool("decode", known[fullest], row, labels)
-    evidence = f"prefill {prefill.use:.0%} busy{_queue('prefill', row)}"
-    evidence += f", decode {fullest} {decode.use:.0%} full{_queue('decode', row)}"
-    role, topology, advice = "neither", None, "raise the concurrency"
-    limit = max(prefill, decode, key=lambda pool: pool.use)
-    if limit.use >= SATURATED or (limit.use >= 0.5 and limit.queued >= BACKLOG * row["concurrency"]):
-        role, advice = "prefill" if prefill.use > decode.use else "decode", "no nearby ratio should do better"
-        gain, prefills, decodes = _best_topology(prefill, decode, row["concurrency"], running)
-        if gain >= WORTH_A_JOB:
-            topology = f"{prefills}p{decodes}d"
-            advice = f"try {topology} (an estimated {gain - 1:+.0%} per GPU)"
-    advice = f"{evidence}: {'neither is full' if role == 'neither' else role + '-bound'}; {advice}"
-    return {"decode_full": known[fullest], "bottleneck": role, "next_topology": topology, "advice": advice}
+    fullest = max(uses, key=uses.__getitem__)
+    prefill = _usage("prefill", row["prefill_busy"], row, labels)
+    decode = _usage("decode", uses[fullest], row, labels)
+    evidence = (
+        f"prefill {prefill.use:.0%} busy{prefill.queue_text()}, "
+        f"decode {fullest} {decode.use:.0%} full{decode.queue_text()}"
+    )
+    columns: Row = {"decode_full": uses[fullest], "bottleneck": "neither", "next_topology": None}
+    limit = prefill if prefill.use > decode.use else decode
+    if not limit.is_full(users):
+        return columns | {"advice": f"{evidence}: neither is full; raise the concurrency"}
+    columns["bottleneck"] = limit.role
+    gain, prefills, decodes = _best_topology(prefill, decode, users, decoding)
+    if gain < WORTH_A_JOB:
+        return columns | {"advice": f"{evidence}: {limit.role}-bound; no nearby ratio should do better"}
+    topology = f"{prefills}p{decodes}d"
+    advice = f"{evidence}: {limit.role}-bound; try {topology} (an estimated {gain - 1:+.0%} per GPU)"
+    return columns | {"next_topology": topology, "advice": advice}
 
 
 def _decoding(row: Row) -> float | None:
     """The mean number of requests past their first token. The client's figures give it exactly, by Little's law."""
-    rate, whole_ms, first_ms = (row.get(key) for key in ("request_throughput", "mean_e2el_ms", "mean_ttft_ms"))
-    return rate * (whole_ms - first_ms) / 1000 if rate and whole_ms and first_ms else row.get("decode_running_requests")
+    if row.get("request_throughput") and row.get("mean_e2el_ms") and row.get("mean_ttft_ms"):
+        return float(row["request_throughput"] * (row["mean_e2el_ms"] - row["mean_ttft_ms"]) / 1000)
+    return row.get("decode_running_requests")
 
 
-def _queue(role: str, row: Row) -> str:
-    queued = row.get(f"{role}_queued_requests")
-    return "" if queued is None else f" with {queued:,.0f} queued"
+def _decode_uses(row: Row, labels: Row, decoding: float) -> dict[str, float]:
+    """How full each of decode's two limits was, where that is known."""
+    uses = {}
+    if "decode_kv_usage" in row:
+        uses["KV cache"] = min(1.0, row["decode_kv_usage"])
+    if cap := labels.get("decode_max_batch"):
+        uses["batch"] = min(1.0, decoding / (cap * labels["decode_workers"]))
+    return uses
 
 
-def _pool(role: str, use: float, row: Row, labels: Row) -> Pool:
+def _usage(role: str, use: float, row: Row, labels: Row) -> RoleUsage:
     workers = labels[f"{role}_workers"]
-    return Pool(workers, labels[f"{role}_gpus"] / workers, max(use, 0.001), row.get(f"{role}_queued_requests", 0))
+    gpus_per_worker = labels[f"{role}_gpus"] / workers
+    return RoleUsage(role, workers, gpus_per_worker, max(use, 0.001), row.get(f"{role}_queued_requests"))
 
 
-def _best_topology(prefill: Pool, decode: Pool, users: int, decoding: float) -> tuple[float, int, int]:
+def _best_topology(prefill: RoleUsage, decode: RoleUsage, users: int, decoding: float) -> tuple[float, int, int]:
     """Resize one role, by at most a factor of two: further from what was measured, the estimate is a guess."""
     # Some engines list a request in both queues while it waits for prefill, so only the limiting one counts.
-    queued = min(max(prefill, decode, key=lambda pool: pool.use).queued, max(0, users - decoding))
-    full = max(prefill.use, decode.use)
+    limit = max(prefill, decode, key=lambda usage: usage.use)
+    queued = min(limit.queued or 0, max(0, users - decoding))
 
     def gpus(prefills: int, decodes: int) -> float:
         return prefills * prefill.gpus_per_worker + decodes * decode.gpus_per_worker
@@ -77,8 +93,8 @@ def _best_topology(prefill: Pool, decode: Pool, users: int, decoding: float) -> 
     def gain(prefills: int, decodes: int) -> float:
         slowdown = (decode.workers / decodes) ** BATCH_COST
         speedup = min(
-            prefills / prefill.workers * full / prefill.use,
-            decodes / decode.workers * full / decode.use / max(1, slowdown),
+            prefills / prefill.workers * limit.use / prefill.use,
+            decodes / decode.workers * limit.use / decode.use / max(1, slowdown),
             users / max(1, users - queued + decoding * (slowdown - 1)),
         )
         return float(speedup * gpus(prefill.workers, decode.workers) / gpus(prefills, decodes))

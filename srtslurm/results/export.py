@@ -73,14 +73,18 @@ def _aggregate(row: Row) -> Row:
             record[key.removesuffix("_ms")] = value / 1000
             if key.endswith("_tpot_ms") and value:
                 record[key.replace("tpot_ms", "intvty")] = 1000 / value
-    return record | ({"simulated": row["simulated"], "caveat": row["caveat"]} if row["caveat"] else {})
+    if row["caveat"]:
+        record |= {"simulated": row["simulated"], "caveat": row["caveat"]}
+    return record
 
 
 def _parallelism(row: Row, role: str) -> Row:
-    gpus, workers = row[f"{role}_gpus"], row[f"{role}_workers"]
     pp = row.get(f"{role}_pp") or 1
-    # InferenceX counts a worker's GPUs as tp x pp, so data-parallel ranks belong in tp.
-    tp = (gpus // workers // pp if workers else None) if gpus else 0
     attention = str(bool(row.get(f"{role}_dp_attention"))).lower()
-    ep = (row.get(f"{role}_ep") or 1) if gpus else 0
-    return {"tp": tp, "pp": pp, "dcp_size": 1, "pcp_size": 1, "ep": ep, "dp_attention": attention}
+    sizes = {"tp": 0, "pp": pp, "dcp_size": 1, "pcp_size": 1, "ep": 0, "dp_attention": attention}
+    if gpus := row[f"{role}_gpus"]:
+        workers = row[f"{role}_workers"]
+        # InferenceX counts a worker's GPUs as tp x pp, so data-parallel ranks belong in tp.
+        sizes["tp"] = gpus // workers // pp if workers else None
+        sizes["ep"] = row.get(f"{role}_ep") or 1
+    return sizes

@@ -58,8 +58,8 @@ class Problems(list[str]):
 
 # All that a file of the wrong shape can raise in code that takes its shape for granted.
 BAD_FILE = (
-    *(OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError),
-    *(csv.Error, msgspec.DecodeError, DamagedFileError),
+    OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError,
+    csv.Error, msgspec.DecodeError, DamagedFileError,
 )
 
 
@@ -88,6 +88,12 @@ def as_text(value: object) -> str:
 
 def worker_labels(role: str, workers: int, gpus_per_worker: int) -> Row:
     return {f"{role}_workers": workers, f"{role}_gpus": workers * gpus_per_worker}
+
+
+def gpu_labels(total: int, prefill: int = 0, decode: int = 0) -> Row:
+    if not (prefill and decode):  # aggregated workers, which other tools list under either role
+        return {"total_gpus": total, "prefill_gpus": 0, "decode_gpus": 0, "agg_gpus": total}
+    return {"total_gpus": total, "prefill_gpus": prefill, "decode_gpus": decode, "agg_gpus": 0}
 
 
 def mark_answer(probes: list[Row]) -> None:

@@ -3,12 +3,16 @@
 import re
 from pathlib import Path
 
-from srtslurm.results.files import BAD_FILE, ROLES, RowGroup, Problems, Row, mark_answer, read_object, worker_labels
-from srtslurm.results.formats import AIPERF, ROLLUP, aggregate_labels, name_labels, read_results
+from srtslurm.results.files import BAD_FILE, ROLES, JsonObject, RowGroup, Problems, Row, mark_answer, read_object, worker_labels
+from srtslurm.results.formats import inferencex, read_results
+from srtslurm.results.formats.aiperf import EXPORT as AIPERF
+from srtslurm.results.formats.names import name_labels
+from srtslurm.results.formats.rollup import ROLLUP
 from srtslurm.rundir.measurement import ACCURACY_REPORT, is_result_name
 
 SUFFIXES = (".json", ".jsonl", ".csv")
 _COPIES = {f"{AIPERF}.json": f"{AIPERF}.csv", f"{ROLLUP}.csv": f"{ROLLUP}.json"}
+_JOB_FILE = re.compile(r"\d+\.json")
 _CONCURRENCY = re.compile(r"(results_)?conc(urrency_)?\d+_?")
 
 
@@ -39,28 +43,33 @@ def without_copies(paths: list[str]) -> list[str]:
 
 
 def job_labels(folder: str, names: list[str], problems: Problems) -> Row:
-    """srtctl keeps what it submitted in <job id>.json. Empty where this folder is not one of its jobs."""
-    if len(found := [name for name in names if name.removesuffix(".json").isdigit() and "." in name]) == 1:
-        with problems.reading(path := f"{folder}/{found[0]}"):
+    """What srtctl submitted, which it keeps in <job id>.json. Empty where this folder is not one of its jobs."""
+    found = [name for name in names if _JOB_FILE.fullmatch(name)]
+    if len(found) == 1:
+        path = f"{folder}/{found[0]}"
+        with problems.reading(path):
             job = read_object(path)
             if "job_id" in job and "resources" in job:
                 return _submitted(folder, job)
     return {}
 
 
-def finish_job(job: Row, points: list[RowGroup]) -> list[RowGroup]:
-    """Give a job's points its accuracy. A job that left no measurement gets a point, so that it is not overlooked."""
-    for point in points:
-        point.labels |= job
-    if points:
+def finish_job(job: Row, groups: list[RowGroup]) -> list[RowGroup]:
+    """Give a job's rows its accuracy. A job that left no measurement gets a row, so that it is not overlooked."""
+    for group in groups:
+        group.labels |= job
+    if groups:
         return []
-    evaluated = job.get("accuracy_score") is not None
-    row = {"status": "ok"} if evaluated else {"status": "missing", "error": "the job left no result; read its logs"}
-    return [RowGroup(job, [row | {"concurrency": None}])]
+    row = {"concurrency": None, "status": "ok"}
+    if job.get("accuracy_score") is None:
+        row.update(status="missing", error="the job left no result; read its logs")
+    return [RowGroup(job, [row])]
 
 
-def _submitted(folder: str, job: Row) -> Row:
-    resources, model, benchmark = job["resources"], job.get("model") or {}, job.get("benchmark") or {}
+def _submitted(folder: str, job: JsonObject) -> Row:
+    resources = job["resources"]
+    model = job.get("model") or {}
+    benchmark = job.get("benchmark") or {}
     labels = {
         "group": job["job_name"],
         "zip_index": 0,
@@ -90,7 +99,7 @@ def _submitted(folder: str, job: Row) -> Row:
 
 def read_files(folder: str, names: list[str], job: Row, problems: Problems) -> list[RowGroup]:
     """Files whose names differ only in the concurrency are one point."""
-    points: dict[tuple[str, str], RowGroup] = {}
+    groups: dict[tuple[str, str], RowGroup] = {}
     above, _, title = folder.rpartition("/")
     if _CONCURRENCY.fullmatch(title):
         title = above.rpartition("/")[2]
@@ -105,19 +114,19 @@ def read_files(folder: str, names: list[str], job: Row, problems: Problems) -> l
         for row in rows:
             own = row.pop("labels", {})
             key = stem, repr(own)
-            if key not in points:
+            if key not in groups:
                 named = name_labels(folder, name) | _published_labels(folder, name, problems)
                 labels = {"name": stem if "model_prefix" in named else title, "path": folder, "group": title}
-                points[key] = RowGroup(labels | {"zip_index": 0} | named | own | job)
-            points[key].rows.append(row)
-    for point in points.values():
-        mark_answer(point.rows)
-    return list(points.values())
+                groups[key] = RowGroup(labels | {"zip_index": 0} | named | own | job)
+            groups[key].rows.append(row)
+    for group in groups.values():
+        mark_answer(group.rows)
+    return list(groups.values())
 
 
 def _published_labels(folder: str, name: str, problems: Problems) -> Row:
     """An InferenceX client file's agg_ record, where it lies beside it, names the image and the hardware."""
     if Path(path := f"{folder}/agg_{name}").exists():
         with problems.reading(path):
-            return aggregate_labels(read_object(path))
+            return inferencex.read_labels(read_object(path))
     return {}

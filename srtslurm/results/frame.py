@@ -1,114 +1,71 @@
-"""Points into one frame: the columns, their types, and the figures derived from others."""
-
-import re
-from typing import Any
+"""Groups of rows into one frame, with the figures that derive from others."""
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from srtslurm.results.files import ROLES, RowGroup, Problems, Row, as_text
+from srtslurm.results.columns import COLUMNS, INDEX, typed, uniform
+from srtslurm.results.files import Problems, Row, RowGroup
 
-INDEX = ["group", "zip_index", "concurrency"]
 STARVED = "machine busy"
 # A client this late was waiting for a core, and so were the simulated workers.
 STARVED_LAG_MS = {"loop_lag_mean_ms": 2, "loop_lag_p99_ms": 20}
-_LATENCIES = [
-    f"{stat}_{name}_ms" for name in ("ttft", "tpot", "itl", "e2el") for stat in ("mean", "median", "p99", "std")
-]
-# Present in every frame and in this order, so that a script written on a finished run works on a pending one.
-COLUMNS = {
-    **{"group": "string", "zip_index": "Int64", "concurrency": "Int64"},
-    **dict.fromkeys(("run", "name", "topology", "status", "error", "caveat"), "string"),
-    **dict.fromkeys(("simulated", "profiled", "client_limited", "packed", "search", "answer"), "bool"),
-    **dict.fromkeys(("evaluation", "external", "unverified"), "bool"),
-    **dict.fromkeys(("tput_per_gpu", "output_tput_per_gpu", "input_tput_per_gpu", "interactivity"), "float64"),
-    **dict.fromkeys(("output_throughput", "total_token_throughput", "request_throughput", *_LATENCIES), "float64"),
-    **dict.fromkeys(("request_goodput", "duration_s", "request_rate", "prefix_ratio", *STARVED_LAG_MS), "float64"),
-    **dict.fromkeys(("mean_isl", "mean_osl", "start_time", "end_time"), "float64"),
-    **dict.fromkeys(("completed", "failed", "total_input_tokens", "total_output_tokens"), "Int64"),
-    **dict.fromkeys(("isl", "osl", "sent_isl", "sent_osl", "nodes", "gpus_per_node", "total_gpus"), "Int64"),
-    **{f"{role}_{count}": "Int64" for role in ROLES for count in ("workers", "gpus")},
-    **dict.fromkeys(("model", "image", "precision", "gpu_type", "spec_decoding", "dataset"), "string"),
-    **dict.fromkeys(("backend", "frontend", "benchmark", "bottleneck", "next_topology", "advice"), "string"),
-    **dict.fromkeys(("accuracy_error", "mismatches"), "string"),
-    **dict.fromkeys(("point_status", "point_error", "fix", "job_id", "path", "result_file"), "string"),
-    **dict.fromkeys(("measurement_id", "deployment_id", "load_id"), "string"),
-    "repeat": "Int64",
-}
-_OTHER_TYPES = {
-    re.compile(r".*_ms|accuracy_score|accuracy\..*|power_w"): "float64",
-    re.compile(rf"({'|'.join(ROLES)})_(tp|pp|ep|dp|max_batch|kv_cache_tokens)|num_prompts|seed"): "Int64",
-    re.compile(r".*_dp_attention|slo_met|steady|multinode"): "boolean",
-}
+# The column of such a setting's name already holds it.
+_SETTINGS_WITH_COLUMNS = {"isl", "osl", "name", "image", "precision", "gpu_type"}
 
 
-def to_frame(points: list[RowGroup], problems: Problems) -> pd.DataFrame:
-    """Labels are typed once for each point and then repeated, which is much quicker than copying them into rows."""
-    rows = [row for point in points for row in point.rows]
-    owner = np.repeat(np.arange(len(points)), [len(point.rows) for point in points])
-    labels = pd.DataFrame([point.labels for point in points])
-    measured = pd.DataFrame(rows).rename(columns={"duration": "duration_s"})
-    columns = {name: _typed(labels[name], name).array.take(owner) for name in labels}
-    frame = pd.DataFrame(
-        {name: _typed(measured[name], name) for name in measured.loc[:, ~measured.columns.duplicated()]}
-    )
-    for name in set(columns) & set(frame):  # what the launcher knew wins, except that either may say "simulated"
-        label = pd.Series(columns.pop(name))
-        frame[name] = label | frame[name] if label.dtype == bool else label.fillna(frame[name])
-    absent = {name: _typed(pd.Series([None]), name).array.take(owner * 0) for name in COLUMNS}
-    columns = {name: values for name, values in absent.items() if name not in frame} | columns
-    frame = _derive(pd.concat([frame, pd.DataFrame(columns)], axis=1))
+def to_frame(groups: list[RowGroup], problems: Problems) -> pd.DataFrame:
+    group_of_row = np.repeat(np.arange(len(groups)), [len(group.rows) for group in groups])
+    frame = _derive(_labelled_rows(groups, group_of_row))
     _check_figures(frame, problems)
-    settings = _settings(points, set(frame.columns))
-    frame = pd.concat([frame, settings.take(owner).reset_index(drop=True)], axis=1)
-    order = [*COLUMNS, *settings, *(name for name in frame if name not in COLUMNS and name not in settings)]
-    frame = frame[order].set_index(INDEX).sort_index(kind="stable")
-    frame.attrs = {"settings": list(settings), "problems": list(problems)}
+    settings = _settings(groups, set(frame.columns))
+    others = [name for name in frame if name not in COLUMNS]
+    frame = pd.concat([frame, settings.take(group_of_row).reset_index(drop=True)], axis=1)
+    frame = frame[[*COLUMNS, *settings, *others]].set_index(INDEX).sort_index(kind="stable")
+    frame.attrs = {"settings": list(settings), "problems": list(dict.fromkeys(problems))}
     return frame
 
 
-def _typed(values: "pd.Series[Any]", name: object) -> "pd.Series[Any]":
-    patterns = (kind for pattern, kind in _OTHER_TYPES.items() if pattern.fullmatch(str(name)))
-    kind = COLUMNS.get(str(name)) or next(patterns, None)
-    if kind == "bool":
-        return values.notna() & values.astype(bool)
-    if kind == "boolean":
-        return values.astype(bool).astype("boolean").mask(values.isna())
-    if kind in ("float64", "Int64"):
-        numbers = values if values.dtype.kind in "if" else pd.to_numeric(values, errors="coerce")
-        return (
-            numbers.astype(float) if kind == "float64" else numbers.where(numbers.abs() < 2**63).round().astype("Int64")
-        )
-    return _plain(values) if kind is None else values.astype("string")
+def _labelled_rows(groups: list[RowGroup], group_of_row: NDArray[np.int_]) -> pd.DataFrame:
+    """Labels are typed once for each group and then repeated, which is much quicker than copying them into rows."""
+    measured = pd.DataFrame([row for group in groups for row in group.rows])
+    columns = {str(name): typed(values, str(name)) for name, values in measured.items()}
+    for name, values in pd.DataFrame([group.labels for group in groups]).items():
+        label = pd.Series(typed(values, str(name)).array.take(group_of_row))
+        if name not in columns:
+            columns[str(name)] = label
+        elif label.dtype == bool:  # either may say "simulated"
+            columns[name] = label | columns[name]
+        else:  # what the launcher knew wins
+            columns[name] = label.fillna(columns[name])
+    for name in COLUMNS.keys() - columns.keys():
+        columns[name] = pd.Series(typed(pd.Series([None]), name).array.take(np.zeros_like(group_of_row)))
+    return pd.DataFrame(columns)
 
 
-def _plain(values: "pd.Series[Any]") -> "pd.Series[Any]":
-    """One type for a column of anything, so that every export can hold it: lists and mixtures become JSON text."""
-    if values.dtype != object:
-        return values
-    if pd.api.types.infer_dtype(values) in ("string", "boolean", "integer", "floating", "mixed-integer-float"):
-        return values.convert_dtypes()
-    return values.map(as_text, "ignore").astype("string")
-
-
-def _settings(points: list[RowGroup], taken: set[str]) -> pd.DataFrame:
-    table = pd.DataFrame([point.settings for point in points], dtype=object, index=range(len(points)))
-    same = {"isl", "osl", "name", "image", "precision", "gpu_type"}  # the column of that name already holds the setting
-    names = {name: f"setting.{name}" if name in taken else name for name in map(str, table) if name not in same}
-    return pd.DataFrame({column: _plain(table[name]) for name, column in names.items()}, index=table.index)
+def _settings(groups: list[RowGroup], taken: set[str]) -> pd.DataFrame:
+    table = pd.DataFrame([group.settings for group in groups], dtype=object, index=range(len(groups)))
+    columns = {}
+    for name in map(str, table):
+        if name not in _SETTINGS_WITH_COLUMNS:
+            columns[f"setting.{name}" if name in taken else name] = uniform(table[name])
+    return pd.DataFrame(columns, index=table.index)
 
 
 def _derive(frame: pd.DataFrame) -> pd.DataFrame:
     """Per-GPU figures as InferenceX defines them: output over decode's GPUs, input over prefill's, total over all."""
-    gpus, prefill, decode = (frame[f"{part}_gpus"].astype(float) for part in ("total", "prefill", "decode"))
-    gpus, split = gpus.where(gpus > 0), (prefill > 0) & (decode > 0)
-    total, output, tpot_ms = frame["total_token_throughput"], frame["output_throughput"], frame["median_tpot_ms"]
-    completed = frame["completed"].astype(float).replace(0, np.nan)
+    gpus = _positive(frame["total_gpus"])
+    prefill_gpus = _positive(frame["prefill_gpus"])
+    decode_gpus = _positive(frame["decode_gpus"])
+    disaggregated = prefill_gpus.notna() & decode_gpus.notna()
+    total = frame["total_token_throughput"]
+    output = frame["output_throughput"]
+    completed = _positive(frame["completed"])
     derived: Row = {
         "tput_per_gpu": total / gpus,
-        "output_tput_per_gpu": output / decode.where(split, gpus),
-        "input_tput_per_gpu": (total - output) / prefill.where(split, gpus),
-        "interactivity": 1000 / tpot_ms.where(tpot_ms > 0),
+        "output_tput_per_gpu": output / decode_gpus.where(disaggregated, gpus),
+        "input_tput_per_gpu": (total - output) / prefill_gpus.where(disaggregated, gpus),
+        "interactivity": 1000 / _positive(frame["median_tpot_ms"]),
         "mean_isl": frame["total_input_tokens"].astype(float) / completed,
         "mean_osl": frame["total_output_tokens"].astype(float) / completed,
         "caveat": _caveats(frame),
@@ -116,9 +73,15 @@ def _derive(frame: pd.DataFrame) -> pd.DataFrame:
     if "model_id" in frame:
         derived["model"] = frame["model"].fillna(frame["model_id"].astype("string"))
     if "power_w" in frame:
-        derived["joules_per_token"] = frame["power_w"] / total.where(total > 0)
-        derived["joules_per_output_token"] = frame["power_w"] / output.where(output > 0)
+        derived["joules_per_token"] = frame["power_w"] / _positive(total)
+        derived["joules_per_output_token"] = frame["power_w"] / _positive(output)
     return frame.assign(**derived)
+
+
+def _positive(column: "pd.Series[float]") -> "pd.Series[float]":
+    """A column to divide by."""
+    values = column.astype(float)
+    return values.where(values > 0)
 
 
 def _caveats(frame: pd.DataFrame) -> "pd.Series[str]":
@@ -133,9 +96,14 @@ def _caveats(frame: pd.DataFrame) -> "pd.Series[str]":
         "identity mismatch": frame["mismatches"].notna(),
         "some requests failed": (frame["failed"].fillna(0) > 0) & (frame["status"] == "ok"),
     }
-    codes = pd.DataFrame(flags).to_numpy(dtype=int) @ (1 << np.arange(len(flags)))
-    words = [", ".join(w for bit, w in enumerate(flags) if code >> bit & 1) or None for code in range(1 << len(flags))]
-    return pd.Series(pd.array(words, dtype="string").take(codes))
+    # Each combination that occurs is put into words once.
+    bits = pd.DataFrame(flags).to_numpy(dtype=int) @ (1 << np.arange(len(flags)))
+    combinations, combination_of_row = np.unique(bits, return_inverse=True)
+    texts = []
+    for combination in combinations:
+        words = [word for bit, word in enumerate(flags) if combination >> bit & 1]
+        texts.append(", ".join(words) or None)
+    return pd.Series(pd.array(texts, dtype="string").take(combination_of_row))
 
 
 def _check_figures(frame: pd.DataFrame, problems: Problems) -> None:

@@ -9,12 +9,13 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from srtslurm.results.files import Problems, Row
-from srtslurm.results.load import read_table, requests_file
+from srtslurm.results.breakdown import read_table, requests_file
 
 BLOCKS = 10
 # Of the nine steps between ten blocks, the two largest are left out. On normal noise the rest average this many
 # standard deviations, and the estimate is as good as one with this many degrees of freedom.
-STEP_SIGMAS, FREEDOM = 0.82, 5
+STEP_SIGMAS = 0.82
+FREEDOM = 5
 _COLUMNS = ["ttft_ms", "tpot_ms", "e2el_ms", "input_tokens", "output_tokens"]
 _LATENCY = re.compile(r"(mean|median|p[\d.]+)_(ttft|tpot|e2el)_ms")
 
@@ -49,24 +50,45 @@ def standard_error(ours: Requests | None, theirs: Requests | None, metric: str) 
 
 
 def _by_block(requests: Requests, metric: str) -> NDArray[np.float64]:
-    block = np.arange(count := len(requests["e2el_ms"])) * BLOCKS // count
+    """A metric's value in each block, or something in proportion to it."""
+    count = len(requests["e2el_ms"])
+    block = np.arange(count) * BLOCKS // count
     if latency := _LATENCY.fullmatch(metric.replace("interactivity", "median_tpot_ms")):
-        values, stat = requests[f"{latency[2]}_ms"], latency[1].replace("median", "p50")
-        block, values = block[~np.isnan(values)], values[~np.isnan(values)]
-        sizes = np.bincount(block, minlength=BLOCKS)
-        if not sizes.all():
-            return np.full(BLOCKS, np.nan)
-        if stat == "mean":
-            return np.asarray(np.bincount(block, values) / sizes)
-        ranks = np.cumsum(sizes) - sizes + (sizes - 1) * float(stat[1:]) / 100  # each block's, in the blocks end to end
-        return np.asarray(np.interp(ranks, np.arange(len(values)), values[np.lexsort((values, block))]))
-    if is_throughput(metric):  # at a fixed concurrency, it goes with tokens per second waited
-        sent, made, waited = (
-            np.bincount(block, np.nan_to_num(requests[name])) for name in ("input_tokens", "output_tokens", "e2el_ms")
-        )
-        work = {"input": sent, "output": made, "request": np.bincount(block)}.get(metric.split("_")[0], sent + made)
-        return np.asarray(work / waited)
+        return _latency_by_block(requests[f"{latency[2]}_ms"], block, latency[1])
+    if is_throughput(metric):
+        return _throughput_by_block(requests, block, metric)
     return np.full(BLOCKS, np.nan)
+
+
+def _latency_by_block(values: NDArray[np.float64], block: NDArray[np.int_], statistic: str) -> NDArray[np.float64]:
+    answered = ~np.isnan(values)
+    values = values[answered]
+    block = block[answered]
+    sizes = np.bincount(block, minlength=BLOCKS)
+    if not sizes.all():
+        return np.full(BLOCKS, np.nan)
+    if statistic == "mean":
+        return np.asarray(np.bincount(block, values) / sizes)
+    share = 0.5 if statistic == "median" else float(statistic.removeprefix("p")) / 100
+    ranks = np.cumsum(sizes) - sizes + (sizes - 1) * share  # each block's, in the sorted blocks laid end to end
+    return np.asarray(np.interp(ranks, np.arange(len(values)), values[np.lexsort((values, block))]))
+
+
+def _throughput_by_block(requests: Requests, block: NDArray[np.int_], metric: str) -> NDArray[np.float64]:
+    """At a fixed concurrency, throughput goes with the work done for each second waited."""
+
+    def total(column: str) -> NDArray[np.float64]:
+        return np.asarray(np.bincount(block, np.nan_to_num(requests[column])), float)
+
+    if metric.startswith("input"):
+        work = total("input_tokens")
+    elif metric.startswith("output"):
+        work = total("output_tokens")
+    elif metric.startswith("request"):
+        work = np.bincount(block).astype(float)
+    else:
+        work = total("input_tokens") + total("output_tokens")
+    return work / total("e2el_ms")
 
 
 def unseen_error(row: Row, requests: Requests | None, metric: str) -> float:

@@ -1,14 +1,14 @@
 """A point's typed records, as the columns that its rows share."""
 
+from collections.abc import Iterable
+
 from srtslurm.results.files import ROLES, Row, worker_labels
-from srtslurm.results.samples import step_labels
 from srtslurm.rundir.facts import Facts, LoadFacts, LoadKind, RoleFacts
-from srtslurm.rundir.state import Cause, State
+from srtslurm.rundir.state import Cause, State, StepState
 
 _POINT_FIELDS = (
     "group",
     "zip_index",
-    "name",
     "repeat",
     "deployment_id",
     "benchmark",
@@ -23,10 +23,13 @@ _POINT_FIELDS = (
 # These are not known of a server that the recipe only names.
 _DEPLOYMENT_FIELDS = ("topology", "backend", "frontend", "image", "nodes", "total_gpus")
 _ROLE_FIELDS = ("tp", "pp", "ep", "dp", "dp_attention", "max_batch")
+_LOG_FACTS = ("kv_cache_tokens", "max_concurrency")
 
 
 def fact_labels(facts: Facts) -> Row:
     labels = {name: getattr(facts, name) for name in _POINT_FIELDS}
+    labels["name"] = facts.recipe_name or facts.name
+    labels["point"] = facts.name
     if prefix := _model_prefix(facts):
         labels["model_prefix"] = prefix
     if facts.server:
@@ -73,11 +76,26 @@ def load_labels(load: LoadFacts) -> Row:
 
 
 def state_labels(state: State) -> Row:
-    labels = step_labels(state.steps.values())
+    labels = _step_labels(state.steps.values())
     if state.provenance.mismatches:
         labels["mismatches"] = "; ".join(state.provenance.mismatches)
     if state.packed_with:
         labels["packed"] = True
+    return labels
+
+
+def _step_labels(steps: Iterable[StepState]) -> Row:
+    """The slowest worker's load time, and of each role's log facts the smallest, which is the one that binds."""
+    labels: Row = {}
+    for step in steps:
+        if step.role not in ROLES:
+            continue
+        if step.ready and step.started:
+            labels["load_s"] = max(labels.get("load_s", 0), step.ready - step.started)
+        for fact in _LOG_FACTS:
+            if (value := step.log_facts.get(fact)) is not None:
+                column = f"{step.role}_{fact}"
+                labels[column] = min(labels.get(column, value), value)
     return labels
 
 

@@ -119,7 +119,7 @@ class _PointRows:
     def _unreadable_point(self) -> RowGroup:
         name = self._point.folder.path.name
         cause = self._damage[self._point.folder.facts]
-        labels = self._labels | {"group": name, "zip_index": 0, "name": name, "point_error": cause}
+        labels = self._labels | {"group": name, "zip_index": 0, "name": name, "point": name, "point_error": cause}
         return RowGroup(labels, [self._row(None, Status.UNREADABLE, cause)])
 
     def _load_rows(self, facts: Facts, load: LoadFacts) -> list[Row]:
@@ -154,22 +154,26 @@ class _PointRows:
         return rows
 
     def _command_rows(self, record: Measurement) -> list[Row]:
-        """A row for each result that a user's command left, or one that says why there is none."""
+        """A row for each result that a user's command left, and one that says why if it left none or did not finish."""
         rows = []
         for name in self._figure_files(record):
-            status = record.status
-            if status is Status.RUNNING or (status in _DAMAGED and self._is_intact(record, name)):
-                status = Status.OK  # the result's own verdict then decides
-            for row in self._file_rows(record, name, status):
+            for row in self._file_rows(record, name, self._command_status(record, name)):
                 row["isl"] = row["sent_isl"]  # where the recipe does not tell them
                 row["osl"] = row["sent_osl"]
                 rows.append(row)
         if record.status is Status.RUNNING:
             if not rows or self._standing.status.ended:
                 rows.append(self._unmeasured(record.id, None))
-        elif not rows:
-            rows.append(self._measured(record))
+        elif not rows or record.status not in (Status.OK, Status.DISRUPTED, *_DAMAGED):
+            error = record.error or self._labels.get("point_error")
+            rows.append(self._row(None, record.status, error) | self._identity(record))
         return rows
+
+    def _command_status(self, record: Measurement, name: str) -> Status:
+        """A command that failed at its fifth result has still measured four, so each has its own verdict."""
+        if record.status is Status.DISRUPTED or (record.status in _DAMAGED and not self._is_intact(record, name)):
+            return record.status
+        return Status.OK
 
     def _is_intact(self, record: Measurement, name: str) -> bool:
         try:

@@ -39,24 +39,25 @@ def check_metric(frame: pd.DataFrame, metric: str) -> None:
 
 
 def _merit(frame: pd.DataFrame, metric: str) -> Numbers:
+    """A metric's values, signed so that more is better."""
     check_metric(frame, metric)
     values: Numbers = frame[metric].to_numpy(dtype=float, na_value=np.nan)
     return -values if lower_is_better(metric) else values
 
 
-def _best_first(frame: pd.DataFrame, metrics: list[str], by: list[str]) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The valid rows, and for each its position, its workload's number and its merits, sorted with the best on top."""
-    rows = valid(frame)
-    merits = pd.DataFrame({number: _merit(rows, metric) for number, metric in enumerate(metrics)})
-    merits["workload"] = workloads(rows, *by)
-    return rows, merits.dropna().sort_values(list(range(len(metrics))), ascending=False)  # type: ignore[arg-type]
+def _best_first(rows: pd.DataFrame, by: str | None, **metrics: str) -> pd.DataFrame:
+    """Each row's merits and its workload's number, indexed by its position and sorted with the best on top."""
+    merits = pd.DataFrame({name: _merit(rows, metric) for name, metric in metrics.items()})
+    merits["workload"] = workloads(rows, by) if by else workloads(rows)
+    return merits.dropna().sort_values(list(metrics), ascending=False)
 
 
 def pareto(source: Source, x: str = "interactivity", y: str = "tput_per_gpu", by: str | None = None) -> pd.DataFrame:
     """The valid rows that no other of their workload beats on both metrics. `by="run"` gives each run its own."""
-    rows, merits = _best_first(as_frame(source), [x, y], [by] if by else [])
-    best_so_far = merits.groupby("workload")[1].cummax().groupby(merits["workload"]).shift(fill_value=-np.inf)
-    return rows.iloc[merits[merits[1] > best_so_far].sort_values(["workload", 0]).index]  # type: ignore[list-item]
+    rows = valid(as_frame(source))
+    merits = _best_first(rows, by, x=x, y=y)
+    best_so_far = merits.groupby("workload")["y"].cummax().groupby(merits["workload"]).shift(fill_value=-np.inf)
+    return rows.iloc[merits[merits["y"] > best_so_far].sort_values(["workload", "x"]).index]
 
 
 def best_under_slo(
@@ -69,5 +70,6 @@ def best_under_slo(
     frame = as_frame(source)
     for name, limit in limits.items():
         frame = frame[_merit(frame, name) >= (-limit if lower_is_better(name) else limit)]
-    rows, merits = _best_first(frame, [metric], [by] if by else [])
+    rows = valid(frame)
+    merits = _best_first(rows, by, merit=metric)
     return rows.iloc[merits.drop_duplicates("workload").sort_values("workload").index]

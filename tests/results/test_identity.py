@@ -129,6 +129,7 @@ def command_results(point):
         ("ok", "ok", ["ok", "failed"]),
         ("running", "running", ["ok", "failed"]),
         ("running", "timeout", ["ok", "failed", "timeout"]),
+        ("failed", "failed", ["ok", "failed", "failed"]),
         ("disrupted", "ok", ["disrupted", "disrupted"]),
     ],
 )
