@@ -66,7 +66,8 @@ def results(
       srtslurm results outputs/my-run
       srtslurm results outputs/my-run --format csv > sweep.csv
     """
-    from srtslurm.report import terminal, words
+    from srtslurm.cli.results_text import results_text
+    from srtslurm.report import words
     from srtslurm.results import export, load_results
     from srtslurm.results.load import records
 
@@ -76,7 +77,7 @@ def results(
         frame = load_results(paths)
         rows = records(frame)
         if format == "table":
-            data = f"{terminal.results_text(frame, _width())}\n".encode()
+            data = f"{results_text(frame, _width())}\n".encode()
         elif format == "inferencex":
             kept = export.inferencex_records(frame)
             if left_out := len(rows) - len(kept):
@@ -138,7 +139,7 @@ def compare(
       srtslurm compare A B --threshold 3 --metric tput_per_gpu --metric p99_ttft_ms=20
     """
     import srtslurm.results
-    from srtslurm.report.terminal import comparison_text
+    from srtslurm.cli.comparison_text import comparison_markdown, comparison_text
     from srtslurm.results.export import to_json
     from srtslurm.results.load import records
 
@@ -150,8 +151,10 @@ def compare(
                 name: records(getattr(found, name)) for name in ("changes", "differences", "missing", "unmatched")
             }
             _emit(to_json({"passed": found.passed, "simulated": found.simulated, **tables}), None)
+        elif format == "markdown":
+            print(comparison_markdown(found))
         else:
-            print(comparison_text(found, _width(), markdown=format == "markdown"))
+            print(comparison_text(found, _width()))
     if not found.passed:
         raise typer.Exit(1)
 

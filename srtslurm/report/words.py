@@ -34,13 +34,19 @@ def point_title(row: Row) -> str:
 
 
 def workload_title(row: Row) -> str:
-    lengths = f"{row['isl']:,} in / {row['osl']:,} out" if row["isl"] and row["osl"] else row["benchmark"]
-    if not lengths and row["mean_isl"] and row["mean_osl"]:
-        lengths = f"about {row['mean_isl']:,.0f} in / {row['mean_osl']:,.0f} out"
-    kind = None if row["benchmark"] in ("sa-bench", lengths) else row["benchmark"]
-    dataset = row["dataset"] and row["dataset"].rpartition("/")[2]
-    prefix = row["prefix_ratio"] and f"{_percent(row['prefix_ratio'])} shared prefix"
-    return " · ".join(filter(None, (model_title(row["model"]), kind, lengths, dataset, prefix))) or "Results"
+    parts = [model_title(row["model"])]
+    has_lengths = row["isl"] and row["osl"]
+    if row["benchmark"] != "sa-bench" or not has_lengths:  # lengths alone mean random prompts
+        parts.append(row["benchmark"])
+    if has_lengths:
+        parts.append(f"{row['isl']:,} in / {row['osl']:,} out")
+    elif not row["benchmark"] and row["mean_isl"] and row["mean_osl"]:
+        parts.append(f"about {row['mean_isl']:,.0f} in / {row['mean_osl']:,.0f} out")
+    if row["dataset"]:
+        parts.append(row["dataset"].rpartition("/")[2])
+    if row["prefix_ratio"]:
+        parts.append(f"{_percent(row['prefix_ratio'])} shared prefix")
+    return " · ".join(filter(None, parts)) or "Results"
 
 
 def _percent(share: float) -> str:
@@ -49,8 +55,12 @@ def _percent(share: float) -> str:
 
 def load_marks(row: Row) -> list[str]:
     """What tells a measurement from the point's others at its concurrency."""
-    kind = [row["benchmark"]] if row["evaluation"] else []
-    return kind + ([f"prefix {_percent(row['prefix_ratio'])}"] if row["prefix_ratio"] else [])
+    words = []
+    if row["evaluation"]:
+        words.append(row["benchmark"])
+    if row["prefix_ratio"]:
+        words.append(f"prefix {_percent(row['prefix_ratio'])}")
+    return words
 
 
 def load_title(row: Row) -> str:
@@ -112,5 +122,14 @@ def marks(row: Row, say_simulated: bool) -> list[str]:
     """What to print after a row's status or verdict."""
     words = [word for word in (row["caveat"] or "").split(", ") if word and (say_simulated or word != "simulated")]
     if row.get("search") and row["status"] == "ok":
-        words.append("answer" if row["answer"] else "within limits" if row.get("slo_met") else "over limits")
-    return words + load_marks(row) + (["stopped when steady"] if row.get("steady") else [])
+        words.append(_probe_verdict(row))
+    words += load_marks(row)
+    if row.get("steady"):
+        words.append("stopped when steady")
+    return words
+
+
+def _probe_verdict(row: Row) -> str:
+    if row["answer"]:
+        return "answer"
+    return "within limits" if row.get("slo_met") else "over limits"

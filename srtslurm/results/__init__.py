@@ -1,11 +1,11 @@
 """Run directories and other tools' results, as pandas frames."""
 
+from srtslurm.results.breakdown import load_metrics, load_requests
 from srtslurm.results.comparison import Comparison, compare
 from srtslurm.results.cost import load_costs
-from srtslurm.results.export import inferencex_records
-from srtslurm.results.breakdown import load_metrics, load_requests
-from srtslurm.results.load import ResultsWarning, load_results
 from srtslurm.results.engine_log import read_engine_log
+from srtslurm.results.export import inferencex_records
+from srtslurm.results.load import ResultsWarning, load_results
 from srtslurm.results.select import best_under_slo, pareto
 
 __all__ = [

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from srtslurm.results.files import Problems
 from srtslurm.results.columns import INDEX
+from srtslurm.results.files import Problems
 from srtslurm.results.load import Source, as_frame, flat, records, warn
 from srtslurm.results.samples import PointSamples, Sample
 from srtslurm.rundir.layout import PointDir

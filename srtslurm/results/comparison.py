@@ -7,23 +7,21 @@ from dataclasses import dataclass
 import pandas as pd
 
 from srtslurm.errors import UserError
-from srtslurm.results.details import provenance_of, settings_of, varying
+from srtslurm.results.details import provenance_of, varying
 from srtslurm.results.files import Problems, Row
 from srtslurm.results.frame import STARVED
 from srtslurm.results.intervals import interval, is_throughput, may_stray, read_requests, standard_error, unseen_error
-from srtslurm.results.load import Source, as_frame, records, warn
+from srtslurm.results.load import Source, as_frame, warn
+from srtslurm.results.matching import Entry, entries, match
 from srtslurm.results.select import check_metric, lower_is_better
 
 THRESHOLD = 0.05
 SEARCH_STEP = 0.05  # a search stops this near its limit, so two answers can lie this far apart by chance
 METRICS = ("tput_per_gpu", "median_tpot_ms", "median_ttft_ms", "accuracy_score")
-# Two rows are the same measurement if they agree on all of these that both know.
-_SHAPE = ("topology", "total_gpus", "decode_gpus", "benchmark", "isl", "osl", "request_rate", "prefix_ratio")
-_KEYS = ["group", "zip_index", "concurrency", "name", "topology", "benchmark", "evaluation", "prefix_ratio", "caveat"]
-_CHANGE = ["metric", "baseline", "candidate", "change", "low", "high", "verdict"]
+_LABELS = ["group", "zip_index", "concurrency", "name", "topology", "benchmark", "evaluation", "prefix_ratio", "caveat"]
+_FIGURES = ["metric", "baseline", "candidate", "change", "low", "high", "verdict"]
 
-Pair = tuple[Row, Row]
-Settings = dict[tuple[str, ...], dict[str, str]]  # by point and benchmark
+Pair = tuple[Entry, Entry]  # the baseline's and the candidate's
 
 
 @dataclass(frozen=True)
@@ -43,64 +41,86 @@ class Comparison:
         return self.regressions.empty and self.missing.empty
 
 
+@dataclass
+class _Change:
+    """One metric of one pair."""
+
+    labels: Row
+    metric: str
+    baseline: float
+    candidate: float
+    threshold: float
+    error: float  # the standard error of the logarithm of their ratio; NaN where it cannot be told
+    margin: float  # what that error cannot show, as a share
+    starved: bool  # the simulator lacked a core, and nothing else differed
+    throughput_rose: bool = False
+
+    @property
+    def share(self) -> float:
+        return self.candidate / self.baseline - 1
+
+    def judged(self, noisy_figures: int) -> Row:
+        low, high = interval(self.share, self.error, self.margin, noisy_figures)
+        figures = [self.metric, self.baseline, self.candidate, self.share, low, high, self._verdict(low, high)]
+        return self.labels | dict(zip(_FIGURES, figures, strict=True))
+
+    def _verdict(self, low: float, high: float) -> str:
+        if abs(self.share) <= self.threshold:
+            return "same"
+        if low <= 0 <= high or self.starved:
+            return "noise"
+        if (self.share < 0) == lower_is_better(self.metric):
+            return "better"
+        # In a closed loop, a faster decode sends users back to prefill sooner: longer TTFT is the price of a gain.
+        if self.throughput_rose and "ttft" in self.metric:
+            return "traded"
+        return "regression"
+
+
 def compare(
     baseline: Source, candidate: Source, threshold: float = THRESHOLD, metrics: Mapping[str, float] | None = None
 ) -> Comparison:
     """Judge a candidate against a baseline. `metrics` maps the metrics to judge to their own thresholds, as shares."""
-    frames = as_frame(baseline), as_frame(candidate)
+    baseline_frame = as_frame(baseline)
     for metric in metrics or ():
-        check_metric(frames[0], metric)
-    old, new = (_comparable(frame) for frame in frames)
-    if len({row["simulated"] for row in old + new if row["status"] == "ok"}) > 1:
+        check_metric(baseline_frame, metric)
+    old = [entry for entry in entries(baseline_frame) if entry.ok]
+    new = entries(as_frame(candidate))
+    if len({entry.row["simulated"] for entry in old + new if entry.ok}) > 1:
         raise UserError("some of these results are simulated and some are real; compare like with like")
-    if not (old := [row for row in old if row["status"] == "ok"]):
+    if not old:
         raise UserError("the baseline has no valid measurement to compare with; `srtslurm results` shows why")
-    settings = {key: settings_of(row) for key, row in {_point(row): row for row in old + new}.items()}
-    partner = _match(old, new, settings)
-    pairs = [(old[ours], new[theirs]) for ours, theirs in sorted(partner.items()) if new[theirs]["status"] == "ok"]
-    missing = [row | _absence(new[partner[index]] if index in partner else None) for index, row in enumerate(old)]
-    taken = set(partner.values())
-    missing += [] if metrics else _unscored(pairs)
+    partners = match(old, new)
+    pairs = []
+    missing = []
+    for ours in old:
+        theirs = partners.get(ours)
+        if theirs is None:
+            missing.append(ours.row | {"status": "absent", "error": "the candidate has no such deployment and load"})
+        elif theirs.ok:
+            pairs.append((ours, theirs))
+        else:
+            missing.append(ours.row | {"status": theirs.row["status"], "error": theirs.row["error"]})
+    if not metrics:
+        missing += _unscored(pairs)
+    taken = set(partners.values())
     return Comparison(
-        changes=_changes(pairs, settings, dict(metrics or dict.fromkeys(METRICS, threshold)), chosen=bool(metrics)),
-        differences=_differences(pairs, settings),
-        missing=_listed(row for row in missing if row["status"] != "ok"),
-        unmatched=_listed(row for index, row in enumerate(new) if index not in taken),
-        simulated=bool(old[0]["simulated"]),
+        changes=_changes(pairs, dict(metrics or dict.fromkeys(METRICS, threshold)), chosen=bool(metrics)),
+        differences=_differences(pairs),
+        missing=_listed(missing),
+        unmatched=_listed(entry.row for entry in new if entry not in taken),
+        simulated=bool(old[0].row["simulated"]),
     )
 
 
-def _comparable(frame: pd.DataFrame) -> list[Row]:
-    """Two searches probe different concurrencies, so each is stood for by its answer, or by its lack of one."""
-    rows = records(frame)
-    for row in rows:
-        if row["status"] == "ok" and (row["profiled"] or row["accuracy_error"]):
-            row |= {"status": "profiled" if row["profiled"] else "inaccurate", "error": row["accuracy_error"]}
-    answered = {_point(row) for row in rows if row["answer"]}
-    failed = {"status": "no answer", "error": "no concurrency met the limits"}
-    unanswered = [row for row in rows if row["search"] and _point(row) not in answered]
-    # A search that has not ended has a row without a concurrency, which comes last and says why.
-    searches = {_point(row): row | failed if row["concurrency"] else row for row in unanswered}
-    return [row for row in rows if row["answer"] or not row["search"]] + list(searches.values())
-
-
-def _absence(partner: Row | None) -> Row:
-    if partner is None:
-        return {"status": "absent", "error": "the candidate has no such deployment and load"}
-    return {"status": partner["status"], "error": partner["error"]}
-
-
 def _unscored(pairs: list[Pair]) -> list[Row]:
-    """One entry for each point whose accuracy can no longer be judged."""
-    lost = {
-        ours["path"]: ours
-        for ours, theirs in pairs
-        if ours.get("accuracy_score") is not None and not _scored_alike(ours, theirs)
-    }
-    return [
-        row | {"concurrency": None, "status": "unscored", "error": f"the candidate has no {row['accuracy_task']} score"}
-        for row in lost.values()
-    ]
+    """One row for each point whose accuracy can no longer be judged."""
+    lost = {}
+    for ours, theirs in pairs:
+        if ours.row.get("accuracy_score") is not None and not _scored_alike(ours.row, theirs.row):
+            error = f"the candidate has no {ours.row['accuracy_task']} score"
+            lost[ours.row["path"]] = ours.row | {"concurrency": None, "status": "unscored", "error": error}
+    return list(lost.values())
 
 
 def _scored_alike(ours: Row, theirs: Row) -> bool:
@@ -108,112 +128,60 @@ def _scored_alike(ours: Row, theirs: Row) -> bool:
 
 
 def _listed(rows: Iterable[Row]) -> pd.DataFrame:
-    return pd.DataFrame(list(rows), columns=[*_KEYS, "status", "error"]).convert_dtypes()
+    return pd.DataFrame(list(rows), columns=[*_LABELS, "status", "error"]).convert_dtypes()
 
 
-def _point(row: Row) -> tuple[str, ...]:
-    return row["path"], row["name"], row["load_id"] or row["benchmark"]
-
-
-def _match(old: list[Row], new: list[Row], settings: Settings) -> dict[int, int]:
-    """Pair rows of one shape and concurrency. Where several share those, the fewest differing settings decide."""
-    shape = [key for key in _SHAPE if all(row[key] is not None for row in old + new)]
-    swept = [key for side in (old, new) for key in varying([settings[point] for point in set(map(_point, side))])]
-    items = {point: set(each.items()) for point, each in settings.items()}
-    partner: dict[int, int] = {}
-    taken: set[int] = set()
-
-    def bucket(row: Row, labels: list[str], keys: list[str]) -> tuple[object, ...]:
-        concurrency = None if row["search"] else row["concurrency"]
-        return concurrency, *(row[key] for key in labels), *(settings[_point(row)].get(key) for key in keys)
-
-    def distance(ours: Row, theirs: Row) -> tuple[int, bool, bool]:
-        return (
-            len(items[_point(ours)] ^ items[_point(theirs)]),
-            ours["name"] != theirs["name"],
-            theirs["status"] != "ok",
-        )
-
-    # The stricter passes pair most rows, without holding each against every other.
-    for labels, keys in (([*shape, "name"], swept), (shape, swept), (shape, [])):
-        free = defaultdict(list)
-        for index, row in enumerate(new):
-            if index not in taken:
-                free[bucket(row, labels, keys)].append(index)
-        options = [
-            (distance(row, new[theirs]), ours, theirs)
-            for ours, row in enumerate(old)
-            if ours not in partner
-            for theirs in free[bucket(row, labels, keys)]
-            if _alike(row, new[theirs])
-        ]
-        for _, ours, theirs in sorted(options):
-            if ours not in partner and theirs not in taken:
-                partner[ours] = theirs
-                taken.add(theirs)
-    return partner
-
-
-def _alike(ours: Row, theirs: Row) -> bool:
-    if any(None not in (ours[key], theirs[key]) and ours[key] != theirs[key] for key in _SHAPE):
-        return False
-    # A bare client file does not say what lengths were asked for, but its means give a different load away.
-    means = [(ours[key], theirs[key]) for key in ("mean_isl", "mean_osl") if None in (ours["isl"], theirs["isl"])]
-    return all(max(pair) < 1.3 * min(pair) for pair in means if all(pair))
-
-
-def _differences(pairs: list[Pair], settings: Settings) -> pd.DataFrame:
-    points = defaultdict(list)
-    for ours, theirs in {(_point(ours), _point(theirs)): (ours, theirs) for ours, theirs in pairs}.values():
-        before, after = (settings[_point(row)] | provenance_of(row) for row in (ours, theirs))
-        complete = ours["point_status"] and theirs["point_status"]  # otherwise, absent means only unknown
+def _differences(pairs: list[Pair]) -> pd.DataFrame:
+    names = defaultdict(list)
+    one_for_each_load = {(id(ours.settings), id(theirs.settings)): (ours, theirs) for ours, theirs in pairs}
+    for ours, theirs in one_for_each_load.values():
+        before = ours.settings | provenance_of(ours.row)
+        after = theirs.settings | provenance_of(theirs.row)
+        complete = ours.row["point_status"] and theirs.row["point_status"]  # otherwise, absent means only unknown
         for key in varying([before, after]):
             if complete or (key in before and key in after):
-                points[key, before.get(key), after.get(key)].append(theirs["name"])
-    lines = [(*difference, list(dict.fromkeys(names))) for difference, names in points.items()]
+                names[key, before.get(key), after.get(key)].append(theirs.row["name"])
+    lines = [(*difference, list(dict.fromkeys(points))) for difference, points in names.items()]
     return pd.DataFrame(lines, columns=["setting", "baseline", "candidate", "points"])
 
 
-def _changes(pairs: list[Pair], settings: Settings, thresholds: dict[str, float], chosen: bool) -> pd.DataFrame:
+def _changes(pairs: list[Pair], thresholds: dict[str, float], chosen: bool) -> pd.DataFrame:
+    """`chosen` says that the user named the metrics, so that none is replaced or excused."""
     problems = Problems()
-    lines: list[Row] = []
-    for ours, theirs in pairs:
-        found = _figures(ours, theirs, thresholds, chosen, problems)
-        # In a closed loop, a faster decode sends users back to prefill sooner: longer TTFT is the price of a gain.
-        gained = any(is_throughput(line["metric"]) and line["change"] > line["threshold"] for line in found)
-        # The simulator keeps time only while it has a core. Under the same settings, that is all that can differ.
-        caveat = max(theirs["caveat"] or "", ours["caveat"] or "", key=len) or None
-        starved = (
-            STARVED in f"{ours['caveat']} {theirs['caveat']}" and settings[_point(ours)] == settings[_point(theirs)]
-        )
-        labels = {key: theirs[key] for key in _KEYS} | {"caveat": caveat}
-        lines += [labels | {"traded": gained and not chosen, "starved": starved} | line for line in found]
+    changes = [change for pair in pairs for change in _pair_changes(pair, thresholds, chosen, problems)]
     warn(problems)
-    if pairs and chosen and (unknown := set(thresholds) - {line["metric"] for line in lines}):
+    if pairs and chosen and (unknown := set(thresholds) - {change.metric for change in changes}):
         raise UserError(f"no measurement has {' or '.join(sorted(unknown))} in both runs; judge another metric")
-    figures = sum(may_stray(line["error"], line["threshold"]) for line in lines)
-    for line in lines:
-        line["low"], line["high"] = interval(line["change"], line["error"], line["margin"], figures)
-        line["verdict"] = _verdict(line)
-    return pd.DataFrame(lines, columns=[*_KEYS, *_CHANGE]).astype({"zip_index": "Int64", "concurrency": "Int64"})
+    noisy_figures = sum(may_stray(change.error, change.threshold) for change in changes)
+    table = pd.DataFrame([change.judged(noisy_figures) for change in changes], columns=[*_LABELS, *_FIGURES])
+    return table.astype({"zip_index": "Int64", "concurrency": "Int64"})
 
 
-def _figures(
-    ours: Row, theirs: Row, thresholds: dict[str, float], chosen: bool, problems: Problems
-) -> list[Row]:
-    before, after = read_requests(ours, problems), read_requests(theirs, problems)
-    lines = []
+def _pair_changes(pair: Pair, thresholds: dict[str, float], chosen: bool, problems: Problems) -> list[_Change]:
+    ours = pair[0].row
+    theirs = pair[1].row
+    before = read_requests(ours, problems)
+    after = read_requests(theirs, problems)
+    caveats = [theirs["caveat"] or "", ours["caveat"] or ""]
+    labels = {key: theirs[key] for key in _LABELS} | {"caveat": max(caveats, key=len) or None}
+    # The simulator keeps time only while it has a core. Under the same settings, that is all that can differ.
+    starved = any(STARVED in caveat for caveat in caveats) and pair[0].settings == pair[1].settings
+    changes = []
     for wanted, threshold in thresholds.items():
         metric = wanted if chosen else _stand_in(wanted, ours, theirs)
+        if not metric or not ours.get(metric) or theirs.get(metric) is None:
+            continue
         if metric == "accuracy_score" and not _scored_alike(ours, theirs):
             continue
-        if metric and ours.get(metric) and theirs.get(metric) is not None:
-            line = {"metric": metric, "baseline": ours[metric], "candidate": theirs[metric], "threshold": threshold}
-            line |= {"change": theirs[metric] / ours[metric] - 1, "error": standard_error(before, after, metric)}
-            margin = max(unseen_error(ours, before, metric), unseen_error(theirs, after, metric))
-            moved = ours["search"] and ours["concurrency"] != theirs["concurrency"]
-            lines.append(line | {"margin": margin + (SEARCH_STEP if moved else 0)})
-    return lines
+        error = standard_error(before, after, metric)
+        margin = max(unseen_error(ours, before, metric), unseen_error(theirs, after, metric))
+        if ours["search"] and ours["concurrency"] != theirs["concurrency"]:
+            margin += SEARCH_STEP
+        changes.append(_Change(labels, metric, ours[metric], theirs[metric], threshold, error, margin, starved))
+    if not chosen and any(is_throughput(each.metric) and each.share > each.threshold for each in changes):
+        for change in changes:
+            change.throughput_rose = True
+    return changes
 
 
 def _stand_in(metric: str, ours: Row, theirs: Row) -> str | None:
@@ -222,13 +190,3 @@ def _stand_in(metric: str, ours: Row, theirs: Row) -> str | None:
         return None
     nearest = (metric, metric.replace("median", "mean"), metric.replace("tput_per_gpu", "output_throughput"))
     return next((name for name in nearest if None not in (ours.get(name), theirs.get(name))), None)
-
-
-def _verdict(line: Row) -> str:
-    if abs(line["change"]) <= line["threshold"]:
-        return "same"
-    if line["low"] <= 0 <= line["high"] or line["starved"]:
-        return "noise"
-    if (line["change"] < 0) == lower_is_better(line["metric"]):
-        return "better"
-    return "traded" if line["traded"] and "ttft" in line["metric"] else "regression"

@@ -58,8 +58,16 @@ class Problems(list[str]):
 
 # All that a file of the wrong shape can raise in code that takes its shape for granted.
 BAD_FILE = (
-    OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError,
-    csv.Error, msgspec.DecodeError, DamagedFileError,
+    OSError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+    csv.Error,
+    msgspec.DecodeError,
+    DamagedFileError,
 )
 
 

@@ -3,7 +3,17 @@
 import re
 from pathlib import Path
 
-from srtslurm.results.files import BAD_FILE, ROLES, JsonObject, RowGroup, Problems, Row, mark_answer, read_object, worker_labels
+from srtslurm.results.files import (
+    BAD_FILE,
+    ROLES,
+    JsonObject,
+    Problems,
+    Row,
+    RowGroup,
+    mark_answer,
+    read_object,
+    worker_labels,
+)
 from srtslurm.results.formats import inferencex, read_results
 from srtslurm.results.formats.aiperf import EXPORT as AIPERF
 from srtslurm.results.formats.names import name_labels

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from srtslurm.results.files import Problems, Row
 from srtslurm.results.breakdown import read_table, requests_file
+from srtslurm.results.files import Problems, Row
 
 BLOCKS = 10
 # Of the nine steps between ten blocks, the two largest are left out. On normal noise the rest average this many

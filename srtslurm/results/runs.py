@@ -79,7 +79,7 @@ def _ask_scheduler(run: StoredRun, points: dict[str, StoredPoint], problems: Pro
     if not points:
         return {}
     try:
-        return point_statuses(run.folder, points)
+        return point_statuses(run, points)
     except (UserError, OSError) as error:
         problems.append(f"{run.folder.path}: its jobs could not be looked up, so statuses may be stale: {error}")
         return {}

@@ -59,7 +59,7 @@ class PointSamples:
         return steps
 
 
-def Series(point: str, problems: Problems) -> PointSamples:  # noqa: N802
+def Series(point: str, problems: Problems) -> PointSamples:
     return PointSamples(PointDir(Path(point)), problems)
 
 

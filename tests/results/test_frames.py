@@ -12,9 +12,20 @@ import pytest
 
 import srtslurm
 from srtslurm import ResultsWarning, load_requests, load_results
+from srtslurm.cli.results_text import results_text
 from srtslurm.errors import UserError
-from srtslurm.report.terminal import results_text
-from tests.results.builders import (START, Run, client_result, close_search, evaluations, record, sample, score, started, write)
+from tests.results.builders import (
+    START,
+    Run,
+    client_result,
+    close_search,
+    evaluations,
+    record,
+    sample,
+    score,
+    started,
+    write,
+)
 
 FAILURE = {"step": "decode_0", "node": "n3", "error": "CUDA out of memory", "fix": "lower mem-fraction-static"}
 

@@ -49,7 +49,9 @@ def test_no_load_stands_in_for_another(run):
 def test_a_timed_trace_has_one_row_whatever_fails_after_it(run, measured):
     point = run.point(planned=[8], status="failed", evaluations=[make_load("mooncake-router", evaluation=True)])
     if measured:
-        record(point, 1, None, files=[write(point.logs / "mooncake-router/results_concurrency_8.json", client_result(8))])
+        record(
+            point, 1, None, files=[write(point.logs / "mooncake-router/results_concurrency_8.json", client_result(8))]
+        )
     assert list(load_results(run).query("evaluation")["status"]) == ["ok" if measured else "failed"]
 
 

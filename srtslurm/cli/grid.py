@@ -1,0 +1,68 @@
+"""Tables and paragraphs that fit a terminal, or go into Markdown."""
+
+import re
+import textwrap
+from collections.abc import Sequence
+
+from srtslurm.report.words import elide
+from srtslurm.text import inert, table
+
+Columns = dict[str, list[str]]  # each title to its cells
+
+METRIC_TITLES = {
+    "tput_per_gpu": "tok/s/GPU",
+    "output_throughput": "out tok/s",
+    "interactivity": "tok/s/user",
+    "median_ttft_ms": "TTFT ms",
+    "median_tpot_ms": "TPOT ms",
+    "request_goodput": "good req/s",
+    "accuracy_score": "accuracy",
+}
+_GAP = 2
+_READABLE_NAME = 24  # characters; spare columns are dropped rather than cut a name shorter
+_SHORTEST_NAME = 12
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&!#$]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def wrap(text: str, width: int, indent: str = "") -> str:
+    return textwrap.fill(
+        inert(text),
+        width,
+        initial_indent=indent,
+        subsequent_indent=indent + indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def grid(columns: Columns, left: Sequence[str], spare: Sequence[str], width: int) -> str:
+    """A table without its empty columns. To fit, the spare columns go first, and then the middle of the first one."""
+    cells = {title: [title, *values] for title, values in columns.items() if set(values) - {"-", ""}}
+    sizes = {title: max(map(len, values)) for title, values in cells.items()}
+    first = next(iter(cells))
+
+    def excess() -> int:
+        return max(0, sum(sizes.values()) + _GAP * (len(sizes) - 1) - width)
+
+    for title in spare:
+        if excess() > max(0, sizes[first] - _READABLE_NAME):
+            sizes.pop(title, None)
+    room = max(_SHORTEST_NAME, sizes[first] - excess())
+    cells[first] = [elide(text, room) for text in cells[first]]
+    right = [number for number, title in enumerate(sizes) if title not in left]
+    return table(zip(*(cells[title] for title in sizes), strict=True), right)
+
+
+def escape_markdown(text: object) -> str:
+    """Markdown would otherwise take a name for markup, a link or a mention."""
+    return _MARKUP.sub(r"\\\g<0>", inert(text)).replace("@", "@\u200b")
+
+
+def markdown_table(columns: Columns, left: Sequence[str]) -> str:
+    lines = [
+        "| " + " | ".join(columns) + " |",
+        "|" + "|".join("---" if title in left else "--:" for title in columns) + "|",
+    ]
+    for cells in zip(*columns.values(), strict=True):
+        lines.append("| " + " | ".join(map(escape_markdown, cells)) + " |")
+    return "\n".join(lines)
