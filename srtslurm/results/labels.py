@@ -28,7 +28,7 @@ _LOG_FACTS = ("kv_cache_tokens", "max_concurrency")
 
 def fact_labels(facts: Facts) -> Row:
     labels = {name: getattr(facts, name) for name in _POINT_FIELDS}
-    labels["name"] = facts.name
+    labels["name"] = facts.recipe_name or facts.name
     labels["point"] = facts.name
     if prefix := _model_prefix(facts):
         labels["model_prefix"] = prefix

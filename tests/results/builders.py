@@ -132,8 +132,8 @@ class Run:
             deployment_id=content_id(decodes, changes.get("image"), changes.get("deployment") or index),
             loads=loads,
             simulated=self.simulated,
-            prefill=RoleFacts(1, 4, 4, 1, 1, 1),
-            decode=RoleFacts(decodes, 4, 4, 1, 4, 1, max_batch=64),
+            prefill=RoleFacts(1, 4, 4, tp=4, pp=1, ep=1, dp=1),
+            decode=RoleFacts(decodes, 4, 4, tp=4, pp=1, ep=4, dp=1, max_batch=64),
         )
         point = RunDir(self.path).point(folder)
         point.logs.mkdir(parents=True)

@@ -135,7 +135,8 @@ def command_results(point):
 )
 def test_a_users_command_has_a_row_for_each_result(run, recorded, ending, expected):
     point = run.point(benchmark="custom", status=ending)
-    record(point, 0, None, recorded, command_results(point))
+    files = command_results(point)
+    record(point, 0, None, recorded, [] if recorded == "running" else files)
     frame = load_results(run)
     assert list(frame["status"]) == expected and set(frame["benchmark"]) == {"custom"}
     assert frame["isl"].iloc[0] == 7 and frame["measurement_id"].nunique() == 1
