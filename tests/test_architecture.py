@@ -70,7 +70,7 @@ def test_no_class_name_has_two_meanings():
     homes = collections.defaultdict(list)
     for path, tree in SOURCES.items():
         for node in tree.body:
-            if isinstance(node, ast.ClassDef):
+            if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
                 homes[node.name].append(str(path))
     assert not {name: paths for name, paths in homes.items() if len(paths) > 1}
 

@@ -18,7 +18,7 @@ from srtslurm.runtime.journal import Journal
 from srtslurm.runtime.loads import LoadWatcher
 from srtslurm.runtime.packing import ancestors, same_worker
 from srtslurm.runtime.process import Process
-from srtslurm.runtime.readiness import Readiness
+from srtslurm.runtime.readiness import Prober
 from srtslurm.runtime.waiting import forever, race
 
 _BLAME_S = 0.5
@@ -41,7 +41,7 @@ class Deployment:
         self._journal = journal
         self._loads = loads
         self._kept = kept
-        self._readiness = Readiness(context.values, journal, allocation.masker, self.lost)
+        self._prober = Prober(context.values, journal, allocation.masker, self.lost)
         self._settled = {step.name: asyncio.Event() for step in self._plan.steps}  # ready, or given up on
         self._restarts: collections.Counter[str] = collections.Counter()
         self._recoveries: dict[Process, asyncio.Future[bool]] = {}
@@ -133,7 +133,7 @@ class Deployment:
     async def _watch(self, step: Step, process: Process | None) -> None:
         """Returns when a task is done. For a service it only ever raises."""
         if process is None:
-            await self._readiness.wait(step, None)
+            await self._prober.wait(step, None)
             return
         await race(process.trouble.wait(), self._attend(step, process))
         if failure := process.failure():
@@ -150,7 +150,7 @@ class Deployment:
                 self._loads.client_starting(step)
             process.go()
         if not process.state.ready:
-            await self._readiness.wait(step, process)
+            await self._prober.wait(step, process)
             process.mark_ready()
         self._settle(step)
         if step.name in self._journal.absent:
@@ -164,12 +164,12 @@ class Deployment:
         """To answer is not yet to be routed to, so the checks that waited for a step are made again."""
         for check in self._plan.steps:
             if not check.argv and restarted in self._ancestors[check.name] and self._settled[check.name].is_set():
-                await self._readiness.wait(check, None)
+                await self._prober.wait(check, None)
                 self._journal.done_waiting(check.name)
 
     def _settle(self, step: Step) -> None:
         self._settled[step.name].set()
-        self._readiness.step_settled(step)
+        self._prober.step_settled(step)
         self._journal.changed()
 
     async def _recover(self, step: Step, process: Process | None, failure: Failure) -> bool:

@@ -20,7 +20,7 @@ from srtslurm.runtime.values import Values
 from srtslurm.runtime.waiting import forever, race
 
 
-class Readiness:
+class Prober:
     def __init__(self, values: Values, journal: Journal, masker: Masker, lost: Collection[str]) -> None:
         self._values = values
         self._journal = journal
