@@ -60,15 +60,15 @@ def test_a_job_with_our_id_and_name_is_not_ours(own_cluster, tmp_path, cli):
     assert queue(own_cluster) == [new.status()["p"].job_id]
 
 
-def test_a_run_that_replaced_another_at_its_path_does_not_take_its_job(own_cluster, tmp_path):
+def test_a_run_that_replaced_another_at_its_path_does_not_take_its_job(slurm, tmp_path):
     first = submit(tmp_path / "run", directives={"begin": "now+600"})
-    (job_id,) = queue(own_cluster)
+    (job_id,) = queue(slurm)
     shutil.rmtree(first.path)
     second = submit(tmp_path / "run", directives={"begin": "now+600"})
     second.cancel()
-    assert queue(own_cluster) == [job_id]
-    own_cluster.run("scontrol", "update", f"job={job_id}", "StartTime=now")
-    until(lambda: not queue(own_cluster))
+    assert queue(slurm) == [job_id]
+    slurm.run("scontrol", "update", f"job={job_id}", "StartTime=now")
+    until(lambda: not queue(slurm))
     assert not list(second.path.glob("points/*/state.json"))
     with pytest.raises(UserError, match="another run"):
         first.status()
@@ -112,7 +112,7 @@ def test_a_job_is_followed_on_the_cluster_that_it_names(slurm_with_accounting, t
 
 
 @pytest.mark.parametrize("then", ["starts", "is cancelled"])
-def test_a_job_that_slurm_accepts_late_neither_runs_nor_escapes(own_cluster, tmp_path, monkeypatch, command, then):
+def test_a_job_that_slurm_accepts_late_neither_runs_nor_escapes(slurm, tmp_path, monkeypatch, command, then):
     """A wrapper holds sbatch's request back, as a stalled controller's socket does."""
     sbatch = shutil.which("sbatch")
     late = tmp_path / "late"
@@ -126,18 +126,18 @@ def test_a_job_that_slurm_accepts_late_neither_runs_nor_escapes(own_cluster, tmp
     until(lambda: (tmp_path / "ran").exists())
     stray = subprocess.check_output(["sh", late], text=True).strip()
     if then == "starts":
-        own_cluster.run("scontrol", "release", stray)
-        until(lambda: stray not in queue(own_cluster))
+        slurm.run("scontrol", "release", stray)
+        until(lambda: stray not in queue(slurm))
         assert Ledger(track(run).folder.job("p")).submission(1).job_id == stray
         assert state(run) == "running"
     run.cancel()
-    until(lambda: not queue(own_cluster), 30)
+    until(lambda: not queue(slurm), 30)
     assert len((tmp_path / "ran").read_text().split()) == 1
 
 
-def test_a_frozen_controller_leaves_one_job(own_cluster, tmp_path, monkeypatch):
+def test_a_frozen_controller_leaves_one_job(slurm, tmp_path, monkeypatch):
     folder = bundle.write(tmp_path / "run", [point(argv=SLEEP)], Cluster(container_runtime="none"))
-    daemons = dict(line.split()[:2] for line in (own_cluster.path / "mini-slurm.pids").read_text().splitlines())
+    daemons = dict(line.split()[:2] for line in (slurm.path / "mini-slurm.pids").read_text().splitlines())
     tracker = track(folder)
     launcher = launch.Launcher(tracker)
     assert launcher._cluster
@@ -151,9 +151,9 @@ def test_a_frozen_controller_leaves_one_job(own_cluster, tmp_path, monkeypatch):
         os.kill(int(daemons["ctl"]), signal.SIGCONT)
     run = Run(folder.path)
     run.resume()
-    until(lambda: state(run) == "running" and len(queue(own_cluster)) == 1)
+    until(lambda: state(run) == "running" and len(queue(slurm)) == 1)
     run.cancel()
-    until(lambda: not queue(own_cluster), 30)
+    until(lambda: not queue(slurm), 30)
 
 
 @pytest.mark.parametrize("directives", [{}, {"comment": "the site's own", "export": "NONE"}])

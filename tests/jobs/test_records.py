@@ -1,7 +1,6 @@
 """A run's files: lost, damaged, read, added to, and left by an older release."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -147,7 +146,8 @@ def test_of_batches_added_at_once_each_gets_its_own_number_and_folders(tmp_path)
         list(pool.map(add, "abcd"))
     batches = read_run(folder).batches
     names = [name for batch in batches for name in batch.point_names()]
-    assert sorted(names) == sorted(os.listdir(folder.points)) == sorted(os.listdir(folder.jobs))
+    assert sorted(names) == sorted(path.name for path in folder.points.iterdir())
+    assert sorted(names) == sorted(path.name for path in folder.jobs.iterdir())
     assert [read_facts(folder.point(name)).batch for name in names] == [1, 2, 3, 4, 5]
     assert len(list(folder.path.glob("environments/*"))) == 5
     assert Run(folder.path).wait()
