@@ -11,8 +11,8 @@ import numpy as np
 
 from srtslurm.report import words
 from srtslurm.report.words import figure, point_title
-from srtslurm.results.files import ROLES, Record
-from srtslurm.results.samples import Sample, Series
+from srtslurm.results.files import ROLES, Row
+from srtslurm.results.samples import PointSamples, Sample
 
 COLORS = ("#2563eb", "#e8590c", "#0d9488", "#9333ea", "#be185d", "#65a30d", "#0891b2", "#a16207", "#475569", "#dc2626")
 PLOT_PX = (1020, 360)  # roughly, for keeping labels apart
@@ -21,8 +21,8 @@ STEPS_DRAWN = 80  # for each measurement, however often it was sampled
 
 
 class Figure(TypedDict):
-    data: list[Record]
-    layout: Record
+    data: list[Row]
+    layout: Row
 
 
 def _text(*lines: object) -> str:
@@ -30,14 +30,14 @@ def _text(*lines: object) -> str:
     return "<br>".join(html.escape(str(line), quote=False) for line in lines if line)
 
 
-def grouped(rows: list[Record], key: Callable[[Record], object]) -> dict[object, list[Record]]:
+def grouped(rows: list[Row], key: Callable[[Row], object]) -> dict[object, list[Row]]:
     groups = defaultdict(list)
     for row in rows:
         groups[key(row)].append(row)
     return groups
 
 
-def assign_colors(rows: list[Record], runs: list[str]) -> None:
+def assign_colors(rows: list[Row], runs: list[str]) -> None:
     """Colour by run where there are several; or else by point, or by group where points are many or mere dots."""
     points = grouped(rows, lambda row: (row["path"], row["name"])).values()
     curves = any(len({row["concurrency"] for row in point}) > 1 for point in points)
@@ -55,7 +55,7 @@ def assign_colors(rows: list[Record], runs: list[str]) -> None:
         row["color"] = colors[row["series"]]
 
 
-def _hover(row: Record) -> str:
+def _hover(row: Row) -> str:
     return _text(
         " · ".join(filter(None, (row["run"], point_title(row), row["topology"]))),
         f"concurrency {words.count(row['concurrency'])}, {figure(row['interactivity'])} tok/s/user",
@@ -65,7 +65,7 @@ def _hover(row: Record) -> str:
     )
 
 
-def _curves(rows: list[Record], x: str, y: str, line: Record, **style: object) -> list[Record]:
+def _curves(rows: list[Row], x: str, y: str, line: Row, **style: object) -> list[Row]:
     """A trace for each colour. Within it, a line joins each point's concurrencies and breaks between points."""
     traces = []
     for name, series in grouped([row for row in rows if row[x] and row[y]], lambda row: row["series"]).items():
@@ -90,20 +90,20 @@ def _needs_log_scale(values: list[float]) -> bool:
     return bool(values) and max(values) > 30 * min(values)
 
 
-def _axis(title: str, log: bool = False) -> Record:
+def _axis(title: str, log: bool = False) -> Row:
     if log:
         return {"title": {"text": f"{title} (log scale)"}, "type": "log", "dtick": "D2", "minorloglabels": "complete"}
     return {"title": {"text": title}, "rangemode": "tozero"}
 
 
-def frontier_chart(rows: list[Record], frontier: list[Record], y: str) -> Figure:
+def frontier_chart(rows: list[Row], frontier: list[Row], y: str) -> Figure:
     rows = [row for row in rows if row["interactivity"] and row[y]]
     log = _needs_log_scale([row[y] for row in rows])
     traces = []
     runs = grouped(frontier, lambda row: row["run"])
     overlay = len({row["run"] for row in rows}) > 1
     for best in runs.values():
-        trace: Record = {
+        trace: Row = {
             "x": [row["interactivity"] for row in best],
             "y": [row[y] for row in best],
             "hoverinfo": "skip",
@@ -123,7 +123,7 @@ def frontier_chart(rows: list[Record], frontier: list[Record], y: str) -> Figure
     return {"data": traces, "layout": layout | _labels([*frontier, *rows], span, y, log)}
 
 
-def _labels(rows: list[Record], span: tuple[float, float], y: str, log: bool) -> Record:
+def _labels(rows: list[Row], span: tuple[float, float], y: str, log: bool) -> Row:
     """Label the rows in order of importance, each in the first free place around it. The rest show on hovering."""
     scale = math.log10 if log else float
     bottom = scale(min(row[y] for row in rows)) if log else 0
@@ -156,7 +156,7 @@ def _labels(rows: list[Record], span: tuple[float, float], y: str, log: bool) ->
     return {"annotations": labels}
 
 
-def latency_chart(rows: list[Record], latency: str) -> Figure:
+def latency_chart(rows: list[Row], latency: str) -> Figure:
     median = f"median_{latency}_ms"
     tail = f"p99_{latency}_ms"
     traces = _curves(rows, "concurrency", median, {"width": 2})
@@ -174,12 +174,12 @@ def latency_chart(rows: list[Record], latency: str) -> Figure:
     return {"data": tails + traces, "layout": layout}
 
 
-def load_charts(rows: list[Record], series: Series) -> list[Figure]:
+def load_charts(rows: list[Row], series: PointSamples) -> list[Figure]:
     """For one point, a chart for each role: its requests running and queued, through each measurement in turn."""
     measurements = [(row, series.during(row)) for row in rows]
     charts: list[Figure] = []
     for role in ROLES:
-        lines: dict[str, Record] = {}
+        lines: dict[str, Row] = {}
         labels = []
         offset = 0.0
         for row, steps in measurements:

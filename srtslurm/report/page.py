@@ -16,11 +16,12 @@ from srtslurm.report.words import count, figure, point_title
 from srtslurm.results.cost import PHASES, load_costs
 from srtslurm.results.details import provenance_of, run_facts
 from srtslurm.results.export import to_json
-from srtslurm.results.files import Problems, Record
+from srtslurm.results.files import Problems, Row
 from srtslurm.results.load import records
 from srtslurm.results.runs import UNFINISHED
-from srtslurm.results.samples import Series
+from srtslurm.results.samples import PointSamples
 from srtslurm.results.select import pareto, valid, workloads
+from srtslurm.rundir.layout import PointDir
 from srtslurm.text import counted
 
 LOADS_DRAWN = 100  # points; past that, the page grows heavy and nobody opens them all
@@ -33,8 +34,8 @@ class WorkloadSection:
     simulated: bool
     evaluation: bool
     y: str  # the column of its throughput axis
-    peak: Record | None
-    fastest: Record | None
+    peak: Row | None
+    fastest: Row | None
     frontier: charts.Figure | None
     latencies: list[charts.Figure]
 
@@ -104,7 +105,7 @@ def _environment(templates: Path) -> jinja2.Environment:
     return environment
 
 
-def _title(rows: list[Record], runs: list[str]) -> str:
+def _title(rows: list[Row], runs: list[str]) -> str:
     models = {words.model_title(row["model"]) for row in rows} - {""}
     if len(models) == 1:
         return models.pop()
@@ -113,7 +114,7 @@ def _title(rows: list[Record], runs: list[str]) -> str:
     return f"{len(runs)} runs"
 
 
-def _chips(rows: list[Record]) -> list[str]:
+def _chips(rows: list[Row]) -> list[str]:
     """The hardware and software, where every row knows them and they are few."""
     chips = []
     for key in ("gpu_type", "precision", "backend", "frontend"):
@@ -148,7 +149,7 @@ def _workload(frame: pd.DataFrame, runs: list[str]) -> WorkloadSection:
     )
 
 
-def _loads(rows: list[Record]) -> list[LoadSection]:
+def _loads(rows: list[Row]) -> list[LoadSection]:
     """The load over time of each point, those with the most throughput first."""
     measured = [row for row in rows if row["point_status"] and row["start_time"]]
     parts = charts.grouped(measured, lambda row: (row["path"], row["benchmark"], row["prefix_ratio"])).values()
@@ -156,14 +157,16 @@ def _loads(rows: list[Record]) -> list[LoadSection]:
     sections = []
     for part in ranked[:LOADS_DRAWN]:
         first = part[0]
-        drawn = charts.load_charts(part, Series(first["path"], Problems()))  # loading has named any bad file
+        drawn = charts.load_charts(
+            part, PointSamples(PointDir(Path(first["path"])), Problems())
+        )  # loading has named any bad file
         if drawn:
             title = " · ".join(filter(None, (first["title"], first["topology"], *words.load_marks(first))))
             sections.append(LoadSection(title, first["simulated"], drawn))
     return sections
 
 
-def _provenance(points: list[Record]) -> dict[str, str]:
+def _provenance(points: list[Row]) -> dict[str, str]:
     found: defaultdict[str, list[str]] = defaultdict(list)
     for point in points:
         labels = {

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from srtslurm.report import words
 from srtslurm.results.details import settings_of, varying
-from srtslurm.results.files import Record
+from srtslurm.results.files import Row
 
 _FIGURES = {
     "tput_per_gpu": "Tok/s per GPU",
@@ -31,11 +31,11 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    rows: list[Record]
+    rows: list[Row]
     columns: dict[str, list[Cell]]
 
 
-def measurements_table(rows: list[Record]) -> Table:
+def measurements_table(rows: list[Row]) -> Table:
     columns = _point_columns(rows)
     for key, title in (("total_gpus", "GPUs"), ("concurrency", "Concurrency")):
         columns[title] = [Cell(row[key], words.count(row[key])) for row in rows]
@@ -45,7 +45,7 @@ def measurements_table(rows: list[Record]) -> Table:
     return Table(rows, _without_empty(columns))
 
 
-def differences_table(points: list[Record]) -> Table | None:
+def differences_table(points: list[Row]) -> Table | None:
     """The settings on which some of the points differ; None if there are none."""
     settings = [settings_of(point) for point in points]
     keys = varying(settings)
@@ -57,7 +57,7 @@ def differences_table(points: list[Record]) -> Table | None:
     return Table(points, _without_empty(columns))
 
 
-def _point_columns(rows: list[Record]) -> dict[str, list[Cell]]:
+def _point_columns(rows: list[Row]) -> dict[str, list[Cell]]:
     return {
         "Point": _text_cells(row["title"] for row in rows),
         "Topology": _text_cells(row["topology"] for row in rows),
