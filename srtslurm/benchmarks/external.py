@@ -10,7 +10,7 @@ from pydantic import Field, PositiveFloat, model_validator
 from srtslurm.benchmarks.base import Benchmark, Target
 from srtslurm.benchmarks.client import client_steps, destination, seen_by_client
 from srtslurm.benchmarks.sa_bench import Rate, SaBench
-from srtslurm.engines.base import flags, kebab
+from srtslurm.engines.flags import flags, kebab
 from srtslurm.errors import Problem
 from srtslurm.evals.spec import Invocation, Replay, Trace
 from srtslurm.fields import Count, Flags

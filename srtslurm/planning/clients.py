@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from srtslurm.benchmarks import loads
 from srtslurm.benchmarks.base import Benchmark, Target
-from srtslurm.engines.base import PUBLIC_PORT
+from srtslurm.engines.ports import PUBLIC_PORT
 from srtslurm.planning.context import Context, slurm_options
 from srtslurm.planning.servers import Servers, metrics_url
 from srtslurm.rundir import tokens
@@ -35,9 +35,6 @@ def base_target(context: Context) -> Target:
     )
 
 
-aim = base_target
-
-
 def addresses(servers: Servers) -> dict[str, str]:
     """The variables through which a user's own client finds the deployment."""
     context = servers.context
@@ -50,7 +47,6 @@ def addresses(servers: Servers) -> dict[str, str]:
     }
     leaders: dict[str, dict[int, tuple[str, str]]] = {}
     for process in servers.leaders.values():
-        assert process.worker
         address = tokens.ip(process.nodes[0]), process.system or process.http
         leaders.setdefault(process.role, {}).setdefault(process.worker.index, address)
         metrics.append(metrics_url(servers.engines[process.role], process))

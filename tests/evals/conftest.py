@@ -14,7 +14,7 @@ from srtslurm.benchmarks import BENCHMARKS
 from srtslurm.benchmarks.base import Target
 from srtslurm.benchmarks.loads import load_steps
 from srtslurm.engines.base import Shape
-from srtslurm.jobs import bundle
+from srtslurm.jobs import zipapp as archive
 from srtslurm.rundir import control, records, tokens
 from srtslurm.rundir.facts import Facts
 from srtslurm.rundir.layout import PointDir
@@ -56,7 +56,7 @@ def server():
 
 @pytest.fixture(scope="session")
 def zipapp(tmp_path_factory):
-    (path := tmp_path_factory.mktemp("code") / "srtslurm.pyz").write_bytes(bundle.zipapp())
+    (path := tmp_path_factory.mktemp("code") / "srtslurm.pyz").write_bytes(archive.zipapp())
     return path
 
 
