@@ -52,8 +52,9 @@ def doctor(
 
 def _flags_are_accepted(planned: "Sweep", local: bool) -> bool:
     """Run a job that passes each distinct command line through the parser in its image."""
-    from srtslurm.jobs import bundle, display
-    from srtslurm.jobs.status import Run
+    from srtslurm.api import Run
+    from srtslurm.cli.progress import drive
+    from srtslurm.jobs import bundle
     from srtslurm.planning.flag_check import flag_checks
 
     cluster = planned.site.cluster
@@ -62,7 +63,7 @@ def _flags_are_accepted(planned: "Sweep", local: bool) -> bool:
         raise UserError("the flags are unchecked: this engine has no parser that can be run on its own")
     folder = bundle.write(bundle.default_path(planned.points, cluster), checks, cluster, local=local, pack=True)
     print_message(f"Checking flags in {folder.path}")
-    return display.drive(Run(folder), submit=True, wait=True)
+    return drive(Run(folder.path), submit=True, wait=True)
 
 
 def setup(
