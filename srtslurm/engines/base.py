@@ -153,14 +153,9 @@ class Engine(Model):
     means: ClassVar[dict[str, str]] = {}
     log_facts: ClassVar[dict[str, str]] = {}
     fatal: ClassVar[dict[str, str]] = {}
-    vocabulary: ClassVar[dict[str, str]] = {}
     must_agree: ClassVar[tuple[str, ...]] = ()  # settings that prefill and decode cannot differ in
     prefill_sees_output: ClassVar[bool] = False  # a prefill worker refuses requests whose output would not fit
     parser_check: ClassVar[str] = ""  # Python that passes sys.argv[1:] through the image's own parser
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        cls.vocabulary = cls.flag_names.tuned
 
     def release(self, image: str) -> tuple[int, ...]:
         """Its version in that image, or nothing if the tag does not say."""

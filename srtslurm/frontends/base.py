@@ -65,7 +65,6 @@ class Frontend(Model):
 
     # The types of engine that it serves, beside those that name it in their own `frontends`.
     engine_types: ClassVar[tuple[str, ...]] = ()
-    engines: ClassVar = (Engine,)
     uses_dynamo: ClassVar[bool] = False
 
     def serves(self, engine: Engine) -> bool:
