@@ -89,26 +89,38 @@ def shortened(rows: list[Row]) -> list[str]:
 
 
 def failures(rows: list[Row]) -> list[Row]:
-    """One entry for each cause on each point, with the concurrencies that it cost."""
+    """One entry for each cause on each point: its first row, with `title`, `fix`, and the concurrencies `lost`."""
     causes: defaultdict[tuple[str, str, str, str | None], list[Row]] = defaultdict(list)
     for row in rows:
         overshot = row["search"] and row["point_status"] == "ok"  # a probe that fails is how a search finds a limit
-        if row["status"] not in ("ok", *UNFINISHED) and not overshot:
+        if _is_failure(row["status"]) and not overshot:
             causes[row["path"], row["name"], row["status"], row["error"]].append(row)
     told = {(path, error) for path, _, _, error in causes}
+    failed_points = {path for path, _ in told}
     for row in rows:  # a point can also fail after its last measurement
         error = row["point_error"] or row["accuracy_error"]
-        bad = row["point_status"] not in (None, "ok", *UNFINISHED)
-        if (bad or row["accuracy_error"]) and (row["path"], error) not in told:
-            status = row["point_status"] if bad else "failed"
-            causes[row["path"], row["name"], status, error] = [row | {"concurrency": None}]
-    return [
-        lost[0]
-        | {"title": point_title(lost[0]), "status": status, "error": error or "no cause was recorded"}
-        | {"fix": lost[0]["fix"] if error == lost[0]["point_error"] else None}
-        | {"lost": ", ".join(load_title(row) for row in lost if row["concurrency"])}
-        for (_, _, status, error), lost in causes.items()
-    ]
+        if (row["path"], error) in told or (row["point_status"] == "missing" and row["path"] in failed_points):
+            continue
+        if _is_failure(row["point_status"]):
+            causes[row["path"], row["name"], row["point_status"], error] = [row | {"concurrency": None}]
+        elif row["accuracy_error"]:
+            causes[row["path"], row["name"], "failed", error] = [row | {"concurrency": None}]
+    return [_failure(lost, status, error) for (_, _, status, error), lost in causes.items()]
+
+
+def _is_failure(status: str | None) -> bool:
+    return status not in (None, "ok", *UNFINISHED)
+
+
+def _failure(lost: list[Row], status: str, error: str | None) -> Row:
+    first = lost[0]
+    return first | {
+        "title": point_title(first),
+        "status": status,
+        "error": error or "no cause was recorded",
+        "fix": first["fix"] if error == first["point_error"] else None,
+        "lost": ", ".join(load_title(row) for row in lost if row["concurrency"]),
+    }
 
 
 def advised(rows: list[Row]) -> list[Row]:

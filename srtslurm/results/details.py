@@ -18,7 +18,7 @@ def _flatten(value: object, key: str) -> dict[str, str]:
     if value is None:
         return {}
     if isinstance(value, dict):
-        flat = {}
+        flat: dict[str, str] = {}
         for name, inner in value.items():
             flat |= _flatten(inner, f"{key}.{name}" if key else name)
         return flat

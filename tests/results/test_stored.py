@@ -1,4 +1,4 @@
-"""A simulated run as release 0.1.0 wrote it, less its logs and scripts. Every later release must keep opening it."""
+"""A simulated run of each format, less its logs and scripts. Every later release must keep opening them."""
 
 import shutil
 from pathlib import Path
@@ -32,3 +32,23 @@ def test_the_commands_open_it(stored, invoke, tmp_path):
     assert invoke("compare", stored, stored).stdout.startswith("PASSED: 0 regressions in 15 figures")
     invoke("report", stored, "--output", tmp_path / "page.html")
     assert "Load over time" in (tmp_path / "page.html").read_text()
+
+
+def test_format_2_opens_with_each_kind_of_load(tmp_path, invoke):
+    stored = shutil.copytree(Path(__file__).with_name("data") / "format-2", tmp_path / "stored")
+    frame = srtslurm.load_results(stored).reset_index()
+    assert frame[["group", "concurrency", "benchmark", "status", "answer"]].to_numpy().tolist() == [
+        ["crash", 2, "sa-bench", "ok", False],
+        ["crash", 8, "sa-bench", "failed", False],
+        ["loads", 2, "sa-bench", "ok", False],
+        ["loads", 2, "router", "ok", False],
+        ["search", 1, "sa-bench", "ok", False],
+        ["search", 4, "sa-bench", "ok", True],
+    ]
+    assert frame["measurement_id"].is_unique and frame["error"][1] == "decode-0 on node1: was ended by SIGKILL"
+    assert list(frame["accuracy_task"].dropna()) == ["gsm8k"] * 2
+    assert frame["tput_per_gpu"][2] == pytest.approx(168, rel=0.03)
+    assert len(srtslurm.load_requests(stored)) == frame["completed"].sum()
+    assert set(srtslurm.load_metrics(stored)["role"]) >= {"prefill", "decode"}
+    assert srtslurm.load_costs(stored)["gpu_hours"].min() > 0
+    assert invoke("compare", stored, stored).stdout.startswith("PASSED")
