@@ -110,8 +110,7 @@ class _PointReader:
             return [self._score(load, name) for name in names if name.endswith(ACCURACY_REPORT)]
         by_concurrency: dict[Optional[int], list[str]] = {}
         for name in names:
-            found = _CONCURRENCY.search(name)
-            concurrency = int(found[1]) if found and load.kind is not LoadKind.SINGLE else None
+            concurrency = None if load.kind is LoadKind.SINGLE else _concurrency(name)
             by_concurrency.setdefault(concurrency, []).append(name)
         measured = [self._figures(load, concurrency, each) for concurrency, each in by_concurrency.items()]
         if load.kind is LoadKind.SEARCH and self._status is Status.OK and measured:
@@ -120,11 +119,12 @@ class _PointReader:
         return measured
 
     def _command(self, load: LoadFacts, names: list[str]) -> list[Measurement]:
-        if self._status is Status.OK:
-            return [self._unless_disrupted(self._record(load, None, Status.OK, names))]
-        if names:
-            return [self._unless_disrupted(self._record(load, None, Status.RUNNING, names))]
-        return []
+        if self._status is not Status.OK and not names:
+            return []
+        record = self._record(load, None, Status.OK if self._status is Status.OK else Status.RUNNING, names)
+        each_alone = [self._unless_disrupted(replace(record, concurrency=_concurrency(name))) for name in names]
+        undisturbed = tuple(name for name, alone in zip(names, each_alone) if alone.status is not Status.DISRUPTED)
+        return [replace(self._unless_disrupted(record), undisturbed=undisturbed)]
 
     def _score(self, load: LoadFacts, name: str) -> Measurement:
         report = _object(self._point.logs / name)
@@ -174,6 +174,11 @@ class _PointReader:
             if touched:
                 return replace(record, status=Status.DISRUPTED, error=f"{entry['step']}: {entry['event']}")
         return record
+
+
+def _concurrency(name: str) -> Optional[int]:
+    found = _CONCURRENCY.search(name)
+    return int(found[1]) if found else None
 
 
 def _object(path: Path) -> Fields:

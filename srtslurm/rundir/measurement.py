@@ -43,6 +43,7 @@ class Measurement:
     # Paths are relative to the point's logs/.
     results: dict[str, str] = field(default_factory=dict)  # the files that hold its figures, to their fingerprints
     attachments: tuple[str, ...] = ()  # other files and folders that belong to it
+    undisturbed: tuple[str, ...] = ()  # the results that a user's command had written before it was disrupted
     probes: tuple[str, ...] = ()  # the measurements that a search's answer rests on
     start_time: Optional[float] = None  # when its requests ran, where its results do not say
     end_time: Optional[float] = None

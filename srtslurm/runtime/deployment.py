@@ -179,7 +179,7 @@ class Deployment:
         peers = [each for each in self._allocation.processes if same_worker(each.step, step)]
         if _serves_requests(step):
             self._journal.absent.update([step.name, *(peer.step.name for peer in peers)])
-            self._journal.disrupt(step.name, "lost")
+            self._loads.server_lost(step)
         again = self._may_restart(step, process)
         if step.critical and not again:
             if step.role == "benchmark":

@@ -54,6 +54,10 @@ class Journal:
     def under_load(self) -> bool:
         return self.phase in _UNDER_LOAD
 
+    @property
+    def disrupted(self) -> bool:
+        return bool(self._disruption)
+
     def enter(self, phase: Phase, concurrency: int | None = None) -> None:
         if self.scraper:
             self.scraper.end()

@@ -52,6 +52,11 @@ class LoadWatcher:
         if self._journal.under_load:
             self._journal.enter(Phase.IDLE)
 
+    def server_lost(self, step: Step) -> None:
+        if not self._journal.disrupted:
+            self._recorder.note_undisturbed()
+        self._journal.disrupt(step.name, "lost")
+
     def point_ended(self, status: Status) -> None:
         for load in self._recorder.open_commands():
             self._recorder.close_command(load, status, self._journal.take_disruption())

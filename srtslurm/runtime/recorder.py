@@ -28,6 +28,7 @@ class Recorder:
         self._missing = stored.missing()
         self._records = {each.id: each for each in stored.measurements.values() if stored.is_finished(each.id)}
         self._present_before: dict[str, set[str]] = {}  # under logs/ as each open command began, by its load
+        self._undisturbed: dict[str, list[str]] = {}  # the results that it had when a server was first lost
 
     def load(self, load_id: str) -> LoadFacts:
         return self._loads[load_id]
@@ -89,12 +90,21 @@ class Recorder:
         self._write(self._blank(load, None, Status.RUNNING), [])
 
     def close_command(self, load: LoadFacts, status: Status, disruption: str) -> None:
+        results = self._results_so_far(load.id)
         before = self._present_before.pop(load.id)
-        results = [name for name in unclaimed_results(self._point, self._records.values()) if name not in before]
         measurement = replace(self._blank(load, None, status), attachments=tuple(sorted(self._entries() - before)))
         if disruption:
-            measurement = replace(measurement, status=Status.DISRUPTED, error=disruption)
+            undisturbed = tuple(self._undisturbed.get(load.id, ()))
+            measurement = replace(measurement, status=Status.DISRUPTED, error=disruption, undisturbed=undisturbed)
         self._write(measurement, results)
+
+    def note_undisturbed(self) -> None:
+        """Called as the first server is lost: what each open command has written by then still stands."""
+        self._undisturbed = {load_id: self._results_so_far(load_id) for load_id in self._present_before}
+
+    def _results_so_far(self, load_id: str) -> list[str]:
+        unclaimed = unclaimed_results(self._point, self._records.values())
+        return [name for name in unclaimed if name not in self._present_before[load_id]]
 
     def open_commands(self) -> list[LoadFacts]:
         return [self._loads[load_id] for load_id in self._present_before]

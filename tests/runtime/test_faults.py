@@ -171,6 +171,7 @@ def test_all_that_is_measured_without_a_lost_worker_is_marked(local, silent, sta
     hold.unlink()
     local.finish("failed")
     assert local.statuses() == statuses
+    assert not silent or local.measurements()[None].undisturbed == ("benchmark/results_concurrency_1.json",)
 
 
 def test_a_worker_that_may_be_lost_is_not_waited_for(local):
