@@ -46,7 +46,7 @@ def test_format_2_opens_with_each_kind_of_load(tmp_path, invoke):
         ["search", 4, "sa-bench", "ok", True],
     ]
     assert frame["measurement_id"].is_unique and frame["error"][1] == "decode-0 on node1: was ended by SIGKILL"
-    assert list(frame["accuracy_task"].dropna()) == ["gsm8k"] * 2
+    assert list(frame["accuracy_provider"].dropna()) == ["lm-eval"] * 2
     assert frame["tput_per_gpu"][2] == pytest.approx(168, rel=0.03)
     assert len(srtslurm.load_requests(stored)) == frame["completed"].sum()
     assert set(srtslurm.load_metrics(stored)["role"]) >= {"prefill", "decode"}
