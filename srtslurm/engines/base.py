@@ -7,11 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from srtslurm.engines.dynamo import Dynamo
-from srtslurm.engines.flags import FlagNames
-from srtslurm.engines.flags import flags as flags
-from srtslurm.engines.flags import kebab as kebab
-from srtslurm.engines.ports import PUBLIC_PORT as PUBLIC_PORT
-from srtslurm.engines.ports import Ports
+from srtslurm.engines.flags import FlagNames, kebab
+from srtslurm.engines.ports import PUBLIC_PORT, Ports
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.fields import Flags, Model, as_text
 from srtslurm.rundir import tokens
