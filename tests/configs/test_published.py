@@ -32,13 +32,17 @@ def benchmark(verdict):
 def launched(step):
     """A step, with its YAML files as data, since the order of their keys means nothing."""
     files = {name: yaml.load(text, yaml.CSafeLoader) for name, text in step.files.items() if name.endswith(".yaml")}
+    if "load.json" in step.files:  # the salt of its prompts is the point's name, and ours have other names
+        files["load.json"] = json.loads(step.files["load.json"]) | {"prompt_salt": ""}
     return vars(step) | {"files": step.files | files}
 
 
 def test_four_sweeps_plan_the_66_tensorrt_llm_recipes(shared):
     def by_deployment(verdicts):
         facts = [verdict.planned.facts for verdict in verdicts]
-        keys = [(f.gpu_type, f.isl, f.topology, f.decode.tp, f.decode.max_batch, f.spec_decoding) for f in facts]
+        keys = [
+            (f.gpu_type, f.loads[0].isl, f.topology, f.decode.tp, f.decode.max_batch, f.spec_decoding) for f in facts
+        ]
         assert len(set(keys)) == len(keys) == 66
         return dict(zip(keys, verdicts, strict=True))
 

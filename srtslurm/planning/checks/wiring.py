@@ -119,14 +119,12 @@ def _profiling(context: Context) -> Iterator[Problem]:
 
 def _clients(context: Context) -> Iterator[Problem]:
     target = base_target(context)
-    earlier: list[str] = []
     for index, benchmark in enumerate(context.recipe.benchmarks):
         key = f"evaluations.{index - 1}" if index else "benchmark"
-        if benchmark.type in earlier or (index and benchmark.holds):
-            cause = f"{benchmark.type} cannot follow {' and '.join(earlier)}"
-            yield Problem(f"{key}.type", cause, "use each type once, and manual only first")
+        if index and benchmark.holds:
+            cause = f"{benchmark.type} cannot follow another benchmark"
+            yield Problem(f"{key}.type", cause, "use it only as the recipe's `benchmark`")
         yield from (replace(found, key=found.key.replace("benchmark", key, 1)) for found in benchmark.problems(target))
-        earlier.append(benchmark.type)
 
 
 def _slurm_options(context: Context) -> Iterator[Problem]:
