@@ -30,7 +30,7 @@ import sys
 from srtslurm.loadgen import endpoint, prompts, spec
 load = spec.Load("http://localhost", "m", "", 8192, 1, [1], tokenizer=sys.argv[1], range_ratio=1, chat_template=False)
 batch = prompts.prepare(load, prompts.generator()).batch(40960, prompts.generator(1))
-request = endpoint.Endpoint(load).request
+request = endpoint.CompletionsEndpoint(load).request
 assert sum(len(request(batch.text(i), 1)) for i in range(len(batch))) > 40960 * 8192
 """
 

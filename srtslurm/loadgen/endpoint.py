@@ -11,7 +11,7 @@ from srtslurm.loadgen.spec import Load
 from srtslurm.web import api_key
 
 
-class Endpoint:
+class CompletionsEndpoint:
     def __init__(self, load: Load) -> None:
         try:
             url = urlsplit(load.url.strip())

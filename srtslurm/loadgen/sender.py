@@ -12,7 +12,7 @@ import numpy as np
 import uvloop
 from numpy.typing import NDArray
 
-from srtslurm.loadgen.endpoint import Endpoint
+from srtslurm.loadgen.endpoint import CompletionsEndpoint
 from srtslurm.loadgen.prompts import PromptBatch
 from srtslurm.loadgen.stream import DETAIL_BYTES, Stream
 from srtslurm.loadgen.table import RequestTable
@@ -29,7 +29,7 @@ LAUNCHES_PER_S = 4000  # but while turns are long, at least this many
 class Traffic:
     """The requests of one phase, and how to send them."""
 
-    endpoint: Endpoint
+    endpoint: CompletionsEndpoint
     batch: PromptBatch
     concurrency: int
     arrivals: NDArray[np.float64]  # the earliest start of each request, from the start of the phase

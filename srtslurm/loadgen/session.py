@@ -11,7 +11,7 @@ import numpy as np
 
 from srtslurm.errors import UserError
 from srtslurm.loadgen import metrics, output, prompts, search, verdict
-from srtslurm.loadgen.endpoint import Endpoint
+from srtslurm.loadgen.endpoint import CompletionsEndpoint
 from srtslurm.loadgen.hooks import Hook, Hooks
 from srtslurm.loadgen.metrics import Floats
 from srtslurm.loadgen.pool import TrafficLog, count_processes, send_traffic
@@ -56,7 +56,7 @@ class Session:
         self._observer = observer or Observer()
         self._assignment = assignment or Assignment(())
         self._concurrencies = self._assignment.concurrencies or tuple(load.concurrencies)
-        self._endpoint = Endpoint(load)
+        self._endpoint = CompletionsEndpoint(load)
         self._seed = int.from_bytes(os.urandom(4), "big") if load.seed is None else load.seed
         self._prompts = prompts.prepare(load, self._random())
         # A job must not bring back a run that was moved or deleted.
