@@ -17,7 +17,6 @@ from srtslurm.rundir.records import DamagedFileError
 # The columns of a frame depend on the client that measured and on what the sweep varied, so a row is no fixed record.
 Row = dict[str, Any]
 JsonObject = dict[str, Any]  # as another program wrote it
-Record = Row
 ROLES = ("prefill", "decode", "agg")
 
 

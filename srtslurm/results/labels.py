@@ -44,6 +44,14 @@ def fact_labels(facts: Facts) -> Row:
     return labels
 
 
+def setting_columns(facts: Facts) -> Row:
+    """What the sweep varies, and the server that the load was sent to if it was already up."""
+    if not facts.server:
+        return facts.settings
+    note = "" if facts.server_verified else " (its settings are unverified)"
+    return {"server": facts.server + note} | facts.settings
+
+
 def _role_labels(role: str, shape: RoleFacts) -> Row:
     labels = worker_labels(role, shape.workers, shape.working_gpus)
     if shape.workers:

@@ -13,7 +13,7 @@ from srtslurm.results.advice import advise
 from srtslurm.results.files import BAD_FILE, Problems, Row, RowGroup, mark_answer
 from srtslurm.results.foreign import without_copies
 from srtslurm.results.formats import read_results
-from srtslurm.results.labels import fact_labels, failure_labels, load_labels, state_labels
+from srtslurm.results.labels import fact_labels, failure_labels, load_labels, setting_columns, state_labels
 from srtslurm.results.samples import PointSamples, summarize
 from srtslurm.rundir.facts import Facts, LoadFacts, LoadKind
 from srtslurm.rundir.layout import PointDir
@@ -106,13 +106,13 @@ class _PointRows:
         if self._point.state:
             labels |= state_labels(self._point.state)
         groups = [
-            RowGroup(labels | load_labels(load), self._load_rows(facts, load), facts.settings)
+            RowGroup(labels | load_labels(load), self._load_rows(facts, load), setting_columns(facts))
             for load in facts.loads
             if not (load.kind is LoadKind.SCORE and load.evaluation)  # its scores are columns of the other rows
         ]
         if not groups:
             row = self._row(None, self._standing.status, labels.get("point_error"))
-            return [RowGroup(labels, [row], facts.settings)]
+            return [RowGroup(labels, [row], setting_columns(facts))]
         self._add_engine_figures([row for group in groups for row in group.rows], labels)
         return groups
 
@@ -171,7 +171,9 @@ class _PointRows:
 
     def _command_status(self, record: Measurement, name: str) -> Status:
         """A command that failed at its fifth result has still measured four, so each has its own verdict."""
-        if record.status is Status.DISRUPTED or (record.status in _DAMAGED and not self._is_intact(record, name)):
+        if record.status is Status.DISRUPTED and name not in record.undisturbed:
+            return record.status
+        if record.status in _DAMAGED and not self._is_intact(record, name):
             return record.status
         return Status.OK
 

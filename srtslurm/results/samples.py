@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections import defaultdict
 from contextlib import suppress
 from operator import attrgetter
-from pathlib import Path
 from statistics import fmean
 
 import msgspec
@@ -57,10 +56,6 @@ class PointSamples:
             if kept:
                 steps.append(kept)
         return steps
-
-
-def Series(point: str, problems: Problems) -> PointSamples:
-    return PointSamples(PointDir(Path(point)), problems)
 
 
 def _nearest(step: StepSamples, time: float) -> int:

@@ -142,6 +142,13 @@ def test_a_users_command_has_a_row_for_each_result(run, recorded, ending, expect
     assert frame["isl"].iloc[0] == 7 and frame["measurement_id"].nunique() == 1
 
 
+def test_a_result_that_was_whole_before_a_disruption_stands(run):
+    point = run.point(benchmark="custom")
+    files = command_results(point)
+    record(point, 0, None, "disrupted", files, undisturbed=(str(files[0].relative_to(point.logs)),))
+    assert statuses(run) == ["ok", "disrupted"]
+
+
 def test_a_commands_damaged_result_costs_only_itself(run):
     point = run.point(benchmark="custom")
     files = command_results(point)

@@ -87,6 +87,7 @@ def test_an_undescribed_server_has_no_figure_per_gpu(run, other, invoke, tmp_pat
 def test_a_client_pays_for_no_gpus_and_an_unverified_server_is_marked(run):
     run.point(**UNVERIFIED)
     assert load_costs(run).empty and inferencex_records(run)[0]["caveat"] == "server unverified"
+    assert set(load_results(run)["server"]) == {"http://127.0.0.1:1 (its settings are unverified)"}
 
 
 @pytest.mark.parametrize(
