@@ -1,5 +1,6 @@
 """What every benchmark provides, and what it is told about the deployment."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -183,6 +184,8 @@ def _flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for name, value in section.items():
         if isinstance(value, dict):
             flat.update(_flatten(value, f"{prefix}{name}."))
+        elif isinstance(value, float) and not math.isfinite(value):
+            flat[prefix + name] = str(value)  # JSON has no such number
         else:
             flat[prefix + name] = value
     return flat

@@ -67,6 +67,7 @@ def test_loads_at_one_concurrency_each_have_a_row_with_their_own_type_and_length
 
 def test_a_loads_id_follows_from_its_content_alone():
     (alone,) = describe(FIXED)
+    assert alone.settings["req_rate"] == "inf"  # as a number, it would make point.json invalid JSON
     moved = FIXED | {"concurrencies": [1, 2], "placement": {"node": "dedicated"}}
     assert describe(ROUTER, moved)[1].id == alone.id
     assert describe(FIXED | {"random_range_ratio": 0.5})[0].id != alone.id
