@@ -11,8 +11,34 @@ from tests.conftest import ROOT
 
 # A package may import only those before it.
 ORDER = [
-    *("errors", "text", "rundir", "web", "runtime", "loadgen", "simulator", "evals", "fields", "engines", "frontends"),
-    *("benchmarks", "recipe", "site", "planning", "sweep", "convert", "jobs", "results", "report", "api", "cli"),
+    *(
+        "errors",
+        "text",
+        "rundir",
+        "web",
+        "cache",
+        "runtime",
+        "loadgen",
+        "simulator",
+        "evals",
+        "fields",
+        "engines",
+        "frontends",
+    ),
+    *(
+        "benchmarks",
+        "recipe",
+        "site",
+        "planning",
+        "sweep",
+        "convert",
+        "tuning",
+        "jobs",
+        "results",
+        "report",
+        "api",
+        "cli",
+    ),
 ]
 SOURCES = {
     path.relative_to(ROOT / "srtslurm"): ast.parse(path.read_bytes()) for path in (ROOT / "srtslurm").rglob("*.py")
@@ -45,7 +71,7 @@ def test_every_package_has_its_place():
 
 
 def test_the_supervisor_needs_only_the_standard_library():
-    for path, tree in within("rundir", "runtime", "errors", "web"):
+    for path, tree in within("rundir", "cache", "runtime", "errors", "web"):
         assert {name.partition(".")[0] for name in imports(tree)} <= {*sys.stdlib_module_names, "srtslurm"}, path
 
 
@@ -82,6 +108,6 @@ def test_only_the_command_line_prints_on_the_login_node():
 
 
 def test_a_run_carries_all_that_its_code_imports():
-    carried = {"errors", "rundir", "web", "runtime", "loadgen", "simulator", "evals"}
+    carried = {"errors", "rundir", "web", "cache", "runtime", "loadgen", "simulator", "evals"}
     for path, tree in within(*carried):
         assert {name.split(".")[1] for name in imports(tree) if name.startswith("srtslurm.")} <= carried, path

@@ -46,11 +46,22 @@ class Measured:
     error: str = ""
     start_time: Optional[float] = None  # when its requests ran, where its results do not say
     end_time: Optional[float] = None
-    requests: Optional[int] = None  # sent in the measure phase, if the client knows
+    requests: Optional[int] = None  # all generations since the last Measured or the start, if the client knows
+    cached_share: Optional[float] = None  # of its prompts' tokens, the most that may rightly come from a cache
 
 
-Message = Union[PhaseChange, Progress, Measured]
-_KINDS: dict[str, type[Message]] = {"phase": PhaseChange, "progress": Progress, "measured": Measured}
+@dataclass(frozen=True)
+class FreshServers:
+    """Sent before exiting with 0, by a client that has more to measure but must not find what it left in any cache."""
+
+
+Message = Union[PhaseChange, Progress, Measured, FreshServers]
+_KINDS: dict[str, type[Message]] = {
+    "phase": PhaseChange,
+    "progress": Progress,
+    "measured": Measured,
+    "fresh-servers": FreshServers,
+}
 _NAMES = {kind: name for name, kind in _KINDS.items()}
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, Optional
 
 from srtslurm.rundir.facts import Facts, LoadFacts, LoadKind, content_id
-from srtslurm.rundir.files import read_json
 from srtslurm.rundir.layout import PointDir
 from srtslurm.rundir.measurement import ACCURACY_REPORT, Measurement, Origin, unclaimed_results
+from srtslurm.rundir.reader import FileReader
 from srtslurm.rundir.state import State
 from srtslurm.rundir.status import Status
 
@@ -24,6 +24,7 @@ _KINDS = {
     "mooncake-router": LoadKind.SINGLE,
     **dict.fromkeys(("lm-eval", "gsm8k", "gpqa", "mmlu", "longbenchv2", "verify"), LoadKind.SCORE),
 }
+_STATUSES = {status.value: status for status in Status}
 _STEP_FIELDS = ("role", "started", "ready", "kept")
 _CONCURRENCY = re.compile(r"concurrency_(\d+)")
 _OUR_RESULT = re.compile(r"results_concurrency_\d+.*\.json")
@@ -71,13 +72,13 @@ def state(old: Fields) -> Fields:
     return {**old, "steps": steps}
 
 
-def measurements(point: PointDir, facts: Facts, state: Optional[State]) -> list[Measurement]:
+def measurements(point: PointDir, facts: Facts, state: Optional[State], reader: FileReader) -> list[Measurement]:
     files: dict[str, list[str]] = {load.id: [] for load in facts.loads}
     for name in unclaimed_results(point, ()):
         if load := _owner(name, facts):
             files[load.id].append(name)
-    reader = _PointReader(point, facts, state)
-    return [measurement for load in facts.loads for measurement in reader.measurements(load, files[load.id])]
+    logs = _PointReader(point, facts, state, reader)
+    return [measurement for load in facts.loads for measurement in logs.measurements(load, files[load.id])]
 
 
 def _owner(name: str, facts: Facts) -> Optional[LoadFacts]:
@@ -96,12 +97,13 @@ def _owner(name: str, facts: Facts) -> Optional[LoadFacts]:
 
 
 class _PointReader:
-    def __init__(self, point: PointDir, facts: Facts, state: Optional[State]) -> None:
-        self._point = point
+    def __init__(self, point: PointDir, facts: Facts, state: Optional[State], reader: FileReader) -> None:
+        self._logs = str(point.logs)
+        self._reader = reader
         self._facts = facts
         self._status = state.status if state else Status.PENDING
         self._origin = Origin(job_id=state.job_id if state else "")
-        self._disruptions = _object(point.state).get("disruptions", []) if state else []
+        self._disruptions = self._object(str(point.state)).get("disruptions", []) if state and state.disruptions else []
 
     def measurements(self, load: LoadFacts, names: list[str]) -> list[Measurement]:
         if load.kind is LoadKind.COMMAND:
@@ -127,7 +129,7 @@ class _PointReader:
         return [replace(self._unless_disrupted(record), undisturbed=undisturbed)]
 
     def _score(self, load: LoadFacts, name: str) -> Measurement:
-        report = _object(self._point.logs / name)
+        report = self._object(f"{self._logs}/{name}")
         if report.get("status") != "COMPLETED":
             status = Status.FAILED
         elif report.get("error"):
@@ -137,14 +139,15 @@ class _PointReader:
         return replace(self._record(load, None, status, [name]), error=str(report.get("error") or ""))
 
     def _figures(self, load: LoadFacts, concurrency: Optional[int], names: list[str]) -> Measurement:
-        path = self._point.logs / names[0]
-        if _OUR_RESULT.fullmatch(path.name):
-            result = _object(path)
-            known = {status.value: status for status in Status}
-            record = self._record(load, concurrency, known.get(str(result.get("status")), Status.UNREADABLE), names)
-            return self._unless_disrupted(replace(record, error=str(result.get("reason") or result.get("error") or "")))
-        status = Status.OK if path.with_name(".done").exists() else Status.FAILED
-        window = _object(path.with_name(".window.json"))
+        folder, _, name = f"{self._logs}/{names[0]}".rpartition("/")
+        if _OUR_RESULT.fullmatch(name):
+            result = self._object(f"{folder}/{name}")
+            record = self._record(load, concurrency, _STATUSES.get(str(result.get("status")), Status.UNREADABLE), names)
+            if error := result.get("reason") or result.get("error"):
+                record = replace(record, error=str(error))
+            return self._unless_disrupted(record)
+        status = Status.OK if Path(folder, ".done").exists() else Status.FAILED
+        window = self._object(f"{folder}/.window.json")
         record = self._record(load, concurrency, status, names)
         record = replace(record, start_time=window.get("start_time"), end_time=window.get("end_time"))
         return self._unless_disrupted(record)
@@ -175,15 +178,14 @@ class _PointReader:
                 return replace(record, status=Status.DISRUPTED, error=f"{entry['step']}: {entry['event']}")
         return record
 
+    def _object(self, path: str) -> Fields:
+        try:
+            value = self._reader.json(path)
+        except (OSError, ValueError):
+            return {}
+        return value if isinstance(value, dict) else {}
+
 
 def _concurrency(name: str) -> Optional[int]:
     found = _CONCURRENCY.search(name)
     return int(found[1]) if found else None
-
-
-def _object(path: Path) -> Fields:
-    try:
-        value = read_json(path)
-    except (OSError, ValueError):
-        return {}
-    return value if isinstance(value, dict) else {}

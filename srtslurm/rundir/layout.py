@@ -55,6 +55,18 @@ class PointDir:
         return self.logs / "metrics.jsonl"
 
     @property
+    def scripts(self) -> Path:
+        return self.logs / "scripts"
+
+    def script(self, step: str) -> Path:
+        """Runs the step again."""
+        return self.scripts / f"{step}.sh"
+
+    def shell_script(self, step: str) -> Path:
+        """Opens a shell where the step runs."""
+        return self.scripts / f"{step}.shell.sh"
+
+    @property
     def attempts(self) -> Path:
         return self.path / "attempts"
 
@@ -81,6 +93,10 @@ class JobDir:
     @property
     def secrets(self) -> Path:
         return self.path / "secrets.json"
+
+    @property
+    def generated_secrets(self) -> Path:
+        return self.path / "generated-secrets.json"
 
     def log(self, job_id: str) -> Path:
         return self.path / f"sweep_{job_id}.log"
@@ -113,6 +129,15 @@ class RunDir:
     @property
     def images(self) -> Path:
         return self.path / "images"
+
+    @property
+    def fetch(self) -> Path:
+        """Holds a small run for each batch that had something to fetch before its jobs could start."""
+        return self.path / "fetch"
+
+    @property
+    def cache(self) -> Path:
+        return self.path / "cache"
 
     def batch(self, number: int) -> Path:
         return self.batches / f"{number}.json"

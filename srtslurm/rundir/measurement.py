@@ -67,10 +67,11 @@ def unclaimed_results(point: PointDir, measurements: Iterable[Measurement]) -> l
     """The results and accuracy reports under logs/ that belong to none of these measurements."""
     claimed = {name for each in measurements for name in (*each.results, *each.attachments)}
     found = []
-    for folder, _, names in os.walk(point.logs):
+    logs = str(point.logs)
+    for folder, _, names in os.walk(logs):
         for name in names:
             if is_result_name(name) or name == ACCURACY_REPORT:
-                path = Path(folder, name).relative_to(point.logs)
-                if claimed.isdisjoint(map(str, (path, *path.parents))):
-                    found.append(str(path))
+                path = f"{folder}/{name}"[len(logs) + 1 :]
+                if not any(f"{path}/".startswith(f"{owned}/") for owned in claimed):
+                    found.append(path)
     return sorted(found)

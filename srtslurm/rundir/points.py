@@ -5,10 +5,11 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Any, Optional
 
-from srtslurm.rundir import format1, records
+from srtslurm.rundir import format1
 from srtslurm.rundir.facts import Facts, PlannedMeasurement
 from srtslurm.rundir.layout import PointDir
-from srtslurm.rundir.measurement import Measurement, fingerprint_of, unclaimed_results
+from srtslurm.rundir.measurement import Measurement, unclaimed_results
+from srtslurm.rundir.reader import PLAIN_READER, FileReader
 from srtslurm.rundir.records import DamagedFileError
 from srtslurm.rundir.state import State
 from srtslurm.rundir.status import Status
@@ -49,37 +50,38 @@ class StoredPoint:
         return None if attempt is Status.FAILED else Status.OK
 
 
-def read_facts(point: PointDir) -> Facts:
-    return records.read(Facts, point.facts, _upgrade_facts)
+def read_facts(point: PointDir, reader: FileReader = PLAIN_READER) -> Facts:
+    return reader.record(Facts, str(point.facts), _upgrade_facts)
 
 
-def read_state(point: PointDir) -> Optional[State]:
+def read_state(point: PointDir, reader: FileReader = PLAIN_READER) -> Optional[State]:
     """None until a supervisor has begun the point. Raises DamagedFileError."""
     try:
-        return records.read(State, point.state, _upgrade_state)
+        return reader.record(State, str(point.state), _upgrade_state)
     except FileNotFoundError:
         return None
 
 
-def read_point(point: PointDir) -> StoredPoint:
+def read_point(point: PointDir, reader: FileReader = PLAIN_READER) -> StoredPoint:
     """Never raises for a damaged file, which costs only what it held."""
     damaged = []
     try:
-        state = read_state(point)
+        state = read_state(point, reader)
     except DamagedFileError as error:
         damaged.append(error)
         state = None
     try:
-        facts = read_facts(point)
+        facts = read_facts(point, reader)
     except FileNotFoundError:
         return StoredPoint(point, None, state, {}, [*damaged, DamagedFileError(point.facts, "it is not there")])
     except DamagedFileError as error:
         return StoredPoint(point, None, state, {}, [*damaged, error])
     if facts.format == 1:
-        found = format1.measurements(point, facts, state)
+        found = format1.measurements(point, facts, state, reader)
     else:
-        recorded = _read_measurements(point, facts, damaged)
-        found = [_checked(point, _with_results_so_far(point, each, recorded)) for each in recorded]
+        recorded = _read_measurements(str(point.measurements), facts, damaged, reader)
+        logs = str(point.logs)
+        found = [_checked(logs, _with_results_so_far(point, each, recorded), reader) for each in recorded]
     return StoredPoint(point, facts, state, {each.id: each for each in found}, damaged)
 
 
@@ -91,10 +93,12 @@ def _upgrade_state(fields: dict[str, Any]) -> dict[str, Any]:
     return fields if "attempt" in fields else format1.state(fields)
 
 
-def _read_measurements(point: PointDir, facts: Facts, damaged: list[DamagedFileError]) -> list[Measurement]:
+def _read_measurements(
+    folder: str, facts: Facts, damaged: list[DamagedFileError], reader: FileReader
+) -> list[Measurement]:
     """The records of this point's own deployment and loads. One copied in from another point is not among them."""
     try:
-        names = sorted(os.listdir(point.measurements))  # noqa: PTH208 - pathlib is slow here
+        names = sorted(os.listdir(folder))  # noqa: PTH208 - pathlib is slow here
     except OSError:
         return []
     loads = {load.id: load for load in facts.loads}
@@ -104,7 +108,7 @@ def _read_measurements(point: PointDir, facts: Facts, damaged: list[DamagedFileE
             continue
         try:
             with contextlib.suppress(FileNotFoundError):  # a new attempt has just set it aside
-                one = records.read(Measurement, point.measurements / name)
+                one = reader.record(Measurement, f"{folder}/{name}")
                 if one.load_id in loads and one.id == facts.measurement_id(loads[one.load_id], one.concurrency):
                     found.append(one)
         except DamagedFileError as error:
@@ -119,13 +123,13 @@ def _with_results_so_far(point: PointDir, measurement: Measurement, others: list
     return replace(measurement, results=dict.fromkeys(unclaimed_results(point, others), ""))
 
 
-def _checked(point: PointDir, measurement: Measurement) -> Measurement:
+def _checked(logs: str, measurement: Measurement, reader: FileReader) -> Measurement:
     if not measurement.status.finished:
         return measurement
     for name, expected in measurement.results.items():
-        path = point.logs / name
+        path = f"{logs}/{name}"
         try:
-            if fingerprint_of(path) != expected:
+            if reader.fingerprint(path) != expected:
                 return replace(measurement, status=Status.UNREADABLE, error=f"{path}: changed since it was measured")
         except FileNotFoundError:
             return replace(measurement, status=Status.MISSING, error=f"{path}: its result is not there")

@@ -100,6 +100,7 @@ class State:
     attempt: int = 1
     started: float = 0
     ended: Optional[float] = None
+    held_until: Optional[float] = None  # it has failed, and its steps are left running until then
     url: str = ""  # set once the deployment is ready
     waiting_for: str = ""
     progress: Optional[Progress] = None

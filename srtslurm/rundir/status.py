@@ -25,6 +25,9 @@ class Status(str, Enum):
     LENGTH_MISMATCH = "length_mismatch"
     HOOK_FAILED = "hook_failed"
     CLIENT_LIMITED = "client_limited"
+    UNRELIABLE_TPOT = "unreliable_tpot"  # the stream does not say when its tokens were made
+    TOO_FEW_REQUESTS = "too_few_requests"  # the stated concurrency could never be reached
+    INVALID = "invalid"  # by the rules of the benchmark's own client
     DISRUPTED = "disrupted"  # the deployment was not whole, or not ours alone
 
     CHECK_FAILED = "check_failed"  # an evaluation ran to its end, and the model did not pass

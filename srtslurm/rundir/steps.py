@@ -47,6 +47,7 @@ class Probe:
     items: str = ""
     where: dict[str, list[Any]] = field(default_factory=dict)  # field name to its accepted values
     count: int = 0
+    patience_s: float = 240  # a generate probe fails once it has waited this long with no sign of life
     members: dict[str, str] = field(default_factory=dict)  # step name to text in its entry, to name who is missing
 
 
@@ -67,6 +68,19 @@ class Scrape:
     url: str
     sums: dict[str, str] = field(default_factory=dict)
     means: dict[str, str] = field(default_factory=dict)
+    interval_s: Optional[float] = None  # None samples seldom enough not to disturb a server
+
+
+@dataclass(frozen=True)
+class Audit:
+    """Counters that are held against what the client sent. Patterns are as in Scrape, and are summed over `urls`."""
+
+    name: str  # whose they are, for messages: "the decode workers"
+    urls: tuple[str, ...]
+    requests: str = ""  # it must count each generation once
+    cache_hits: str = ""
+    cache_queries: str = ""
+    health_checks: bool = False  # something checks these servers by generating, and is counted too
 
 
 @dataclass(frozen=True)
@@ -101,13 +115,18 @@ class Step:
     restart: Restart = Restart()
     fatal: dict[str, str] = field(default_factory=dict)  # pattern of a log line that ends the point, to the likely fix
     survivable: tuple[str, ...] = ()  # those of the patterns that do not count in a line marked as a warning
+    suspect: dict[str, str] = field(default_factory=dict)  # likewise, for lines that only explain an exit or a stall
     log_facts: dict[str, str] = field(default_factory=dict)  # name to a pattern for a number; the largest counts
+    expected_facts: dict[str, float] = field(default_factory=dict)  # the point fails if it logs another value
     scrape: Optional[Scrape] = None
     reset: tuple[Call, ...] = ()  # empties its caches, when it is kept running for the next point
     versions: tuple[str, ...] = ()  # Python distributions whose versions to record from its container
     # The id of the load that it sends, if its role is benchmark, or else prepares. It is left out once that is done.
     load: str = ""
     reports: bool = False  # it sends its phases and measurements, as control.py describes
+    # Before it is signalled to stop, it gets a line on its standard input, and time for each task to print this.
+    drained: str = ""
+    cache_entry: str = ""  # KIND/KEY in the site's cache: this task only fills it, and is left out if it is there
     reuse_key: str = ""  # a packed job keeps a service running only if this is equal too
 
 
@@ -121,6 +140,8 @@ class Plan:
     hold: bool = False
     teardown: tuple[Step, ...] = ()  # tasks to run once all else has stopped, whatever happened
     identity: dict[str, str] = field(default_factory=dict)  # distribution, or "image", to what the recipe expects
+    audits: tuple[Audit, ...] = ()
+    pins: tuple[str, ...] = ()  # the names whose tokens.pin its steps use
     scrape_interval_s: float = 2
 
 
@@ -138,5 +159,9 @@ class Job:
     container_args: tuple[str, ...] = ()  # the site's extra options for that runtime
     interface: str = ""  # empty: the one that the node's own name or default route leads to
     pythons: dict[str, str] = field(default_factory=dict)  # architecture (`uname -m`) to tokens.PYTHON
+    pins: dict[str, str] = field(default_factory=dict)  # each tokens.pin, to its value
+    cache_dir: str = ""  # the site's cache; without one, the run has its own
+    cache_limit_bytes: int = 0
+    hold_on_failure_s: float = 0  # how long a failed point's steps are left running, to be looked into
     time_limit_s: Optional[int] = None
     stop_grace_s: float = 10  # between asking a step to stop and killing it

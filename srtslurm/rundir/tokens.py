@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 
-PATTERN = re.compile(r"<<(ip|host|nic|port|dir|job|secret|env):([\w.-]+)>>")
+PATTERN = re.compile(r"<<(ip|host|nic|port|dir|job|secret|env|pin):([\w.-]+)>>")
 
 # A step in a container sees these folders at /logs, /srtslurm/files and /srtslurm/scratch.
 LOGS = "<<dir:logs>>"  # the point's logs and results
 FILES = "<<dir:files>>"  # where the steps' generated files are written
 SCRATCH = "<<dir:scratch>>"  # on the node's own disk, private to the job, and removed at its end
 POINT = "<<dir:point>>"  # the point's folder; outside containers only
+CACHE = "<<dir:cache>>"  # the site's cache on the host; a step that needs it mounts it at CACHE_INSIDE
+CACHE_INSIDE = "/srtslurm/cache"
 
 JOB_ID = "<<job:id>>"
 ANY_ADDRESS = "<<job:any>>"  # 0.0.0.0 under Slurm, 127.0.0.1 under --local
 ZIPAPP = "<<job:zipapp>>"  # our own code: `PYTHON ZIPAPP loadgen ...` runs srtslurm.loadgen; mounted in containers
+HOST_PYTHON = "<<job:host-python>>"  # the supervisor's own interpreter, with only the standard library
 PYTHON = "<<job:python>>"  # an interpreter with our dependencies, for the node's architecture; outside containers only
 
 
@@ -44,3 +48,16 @@ def secret(name: str) -> str:
 def from_environment(name: str) -> str:
     """A secret from the environment that the job was submitted in. Allowed where `secret` is."""
     return f"<<env:{name}>>"
+
+
+GENERATED = "generated."
+
+
+def generated_secret(name: str) -> str:
+    """A random value that each job makes for itself, such as the password of its etcd. Allowed where `secret` is."""
+    return secret(GENERATED + name)
+
+
+def pin(name: str) -> str:
+    """What a name that can move, such as an image's tag, meant when the run was submitted."""
+    return f"<<pin:{hashlib.sha256(name.encode()).hexdigest()[:12]}>>"

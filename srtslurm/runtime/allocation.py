@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -56,6 +57,7 @@ class Allocation:
             self._named = NamedContainers(self.runtime, self.agents, self.key, self.scratch)
         self.processes: list[Process] = []  # until they have been stopped, even if they have exited
         self.versions: dict[str, dict[str, str | None]] = {}  # by versions_key
+        self.cache_dir = Path(job.cache_dir) if job.cache_dir else self.run.cache
         self._zipapp = self.run.path / job.zipapp
         self._tokens = list(tokens.PATTERN.finditer(folder.spec.read_text(encoding="utf-8")))
         self._secrets = self._read_secrets()
@@ -70,6 +72,9 @@ class Allocation:
         secrets = {}
         if self.folder.secrets.exists():
             secrets = {tokens.secret(name): value for name, value in read_json(self.folder.secrets).items()}
+        names = {name for name in self._names_in_tokens("secret") if name.startswith(tokens.GENERATED)}
+        self._generated = {name: os.urandom(16).hex() for name in names}
+        secrets.update({tokens.secret(name): value for name, value in self._generated.items()})
         for name in self._names_in_tokens("env"):
             if name in os.environ:
                 secrets[tokens.from_environment(name)] = os.environ[name]
@@ -108,9 +113,12 @@ class Allocation:
             tokens.FILES: point.files,
             tokens.SCRATCH: f"{self.scratch}/{self._deployments}",
             tokens.POINT: point.path,
+            tokens.CACHE: self.cache_dir,
+            tokens.HOST_PYTHON: sys.executable,
             tokens.JOB_ID: self.launcher.job_id,
             tokens.ANY_ADDRESS: self.launcher.any_address,
             tokens.ZIPAPP: self._zipapp,
+            **self.job.pins,
         }
         texts = {token: str(value) for token, value in fixed.items()}
         return Values(self.agents.nodes, texts, self._ports, self.job.pythons, self._secrets)

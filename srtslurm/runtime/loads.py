@@ -70,7 +70,7 @@ class LoadWatcher:
         elif isinstance(message, Progress):
             self._journal.state.progress = message
             self._journal.changed()
-        else:
+        elif isinstance(message, control.PhaseChange):
             self._journal.enter(message.phase, message.concurrency)
 
     def _record(self, step: Step, message: control.Measured, logs: str) -> None:
