@@ -49,6 +49,7 @@ class LoadFacts:
     osl: Optional[int] = None
     prefix_ratio: float = 0
     dataset: Optional[str] = None
+    workload_id: str = ""  # equal for loads whose figures can be compared
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class Facts:
     spec_decoding: str = "none"  # or mtp, draft_model
     simulated: bool = False
     profiled: bool = False
+    isolated: str = ""  # prefill or decode, if that role ran alone and the figures are no deployment's
     server: str = ""  # the URL of a server that was already up, if the point only sent load
     server_verified: bool = False  # its settings were held against the recipe's
     settings: dict[str, Any] = field(default_factory=dict)  # what the sweep varies: {"decode.max-running-requests": 64}
