@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, PositiveFloat, field_validator
 
 from srtslurm.errors import did_you_mean
 from srtslurm.fields import Count, Model, Options, TimeLimit, Words
@@ -39,6 +39,13 @@ class Cluster(Model):
     containers: Options = Field({}, description="Aliases for images.")
     srtctl_root: str = Field("", description="A folder whose `configs/` is mounted at /configs.")
     output_dir: str = Field("", description="Where runs go; by default `outputs/`.")
+    cache_dir: str = Field(
+        "", description="Where images, models and kernels are kept; by default `.srtslurm-cache` beside the runs."
+    )
+    cache_limit_gb: PositiveFloat = Field(2000, description="Beyond this size, the cache drops its oldest entries.")
+    fetch_sbatch_directives: Options = Field(
+        {}, description="More sbatch options for the job that fetches images and models."
+    )
     preflight: bool = Field(True, description="Check paths, images and Slurm's limits before submitting.")
     container_runtime: Literal["pyxis", "apptainer", "docker", "podman", "none"] | None = Field(
         None, description="By default pyxis under Slurm, and whichever is installed under `--local`."
