@@ -1,4 +1,4 @@
-# Each target sets up what it needs, in .venv and .tools. Only test-slurm needs root.
+# Each target sets up what it needs, in .venv and .tools. Those that start a test cluster need root.
 PYTHON ?= python3
 BIN := .venv/bin
 UV := $(BIN)/uv
@@ -11,7 +11,7 @@ TOKENIZER_FILES := config.json generation_config.json tokenizer.json tokenizer_c
 # Jobs start many short Python processes, which would each compile their libraries again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: docs golden demo test test-slurm test-slow test-engines lint check bench
+.PHONY: docs golden demo test test-slurm test-slurm-oldest test-slurm-newest test-slow test-engines lint check bench
 
 demo: .venv/.installed
 	@run=$$($(BIN)/srtslurm submit configs/gb300-fp4-glm5-8k1k.yaml --local --simulate) && $(BIN)/srtslurm results "$$run"
@@ -19,13 +19,24 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 3 $(ARGS)
 
-test-slurm: .venv/.installed-dev .tools/dynamo .tools/routers .tools/tokenizer .tools/apptainer
-	$(BIN)/pytest -m 'slurm and not engines' $(ARGS)
+SLURM_TOOLS := .venv/.installed-dev .tools/dynamo .tools/routers .tools/tokenizer .tools/apptainer
+SLURM_TESTS := $(BIN)/pytest -m 'slurm and not engines' $(ARGS)
+
+test-slurm: $(SLURM_TOOLS) .tools/slurm-24.11
+	$(SLURM_TESTS)
+
+# A short pass on the machine's own Slurm, which in Debian 12 is 22.05.
+test-slurm-oldest: $(SLURM_TOOLS)
+	SRTSLURM_TEST_SLURM=system $(SLURM_TESTS) tests/runtime/test_slurm.py \
+		tests/jobs/test_cluster.py::test_a_pipeline_written_for_srtctl
+
+test-slurm-newest: $(SLURM_TOOLS) .tools/slurm-newest
+	SRTSLURM_TEST_SLURM=newest $(SLURM_TESTS)
 
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'slow and not slurm and not engines' $(ARGS)
 
-test-engines: .venv/.installed-dev .tools/dynamo .tools/routers .tools/tokenizer
+test-engines: $(SLURM_TOOLS) .tools/slurm-24.11
 	$(BIN)/pytest -m engines $(ARGS)
 
 lint: .venv/.installed-dev
@@ -76,6 +87,12 @@ UNDO = || { rm -rf $@; exit 1; }
 
 .tools/apptainer:
 	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge apptainer $(UNDO)
+
+.tools/slurm-24.11:
+	tests/tools/unpack-slurm trixie $@
+
+.tools/slurm-newest:
+	tests/tools/unpack-slurm unstable $@
 
 .tools/python3.9:
 	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge python=3.9 $(UNDO)

@@ -25,33 +25,82 @@ def unavailable(reason):
 
 @dataclass(frozen=True)
 class SlurmCluster:
+    """A site as strict as a real one, which tests/tools/mini-slurm describes. Its jobs run as the user `tester`."""
+
     path: Path
 
     @property
     def env(self):
-        return {"SLURM_CONF": str(self.path / "slurm.conf")}
+        return {
+            "SLURM_CONF": str(self.path / "slurm.conf"),
+            "PATH": f"{self.path}/bin:{os.environ['PATH']}",
+            "USER": "tester",
+            "LOGNAME": "tester",
+        }
+
+    @property
+    def version(self):
+        return tuple(int(part) for part in self.run("sinfo", "--version").split()[1].split(".")[:2])
 
     def run(self, *argv):
-        """The output of a Slurm command on this cluster."""
-        return subprocess.check_output([str(word) for word in argv], env=os.environ | self.env, text=True).strip()
+        """The output of a Slurm command on this cluster. scontrol and sacctmgr are run by its administrator."""
+        words = [str(word) for word in argv]
+        if words[0] in ("scontrol", "sacctmgr") and (self.path / "as-admin").exists():
+            words = [self.path / "as-admin", *words]
+        return subprocess.check_output(words, env=os.environ | self.env, text=True).strip()
+
+    def daemon(self, name):
+        """The process id of `ctl`, or of a node's slurmd."""
+        lines = (self.path / "mini-slurm.pids").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(f"{name} "))
+
+    def use(self, monkeypatch):
+        """Point Slurm's commands, and so srtslurm, at this cluster."""
+        for name, value in self.env.items():
+            monkeypatch.setenv(name, value)
 
     def drain(self):
         """Cancel what a test left in the queue, so that the next one has every node."""
         deadline = time.monotonic() + 60
         while (jobs := self.run("squeue", "-h", "-o", "%A").split()) and time.monotonic() < deadline:
             self.run("scancel", "--quiet", *jobs)
-            time.sleep(0.5)
+            time.sleep(0.2)
+
+
+def slurm_release():
+    """The folder of the Slurm that SRTSLURM_TEST_SLURM names: 24.11, newest, or `system` for this machine's own."""
+    name = os.environ.get("SRTSLURM_TEST_SLURM", "24.11")
+    if name == "system":
+        return ""
+    folder = ROOT / ".tools" / f"slurm-{name}"
+    if not folder.is_dir():
+        unavailable(f"run `make .tools/{folder.name}` first")
+    return str(folder)
 
 
 @contextlib.contextmanager
-def start_cluster(accounting=False, nodes=18):
-    needed = ["slurmctld", "munged", "ip"] + ["slurmdbd", "mariadbd"] * accounting
+def start_cluster(accounting=False, nodes=18, block=None, settings="", plugins=""):
+    """`block` is the number of nodes in each block; `settings` is added to slurm.conf, and `plugins` to plugstack."""
+    needed = ["slurmctld", "munged", "ip"]
+    if accounting:
+        needed += ["slurmdbd", "mariadbd"]
     missing = [name for name in needed if not shutil.which(name, path=os.environ["PATH"] + ":/usr/sbin:/sbin")]
     if missing or os.geteuid():
         unavailable(f"the test cluster needs root and {', '.join(needed)}; see .ci/run")
+    lent = {str(folder.resolve()) for folder in (ROOT, ROOT / ".tools", Path(tempfile.gettempdir())) if folder.exists()}
+    env = {
+        "MINI_SLURM_SITE": "1",
+        "MINI_SLURM_ROOT": slurm_release(),
+        "MINI_SLURM_ACCT": str(int(accounting)),
+        "MINI_SLURM_BLOCK": str(block or nodes),
+        "MINI_SLURM_CONF": settings,
+        "MINI_SLURM_SPANK": plugins,
+        "MINI_SLURM_LEND": ":".join(lent),
+        "MINI_SLURM_OWNER": str(os.getpid()),
+    }
     path = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))  # short, as it holds sockets
-    env = os.environ | {"MINI_SLURM_NETNS": "1", "MINI_SLURM_ACCT": str(int(accounting))}
-    started = subprocess.run([MINI_SLURM, "start", path, str(nodes), "4"], env=env, capture_output=True, text=True)
+    start = [MINI_SLURM, "start", path, str(nodes), "4"]
+    started = subprocess.run(start, env=os.environ | env, capture_output=True, text=True)
     if started.returncode:
         unavailable(f"the test cluster did not start: {started.stderr}")
     try:
@@ -73,22 +122,17 @@ def cluster_with_accounting():
         yield cluster
 
 
-def use(cluster, monkeypatch):
-    monkeypatch.setenv("SLURM_CONF", cluster.env["SLURM_CONF"])
-    yield cluster
-    cluster.drain()
+@pytest.fixture
+def slurm(cluster_with_accounting, monkeypatch):
+    """Points Slurm's commands at 18 nodes of 4 GPUs, each with its own network. They start once a session."""
+    cluster_with_accounting.use(monkeypatch)
+    yield cluster_with_accounting
+    cluster_with_accounting.drain()
 
 
 @pytest.fixture
-def slurm(cluster_without_accounting, monkeypatch):
-    """Points SLURM_CONF at 18 nodes of 4 GPUs, each with its own network. They start once a session; sacct fails."""
-    yield from use(cluster_without_accounting, monkeypatch)
-
-
-@pytest.fixture
-def slurm_with_accounting(cluster_with_accounting, monkeypatch):
-    """The same on a second cluster, where sacct works."""
-    yield from use(cluster_with_accounting, monkeypatch)
+def slurm_with_accounting(slurm):
+    return slurm
 
 
 @pytest.fixture(scope="session")
@@ -117,10 +161,15 @@ class Cli:
     cwd: Path
 
     def start(self, *args, env=None, **options):
-        """Start `srtslurm ARGS`, with `env` added to the environment."""
+        """Start `srtslurm ARGS`, with `env` added to the environment. At a test site, its ordinary user does."""
+        env = os.environ | (env or {})
+        argv = [Path(sys.executable).with_name("srtslurm"), *map(str, args)]
+        as_user = Path(env.get("SLURM_CONF", "/")).parent / "as-user"
+        if as_user.exists():
+            argv.insert(0, as_user)
         return subprocess.Popen(
-            [Path(sys.executable).with_name("srtslurm"), *map(str, args)],
-            env=os.environ | (env or {}),
+            argv,
+            env=env,
             text=True,
             **{"cwd": self.cwd, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options,
         )
