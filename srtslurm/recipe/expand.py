@@ -15,6 +15,7 @@ from srtslurm.recipe.document import Document, Key, dotted, holds_text
 from srtslurm.recipe.edits import ABSENT, Edit, apply, leaves, merge
 from srtslurm.recipe.findings import Finding, InvalidRecipeError, error, refusal
 from srtslurm.recipe.placeholders import Stray, fill, slots, strays
+from srtslurm.rundir.secrets import is_secret
 
 MAX_POINTS = 20_000
 
@@ -286,7 +287,7 @@ def _refuse_secrets(seed: RawPoint, grid: dict[str, list[Any]], places: list[tup
         variables = [str(key[-1]) for key in keys if any(holds_text(str(part)) for part in key[:-1])]
         for text in map(as_text, values):
             exposed = any(secrets.exposes(label, text) for label in labels)
-            if exposed or any(secrets.is_secret(variable, text) for variable in variables):
+            if exposed or any(is_secret(variable, text) for variable in variables):
                 cause = f"{name} is a secret, and would be part of each point's name"
                 fix = "write it in `environment`, in a zip group if it varies"
                 raise refusal(seed.where(("sweep", name)), cause, fix)

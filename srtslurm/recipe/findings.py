@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from srtslurm.errors import UserError
+from srtslurm.rundir.secrets import redact
 
 LEVELS = ("note", "warning", "error")
 
@@ -16,8 +17,6 @@ class Finding:
     points: list[str] = field(default_factory=list)  # the names of those that it holds for
 
     def __str__(self) -> str:
-        from srtslurm.recipe.secrets import redact
-
         subject = ""
         if len(self.points) > 1:
             subject = f"{self.points[0]} and {len(self.points) - 1} more: "

@@ -2,80 +2,88 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from srtslurm.errors import Problem
-from srtslurm.recipe.document import Key, dotted
-from srtslurm.recipe.edits import apply, get
+from srtslurm.fields import as_text
+from srtslurm.recipe.document import Key, dotted, entries
+from srtslurm.recipe.edits import apply, as_list, as_mapping, get
+from srtslurm.rundir import secrets
+from srtslurm.rundir.secrets import is_secret as is_secret
+from srtslurm.rundir.secrets import redact as redact
 
 REFERENCE = re.compile(r"\$\{env:(\w+)\}")
 
-_NAME = re.compile(r"(^|[_-])(token|secret|password|passwd|pass|credentials?|apikey|key|auth)$", re.IGNORECASE)
-_FLAG = re.compile(r"(api|hf|auth|access|admin[_-]api)[_-]?(key|token)$|password$|secret$", re.IGNORECASE)
-_VALUE = re.compile(
-    r"\b(hf_\w{20,}|(sk|nvapi)-[\w-]{20,}|(gh[pso]|github_pat)_\w{20,})|(?<=://)[^/@\s:]+:[^/@\s$]+(?=@)"
-)
-# As in `export HF_TOKEN=...` or `--api-key ...`.
-_ASSIGNED = re.compile(
-    r"""((?:token|secret|password|api[_-]?key)[=:]|-(?:api[_-]key|hf[_-]token|password) )["']?"""
-    r"(?!\d+\b|dummy|not[-_]|placeholder)[\w-]{8,}[^\s,;'\"]*",
-    re.IGNORECASE,
-)
-_HARMLESS = re.compile(r"\d{0,6}|true|false|none|empty|dummy|\$\{env:\w+\}", re.IGNORECASE)
-_VARIABLE = re.compile(r"\$\{?(\w+)\}?")
+_SHELL_VARIABLE = re.compile(r"\$\{?(\w+)\}?")
 
 
-@functools.lru_cache(maxsize=4096)
-def is_secret(name: str, text: str) -> bool:
-    return bool(_NAME.search(name) or _VALUE.search(text)) and not _HARMLESS.fullmatch(text)
-
-
-def extract(data: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    secrets: dict[str, str] = {}
-    for key in _environments(data):
-        env = get(data, key)
-        for name, value in env.items() if isinstance(env, dict) else ():
-            if value is None or not is_secret(name, str(value)):
-                continue
-            if variable := _VARIABLE.fullmatch(str(value)):  # nobody means the text "$HF_TOKEN" as their token
-                label = variable[1]
-            else:
-                label = re.sub(r"\W", "_", name)
-                while secrets.setdefault(label, str(value)) != str(value):
-                    label += "_"
-            data = apply(data, (*key, name), f"${{env:{label}}}")
-    return data, secrets
-
-
-def _environments(data: dict[str, Any]) -> Iterator[Key]:
-    yield from (("environment",), ("frontend", "env"), ("benchmark", "env"))
-    yield from (("roles", role, "env") for role in ("prefill", "decode", "agg"))
+def recipe_environments(data: dict[str, Any]) -> list[Key]:
+    """The keys of a recipe that hold variables."""
+    keys: list[Key] = [("environment",), ("frontend", "env"), ("benchmark", "env")]
+    keys += [("roles", role, "env") for role in as_mapping(data.get("roles"))]
     for section in ("services", "evaluations"):
-        items = data.get(section)
-        yield from ((section, index, "env") for index in range(len(items) if isinstance(items, list) else 0))
+        keys += [(section, index, "env") for index in range(len(as_list(data.get(section))))]
+    return keys
 
 
-def misplaced(data: Any, key: Key = ()) -> Iterator[Problem]:
+def hardware_environments(rows: Any, section: Key = ()) -> list[Key]:
+    """The keys of a hardware table that hold variables."""
+    keys: list[Key] = []
+    for name in as_mapping(rows):
+        keys.append((*section, name, "env"))
+        keys += [(*section, name, "engines", engine, "env") for engine in as_mapping(get(rows, (name, "engines")))]
+    return keys
+
+
+def extract(
+    data: dict[str, Any], environments: Iterable[Key], found: dict[str, str], prefix: str = ""
+) -> dict[str, Any]:
+    """The data with a reference in place of each secret variable. Their values are added to `found`, by label."""
+    variables = [
+        ((*key, name), name, as_text(value))
+        for key in environments
+        for name, value in as_mapping(get(data, key)).items()
+        if not isinstance(value, dict | list)
+    ]
+    asked_for = {label for _, _, text in variables if "${env:" in text for label in REFERENCE.findall(text)}
+    for key, name, text in variables:
+        if "$" in text and (variable := _SHELL_VARIABLE.fullmatch(text)):
+            if secrets.is_credential(name.upper(), "a value"):  # nobody means the text "$HF_TOKEN" as their token
+                data = apply(data, key, f"${{env:{variable[1]}}}")
+                asked_for.add(variable[1])
+        elif is_secret(name, text):
+            # References in it are still to be filled in, so then only the secrets beside them are taken out.
+            for secret in secrets.find(text) if "${env:" in text else [text]:
+                text = text.replace(secret, f"${{env:{_label(prefix + name, secret, found, asked_for)}}}")
+            data = apply(data, key, text)
+    return data
+
+
+def _label(name: str, secret: str, found: dict[str, str], asked_for: Container[str]) -> str:
+    label = re.sub(r"\W", "_", name)
+    while label in asked_for or found.setdefault(label, secret) != secret:
+        label += "_"
+    return label
+
+
+def misplaced(data: Any, environments: Container[Key], key: Key = ()) -> Iterator[Problem]:
     """Secrets outside an environment, which would end up in a script or an argument list that others can read."""
-    for name, value in data.items() if isinstance(data, dict) else enumerate(data):
-        if isinstance(value, int) or name in ("env", "environment"):
-            continue
-        if type(value) is list and not any(isinstance(item, dict) for item in value):
-            value = " ".join(map(str, value))
-        if type(value) is str and exposes(str(name), value):
-            path = dotted((*key, name))
-            fix = "put it in the recipe's `environment`; a command can read it from there as $NAME"
-            yield Problem(path, f"{path} holds a secret, which other users could read", fix)
-        elif type(value) in (dict, list):
-            yield from misplaced(value, (*key, name))
+    for name, value in entries(data):
+        if isinstance(value, dict):
+            if (*key, name) not in environments:
+                yield from misplaced(value, environments, (*key, name))
+        elif isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
+            yield from misplaced(value, environments, (*key, name))
+        elif isinstance(value, str | list):
+            text = value if isinstance(value, str) else " ".join(map(as_text, value))
+            if exposes(str(name), text):
+                path = dotted((*key, name))
+                fix = "put it in the recipe's `environment`; a command can read it from there as $NAME"
+                yield Problem(path, f"{path} holds a secret, which other users could read", fix)
 
 
 @functools.lru_cache(maxsize=4096)
 def exposes(name: str, text: str) -> bool:
-    return redact(text) != text or "${env:" in text or bool(_FLAG.search(name) and not _HARMLESS.fullmatch(text))
-
-
-def redact(message: str) -> str:
-    """For messages, which may quote a value that was typed in the wrong place."""
-    return _ASSIGNED.sub(r"\1***", _VALUE.sub("***", message))
+    """Whether a setting that is not a variable holds a secret, or asks for what may be one."""
+    return "${env:" in text or secrets.is_credential(name, text) or bool(secrets.find(text))

@@ -12,8 +12,8 @@ from srtslurm.recipe import document, secrets
 from srtslurm.recipe.edits import merge
 from srtslurm.recipe.findings import Finding, InvalidRecipeError, error, refusal
 from srtslurm.recipe.validation import validate
-from srtslurm.site import hardware
 from srtslurm.site.cluster import Cluster
+from srtslurm.site.hardware import TABLE, Hardware, row_name
 
 _REPORTING = ("reporting", "telemetry", "cloud", "default_gpu_exporter", "git_http_version")
 _REPLACED = {
@@ -36,7 +36,7 @@ def read_cluster(file: str | None = None) -> tuple[Cluster, list[Finding]]:
     given = (source.data or {}).items()
     data = {name: value for name, value in given if name not in _REPORTING and (name, value) != ("launcher", "slurm")}
     problems = [Problem(name, f"{name} is not supported", _REPLACED[name]) for name in data if name in _REPLACED]
-    problems += secrets.misplaced(data)
+    problems += secrets.misplaced(data, secrets.hardware_environments(data.get("hardware"), ("hardware",)))
     try:
         cluster = validate(Cluster, {name: value for name, value in data.items() if name not in _REPLACED})
     except RecipeError as invalid:
@@ -74,13 +74,23 @@ class Site:
     server: str = ""  # the URL of a server that is already up, so that only clients are planned
 
     @cached_property
-    def hardware(self) -> dict[str, hardware.Hardware]:
-        rows = dict(hardware.TABLE)
-        for name, row in self.cluster.hardware.items():
-            rows[hardware.row_name(name)] = merge(
-                rows.get(hardware.row_name(name), {}), row.model_dump(exclude_unset=True)
-            )
-        return {name: hardware.Hardware.model_validate(row) for name, row in {**rows, "": {}}.items()}
+    def hardware(self) -> dict[str, Hardware]:
+        """The hardware table with the cluster file's changes. The row without a name is for unknown GPU types."""
+        rows = {**TABLE, "": {}}
+        for name, row in self._own_hardware[0].items():
+            rows[row_name(name)] = merge(rows.get(row_name(name), {}), row)
+        return {name: Hardware.model_validate(row) for name, row in rows.items()}
+
+    @property
+    def secrets(self) -> dict[str, str]:
+        """The values that were taken out of the hardware table's variables, by the label left in their place."""
+        return self._own_hardware[1]
+
+    @cached_property
+    def _own_hardware(self) -> tuple[dict[str, Any], dict[str, str]]:
+        rows = {name: row.model_dump(exclude_unset=True) for name, row in self.cluster.hardware.items()}
+        variables: dict[str, str] = {}
+        return secrets.extract(rows, secrets.hardware_environments(rows), variables, prefix="CLUSTER_"), variables
 
     def expand(self, text: str) -> str:
         """Fills in $VARS and ~, leaving unknown ones as they are."""

@@ -84,8 +84,11 @@ def examine(point: RawPoint, site: Site) -> Verdict:
     problems = list(ignored.placeholders(point))
     unfilled = [problem.key for problem in problems if problem.level == "error"]
     try:
-        data, hidden = secrets.extract(to_schema_2(point, problems))
-        problems += secrets.misplaced(data)
+        data = to_schema_2(point, problems)
+        environments = secrets.recipe_environments(data)
+        hidden = dict(site.secrets)
+        data = secrets.extract(data, environments, hidden)
+        problems += secrets.misplaced(data, environments)
         recipe = _validate(data, problems)
         roles = size_roles(recipe, site)
         for role in roles:
