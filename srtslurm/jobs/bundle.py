@@ -35,6 +35,8 @@ class BatchOptions:
     tags: Sequence[str] = ()
     title: str = ""  # replaces the jobs' names in Slurm
     links: bool = False  # each job also appears as outputs/<job id>
+    hold_on_failure_s: float = 0
+    limits_local_jobs: bool = False  # jobs on this machine otherwise have no time limit
 
 
 DEFAULTS = BatchOptions()
@@ -96,7 +98,7 @@ def write(
     )
     if dry_run:
         manifest = replace(manifest, saved_environment="")
-    writer = _BatchWriter(folder, manifest, manifest, jobs, cluster)
+    writer = _BatchWriter(folder, manifest, manifest, jobs, cluster, options)
     _reserve(folder)
     try:
         folder.zipapp.write_bytes(zipapp())
@@ -140,7 +142,7 @@ def append(
         jobs = packing.group(claimed, pack)
         batch = _describe_batch(jobs, cluster, options, len(run.batches) + 1, _publish_code(folder))
         batch = replace(batch, listing=_with_holders(listing, claimed))
-        _BatchWriter(folder, run.manifest, batch, jobs, cluster).write()
+        _BatchWriter(folder, run.manifest, batch, jobs, cluster, options).write()
         added = True  # from here an interruption must remove nothing, as the batch may be part of the run
         added = append_batch(folder, batch)
     except OSError as error:
@@ -185,7 +187,13 @@ class _BatchWriter:
     """Writes a batch's jobs and points. Making one renders the scripts, so that a bad directive is met early."""
 
     def __init__(
-        self, folder: RunDir, manifest: Manifest, batch: Batch, jobs: list[list[PlannedPoint]], cluster: Cluster
+        self,
+        folder: RunDir,
+        manifest: Manifest,
+        batch: Batch,
+        jobs: list[list[PlannedPoint]],
+        cluster: Cluster,
+        options: BatchOptions,
     ) -> None:
         self._folder = folder
         self._manifest = manifest
@@ -193,6 +201,7 @@ class _BatchWriter:
         self._jobs = jobs
         self._scripts = [script.render(folder, job, cluster, batch.title, batch.zipapp) for job in jobs]
         self._local = manifest.launcher == "local"
+        self._limited = options.limits_local_jobs or not self._local
         self._common = Job(
             name="",
             plans=(),
@@ -204,6 +213,7 @@ class _BatchWriter:
             container_args=cluster.container_args,
             interface="" if self._local else cluster.network_interface,
             pythons={platform.machine(): sys.executable} if self._local else staging.pythons(cluster),
+            hold_on_failure_s=options.hold_on_failure_s,
         )
 
     def write(self) -> None:
@@ -220,7 +230,7 @@ class _BatchWriter:
             name=first.facts.name,
             plans=tuple(point.plan for point in points),
             nodes=first.allocation.nodes,
-            time_limit_s=None if self._local else packing.time_limit_s(points),
+            time_limit_s=packing.time_limit_s(points) if self._limited else None,
         )
         job.path.mkdir()
         job.spec.write_bytes(records.encode(spec))

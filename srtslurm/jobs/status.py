@@ -17,7 +17,7 @@ from srtslurm.rundir.manifest import Batch
 from srtslurm.rundir.points import StoredPoint, read_point
 from srtslurm.rundir.records import DamagedFileError
 from srtslurm.rundir.runs import StoredRun, is_run, read_run
-from srtslurm.rundir.state import Cause, State
+from srtslurm.rundir.state import Cause, Phase, Progress, State
 from srtslurm.rundir.status import Status
 
 STARTED = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT")
@@ -31,7 +31,10 @@ class PointStatus:
     detail: str = ""  # what it is doing or waiting for
     mismatches: tuple[str, ...] = ()  # between the recipe's identity and what ran
     url: str = ""  # while its deployment is up
+    progress: Progress | None = None  # of the measurement under way
+    held: bool = False  # it has failed, and its steps are left running to be looked into
     resumable: bool = False  # it has something left to measure, and no job that will
+    replaced: bool = False  # the run was extended with a sweep that wants nothing from it
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class PointRecord:
     state: State | None = None
     outcome: Status | None = None  # None while another attempt would have something to do
     flaw: PointStatus | None = None  # what is wrong with its files or measurements, where its state does not say
+    replaced: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class JobStatus:
 
     @property
     def ok(self) -> bool:
-        return all(point.status is Status.OK for point in self.points.values())
+        return all(point.status is Status.OK or point.replaced for point in self.points.values())
 
     @property
     def active(self) -> bool:
@@ -189,11 +193,11 @@ class Tracker:
                 with contextlib.suppress(OSError):
                     os.scandir(folder.path).close()
             if name not in known and _is_untouched(folder):
-                points[name] = PointRecord()
+                points[name] = PointRecord(replaced=self.run.is_replaced(name))
                 continue
-            stored = known.get(name) or read_point(folder)
+            stored = self.run.as_listed(known.get(name) or read_point(folder))
             self._note(stored.damaged)
-            points[name] = PointRecord(stored.state, stored.outcome(), _flaw(stored))
+            points[name] = PointRecord(stored.state, stored.outcome(), _flaw(stored), self.run.is_replaced(name))
         return points
 
     def _note(self, damaged: Iterable[DamagedFileError]) -> None:
@@ -248,13 +252,13 @@ def _kept_ending(ledger: Ledger, submission: Submission) -> str:
 
 
 def _is_complete(points: Mapping[str, PointRecord]) -> bool:
-    return all(point.outcome is not None for point in points.values())
+    return all(point.outcome is not None or point.replaced for point in points.values())
 
 
 def _needs_asking(points: Mapping[str, PointRecord], kept_ending: str) -> bool:
     if any(point.state and point.state.status is Status.RUNNING for point in points.values()):
         return True
-    return not kept_ending and not _is_complete(points)
+    return not kept_ending and any(point.outcome is None for point in points.values())
 
 
 def _judge(ledger: Ledger, submission: Submission, sighting: Sighting, points: dict[str, PointRecord]) -> JobStatus:
@@ -275,6 +279,8 @@ def _judge(ledger: Ledger, submission: Submission, sighting: Sighting, points: d
             status = _as_reported(state)
         elif alive:
             status = _while_alive(state if submission.job_id else None, submission, sighting)
+        elif point.replaced and state is None:
+            status = PointStatus(Status.CANCELLED)
         elif job.due:
             status = PointStatus(Status.PENDING, detail="not submitted yet")
         elif not submission.number:
@@ -283,7 +289,9 @@ def _judge(ledger: Ledger, submission: Submission, sighting: Sighting, points: d
             status = replace(point.flaw, job_id=submission.job_id)
         else:
             status = _after_end(ledger, job, state, last, withdrawn=not requested)
-        if point.outcome is None and not alive:
+        if point.replaced:
+            status = replace(status, replaced=True)
+        elif point.outcome is None and not alive:
             status = replace(status, resumable=True)
         job.points[name] = status
     return job
@@ -300,7 +308,7 @@ def _settled(point: PointRecord, outcome: Status) -> PointStatus:
     failure = None
     if outcome is not Status.OK:
         failure = status.failure or (point.flaw.failure if point.flaw else None)
-    return replace(status, status=outcome, failure=failure, detail="", url="")
+    return replace(status, status=outcome, failure=failure, detail="", url="", progress=None)
 
 
 def _while_alive(state: State | None, submission: Submission, sighting: Sighting) -> PointStatus:
@@ -311,6 +319,9 @@ def _while_alive(state: State | None, submission: Submission, sighting: Sighting
     if sighting.state not in STARTED:
         reason = sighting.state.lower() if sighting.reason in ("", "None") else sighting.reason
         return PointStatus(Status.QUEUED, submission.job_id, detail=reason)
+    if state and state.held_until and not state.ended:
+        until = time.strftime("%H:%M", time.localtime(state.held_until))
+        return replace(_as_reported(state), detail=f"its nodes are held until {until}", held=True)
     if state:
         return _as_reported(state)
     return PointStatus(Status.QUEUED, submission.job_id, detail="its job has started")
@@ -345,7 +356,7 @@ def _after_end(ledger: Ledger, job: JobStatus, state: State | None, last: State 
 def _as_reported(state: State) -> PointStatus:
     status = PointStatus(state.status, state.job_id, state.failure, mismatches=state.provenance.mismatches)
     if state.status is Status.RUNNING:
-        return replace(status, detail=_activity(state), url=state.url)
+        return replace(status, detail=_activity(state), url=state.url, progress=state.progress)
     return status
 
 
@@ -353,8 +364,31 @@ def _activity(state: State) -> str:
     if not state.timeline:
         return ""
     current = state.timeline[-1]
+    text = str(current.phase)
     if current.concurrency:
-        return f"{current.phase} at concurrency {current.concurrency}"
-    if state.waiting_for:
-        return f"{current.phase}, waiting for {state.waiting_for}"
-    return str(current.phase)
+        text += f" at concurrency {current.concurrency}"
+    if state.progress and current.phase in (Phase.WARMUP, Phase.MEASURE):
+        return f"{text}: {_describe_progress(state.progress)}"
+    if state.waiting_for and not current.concurrency:
+        return f"{text}, waiting for {state.waiting_for}"
+    return text
+
+
+def _describe_progress(progress: Progress) -> str:
+    if progress.planned:
+        parts = [f"{progress.done:,} of {progress.planned:,} requests"]
+    else:
+        parts = [f"{progress.done:,} requests"]
+    if progress.failed:
+        parts.append(f"{progress.failed:,} failed")
+    if progress.tokens_per_s:
+        parts.append(f"{progress.tokens_per_s:,.0f} tokens/s")
+    if progress.left_s is not None:
+        parts.append(f"about {_duration(progress.left_s)} left")
+    return ", ".join(parts)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min"

@@ -13,6 +13,7 @@ SHIPPED = (
     "__init__.py",
     "errors.py",
     "web.py",
+    "cache/**/*.py",
     "runtime/**/*.py",
     "loadgen/**/*.py",
     "simulator/**/*.py",

@@ -1,7 +1,9 @@
 """The one reader of a run's manifest and batches, and the one way to add a batch."""
 
-from dataclasses import dataclass, field
-from typing import Any
+import functools
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
+from typing import Any, Optional
 
 from srtslurm.errors import UserError
 from srtslurm.rundir import records
@@ -9,8 +11,9 @@ from srtslurm.rundir.facts import Facts
 from srtslurm.rundir.files import publish_new
 from srtslurm.rundir.layout import RunDir
 from srtslurm.rundir.manifest import FORMAT, Batch, Manifest
-from srtslurm.rundir.points import read_facts
+from srtslurm.rundir.points import StoredPoint, read_facts
 from srtslurm.rundir.records import DamagedFileError
+from srtslurm.rundir.status import Status
 from srtslurm.rundir.steps import Job
 
 
@@ -28,6 +31,51 @@ class StoredRun:
     def members(self) -> dict[str, list[str]]:
         """Each job of every batch, to its points."""
         return {job: points for batch in self.batches for job, points in batch.members.items()}
+
+    def listing_batch(self) -> Optional[Batch]:
+        """The newest batch that lists the whole sweep. The points of later batches stand beside that listing."""
+        return next((batch for batch in reversed(self.batches) if batch.listing), None)
+
+    def is_replaced(self, name: str) -> bool:
+        """Whether the sweep, as it is now, wants nothing from this point."""
+        return name in self._wanted and not self._wanted[name]
+
+    def as_listed(self, point: StoredPoint) -> StoredPoint:
+        """The point as the sweep now wants it: owing nothing that was dropped, or given to a later point."""
+        wanted = self._wanted.get(point.folder.path.name)
+        if not wanted or point.facts is None:
+            return point
+        narrowed = replace(point, facts=narrow(point.facts, wanted))
+        if point.missing() and not narrowed.missing() and point.state and point.state.status.ended:
+            # All that went wrong is no longer this point's to do.
+            return replace(narrowed, state=replace(point.state, status=Status.OK, failure=None))
+        return narrowed
+
+    @functools.cached_property
+    def _wanted(self) -> dict[str, set[str]]:
+        """Each point that the listing governs, to the measurements that it takes from that point."""
+        newest = self.listing_batch()
+        if newest is None:
+            return {}
+        wanted: dict[str, set[str]] = {
+            name: set() for batch in self.batches[: newest.number] for name in batch.point_names()
+        }
+        for entry in newest.listing:
+            for measurement_id, holder in entry.measurements.items():
+                wanted.setdefault(holder, set()).add(measurement_id)
+        return wanted
+
+
+def narrow(facts: Facts, measurement_ids: Container[str]) -> Facts:
+    """The facts of a point that owes only these of its measurements."""
+    loads = []
+    for load in facts.loads:
+        kept = tuple(each for each in load.concurrencies if facts.measurement_id(load, each) in measurement_ids)
+        if kept:
+            loads.append(replace(load, concurrencies=kept))
+        elif facts.measurement_id(load, None) in measurement_ids:
+            loads.append(load)
+    return replace(facts, loads=tuple(loads))
 
 
 def is_run(folder: RunDir) -> bool:
