@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from srtslurm.engines.dynamo import Dynamo
-from srtslurm.engines.flags import FlagNames, kebab
+from srtslurm.engines.flags import FlagNames, Names, as_parsed, kebab
 from srtslurm.engines.ports import PUBLIC_PORT, Ports
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.fields import Flags, Model, as_text
@@ -21,6 +21,7 @@ class Shape:
     """What an engine's settings say about one worker. None means that they leave it to the engine."""
 
     gpus: int | None = None
+    unreadable: str = ""  # why `gpus` cannot be known, if that is so
     tp: int = 1
     pp: int = 1
     ep: int = 1
@@ -31,6 +32,7 @@ class Shape:
     context: int | None = None
     stream_interval: int = 1
     spec_decoding: str = "none"
+    kv_cache_tokens: int | None = None  # over all ranks
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ class Pool:
     """The workers of one role."""
 
     role: str
-    args: Flags
+    args: Flags  # for its command
+    effective: Flags  # what the engine will make of those and the role's extra arguments
     shape: Shape
     workers: tuple[Worker, ...]
     kv_events: dict[str, Any] | None = None
@@ -149,7 +152,11 @@ class Engine(Model):
     sums: ClassVar[dict[str, str]] = {}  # see rundir.steps.Scrape
     means: ClassVar[dict[str, str]] = {}
     log_facts: ClassVar[dict[str, str]] = {}
-    fatal: ClassVar[dict[str, str]] = {}
+    # The parallel sizes that it logs as it starts, each named as in `logged_sizes`.
+    size_patterns: ClassVar[dict[str, str]] = {}
+    size_variables: ClassVar[tuple[str, ...]] = ()  # variables that can change its parallelism
+    fatal: ClassVar[dict[str, str]] = {}  # lines that it prints only when it cannot go on serving, to the likely fix
+    cache_variables: ClassVar[dict[str, str]] = {}  # each says where it keeps compiled kernels; to a name for them
     must_agree: ClassVar[tuple[str, ...]] = ()  # settings that prefill and decode cannot differ in
     prefill_sees_output: ClassVar[bool] = False  # a prefill worker refuses requests whose output would not fit
     parser_check: ClassVar[str] = ""  # Python that passes sys.argv[1:] through the image's own parser
@@ -171,9 +178,25 @@ class Engine(Model):
         """A role's `args` in the one spelling that the other methods expect."""
         return kebab(args)
 
+    def effective(self, args: Flags, extra_args: Sequence[str]) -> Flags:
+        """What its parser will make of a role's settings, followed by its extra arguments."""
+        return as_parsed(self.flag_names, args, extra_args)
+
     @abstractmethod
     def shape(self, args: Flags) -> Shape:
-        """Reads from the settings what one worker will be."""
+        """Reads from the effective settings what one worker will be."""
+
+    def logged_sizes(self, shape: Shape) -> dict[str, int]:
+        """What `size_patterns` must find in the log of a worker of that shape."""
+        return {}
+
+    def with_batch(self, args: Flags, batch: int) -> Flags:
+        """A role's `args`, changed so that one worker runs that many requests at once, within CUDA graphs."""
+        raise RecipeError(Problem("engine", f"the batch size of {self.type} cannot be set", "choose another engine"))
+
+    def prefetches_weights(self, args: Flags) -> bool:
+        """Whether these settings leave nothing to gain by reading the weights ahead of it."""
+        return False
 
     @abstractmethod
     def launch(self, pool: Pool, serving: Serving, ports: Ports) -> list[ServerProcess]:
@@ -217,11 +240,23 @@ def dynamo_too_old(serving: Serving, fitting: str | None) -> Problem:
     return Problem("/dynamo.source", cause, f"set dynamo.source to {{pypi: {fitting}}}", "warning")
 
 
-def wiring_problems(pool: Pool, model_flags: Sequence[str], serving: Serving) -> Iterator[Problem]:
-    """Reports the flags that the plan sets itself, where dropping the recipe's value could surprise."""
+def wiring_problems(pool: Pool, names: FlagNames, serving: Serving) -> Iterator[Problem]:
+    """Reports the flags that the plan sets itself, where the recipe's value would be dropped or would mislead."""
     mode = pool.args.get("disaggregation-mode")
     if mode not in (None, "null", pool.role):
         yield Problem("disaggregation-mode", f"the {pool.role} role is given the mode {mode}", "remove the flag")
-    for name in model_flags:
-        if as_text(pool.args.get(name, serving.model)).rstrip("/") not in (serving.model, "/model"):
+    for name in pool.effective.keys() & names.model:
+        if as_text(pool.effective[name]).rstrip("/") in (serving.model, "/model"):
+            continue
+        if pool.args.get(name) == pool.effective[name]:
             yield Problem(name, f"{name} is ignored: workers load model.path", "remove the flag", "warning")
+        else:
+            yield Problem(name, f"{name} would load another model than the results name", "set model.path instead")
+
+
+def unseen_file(names: FlagNames, args: Flags, sizes: Sequence[Names]) -> str:
+    """Says so if a file of settings could hold one of these sizes. The command line wins over such a file."""
+    unstated = [size[0] for size in sizes if args.keys().isdisjoint(size)]
+    if unstated and args.keys() & names.config_file:
+        return f"its config file may set {' or '.join(unstated)}"
+    return ""

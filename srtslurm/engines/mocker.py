@@ -1,5 +1,6 @@
 """Dynamo's mocker: workers that need no GPU, behind the real Dynamo frontend."""
 
+import math
 from typing import Literal
 
 from pydantic import Field, PositiveFloat
@@ -11,12 +12,14 @@ from srtslurm.engines.base import (
     ServerProcess,
     Serving,
     Shape,
+    over_ranks,
 )
-from srtslurm.engines.flags import flags, kebab, number
+from srtslurm.engines.flags import FlagNames, flags, kebab, number, without
 from srtslurm.engines.ports import Ports
 from srtslurm.fields import Count, Flags
 
 _SWITCHES = ("enable-prefix-caching", "enable-chunked-prefill")
+_BLOCK_SIZES = {"vllm": 64, "sglang": 1, "trtllm": 32}  # its defaults, by the scheduler that it imitates
 
 
 class Mocker(Engine):
@@ -38,6 +41,12 @@ class Mocker(Engine):
     preemption_mode: str | None = Field(None, description="Which request to evict first.")
 
     frontends = ("dynamo",)
+    flag_names = FlagNames(
+        dp=("data-parallel-size",),
+        max_batch=("max-num-seqs",),
+        kv_blocks=("num-gpu-blocks-override",),
+        block_size=("block-size",),
+    )
     simulated = True
 
     def settings(self, args: Flags) -> Flags:
@@ -49,8 +58,20 @@ class Mocker(Engine):
         return args.get("model-name") or MODEL_PATH
 
     def shape(self, args: Flags) -> Shape:
-        ranks = number(args, "data-parallel-size") or 1
-        return Shape(dp=ranks, max_batch=(number(args, "max-num-seqs") or 1) * ranks)
+        names = self.flag_names
+        ranks = number(args, *names.dp) or 1
+        block_size = number(args, *names.block_size) or _BLOCK_SIZES.get(str(args.get("engine-type")))
+        blocks = over_ranks(number(args, *names.kv_blocks), ranks)
+        return Shape(
+            dp=ranks,
+            max_batch=over_ranks(number(args, *names.max_batch), ranks),
+            kv_cache_tokens=blocks * block_size if blocks and block_size else None,
+        )
+
+    def with_batch(self, args: Flags, batch: int) -> Flags:
+        names = self.flag_names
+        ranks = self.shape(self.settings(args)).dp
+        return without(names, args, names.max_batch) | {names.max_batch[0]: math.ceil(batch / ranks)}
 
     def launch(self, pool: Pool, serving: Serving, ports: Ports) -> list[ServerProcess]:
         command = ["python3", "-m", "dynamo.mocker", "--model-path", serving.model]

@@ -1,6 +1,7 @@
 """SGLang: one process for each node of a worker."""
 
 import json
+import math
 from collections.abc import Iterator
 from typing import ClassVar, Literal
 
@@ -16,9 +17,10 @@ from srtslurm.engines.base import (
     Worker,
     dynamo_too_old,
     over_ranks,
+    unseen_file,
     wiring_problems,
 )
-from srtslurm.engines.flags import FlagNames, flags, number
+from srtslurm.engines.flags import FlagNames, first, flags, number, switch, without
 from srtslurm.engines.ports import Ports
 from srtslurm.errors import Problem
 from srtslurm.fields import Flags
@@ -28,6 +30,7 @@ _WIRING = frozenset(
     {"model", "model-path", "served-model-name", "host", "port", "nccl-port", "dist-init-addr", "nnodes", "node-rank"}
     | {"disaggregation-mode", "disaggregation-bootstrap-port"}
 )
+_READ_TRACEBACK = "read the first traceback in the step's log"
 
 
 class SGLang(Engine):
@@ -36,16 +39,24 @@ class SGLang(Engine):
 
     frontends = ("dynamo", "sglang-router", "sglang")
     flag_names = FlagNames(
+        model=("model-path", "model"),
         tp=("tensor-parallel-size", "tp-size", "tp"),
-        pp=("pipeline-parallel-size", "pp-size"),
+        pp=("pipeline-parallel-size", "pp-size", "pp"),
         dp=("data-parallel-size", "dp-size", "dp"),
         ep=("expert-parallel-size", "ep-size", "ep"),
+        attention_dp=("attn-dp-size", "attention-data-parallel-size"),
+        dp_attention=("enable-dp-attention",),
         max_batch=("max-running-requests",),
         graph_max=("cuda-graph-max-bs", "cuda-graph-max-bs-decode"),
+        graph_sizes=("cuda-graph-bs", "cuda-graph-bs-decode"),
+        no_graphs=("disable-cuda-graph",),
         context=("context-length",),
         memory=("mem-fraction-static",),
         chunk=("chunked-prefill-size",),
         stream_interval=("stream-interval",),
+        kv_tokens=("max-total-tokens",),
+        spec_method=("speculative-algorithm",),
+        spec_model=("speculative-draft-model-path", "speculative-draft-model"),
         config_file=("config",),
     )
     distribution = "sglang"
@@ -64,11 +75,31 @@ class SGLang(Engine):
         "prefix_hit_rate": r"sglang[:_]cache_hit_rate\b",
         "accept_length": r"sglang[:_]spec_accept_length\b",
     }
-    log_facts: ClassVar = {"kv_cache_tokens": r"max_total_num_tokens=(\d+)"}
+    log_facts: ClassVar = {
+        "kv_cache_tokens": r"max_total_num_tokens=(\d+)",
+        "weights_s": r"Load weight end\..*?elapsed=([\d.]+)",
+        "capture_s": r"Capture .*?(?:cuda|CUDA) graph end\..*?(?:Time elapsed: |elapsed=)([\d.]+)",
+    }
+    # It prints its settings as a record before 1.0, and as a dict since.
+    size_patterns: ClassVar = {
+        "logged_tp": r"server_args=.*?[ (']tp_size(?:=|': )(\d+)",
+        "logged_pp": r"server_args=.*?[ (']pp_size(?:=|': )(\d+)",
+        "logged_replicas": r"server_args=(?!.*enable_dp_attention(?:=|': )True).*?[ (']dp_size(?:=|': )(\d+)",
+    }
     fatal: ClassVar = {
-        r"Scheduler hit an exception|Received sigquit from a child": "read the traceback above it in the step's log",
-        r"Not enough memory\. Please try to increase": "raise mem-fraction-static, or give the worker more GPUs",
-        r"Capture (prefill )?(cuda|CUDA) graph failed": "lower cuda-graph-max-bs or mem-fraction-static",
+        r"(Scheduler|DataParallelController|okenizerManager) hit an exception": _READ_TRACEBACK,
+        r"Received sigquit from a child|SIGQUIT received\. |Triggering SIGQUIT for cleanup": _READ_TRACEBACK,
+        r"watchdog timeout \(.*soft=False": "a rank hung; look at each rank's last lines, and at the fabric",
+        r"RuntimeError: Not enough memory\. Please": "raise mem-fraction-static, or give the worker more GPUs",
+        r"Exception: Capture (prefill )?(cuda|CUDA) graph failed": "lower cuda-graph-max-bs or mem-fraction-static",
+        r"Server error: \[Errno 98\]": "another process holds the bootstrap port; end it, or ask for exclusive nodes",
+        r"Prefill instance failed to register to bootstrap server: ": "check that the worker's nodes reach each other",
+        r"Unexpected transfer worker error|nixlBackendError: ": "KV transfer fails; check RDMA and UCX settings",
+    }
+    cache_variables: ClassVar = {
+        "SGLANG_CACHE_DIR": "sglang",
+        "SGLANG_DG_CACHE_DIR": "deep_gemm",
+        "FLASHINFER_WORKSPACE_BASE": "flashinfer",
     }
     prefill_sees_output = True
     must_agree = ("page-size", "kv-cache-dtype", "disaggregation-transfer-backend")
@@ -85,12 +116,17 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
         tp = number(args, *names.tp) or 1
         pp = number(args, *names.pp) or 1
         replicas = number(args, *names.dp) or 1
-        attention_ranks = number(args, "attn-dp-size") or 1
-        if args.get("enable-dp-attention"):  # the ranks split the tensor-parallel group rather than copy it
+        attention_ranks = number(args, *names.attention_dp) or 1
+        if switch(args, *names.dp_attention):  # the ranks split the tensor-parallel group rather than copy it
             attention_ranks = replicas
             replicas = 1
+        sizes = [names.tp, names.pp, names.dp]
+        if replicas > 1:
+            sizes.append(names.dp_attention)
+        unreadable = unseen_file(names, args, sizes)
         return Shape(
-            gpus=None if args.keys() & names.config_file else tp * pp * replicas,
+            gpus=None if unreadable else tp * pp * replicas,
+            unreadable=unreadable,
             tp=tp,
             pp=pp,
             ep=number(args, *names.ep) or 1,
@@ -100,18 +136,44 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
             graph_max=self._graph_max(args),
             context=number(args, *names.context),
             stream_interval=number(args, *names.stream_interval) or 1,
-            spec_decoding=_spec_decoding(args),
+            spec_decoding=self._spec_decoding(args),
+            kv_cache_tokens=over_ranks(number(args, *names.kv_tokens), replicas * attention_ranks),
         )
 
     def _graph_max(self, args: Flags) -> int | None:
-        largest = number(args, *self.flag_names.graph_max)
-        listed = args.get("cuda-graph-bs")
+        names = self.flag_names
+        largest = number(args, *names.graph_max)
+        listed = first(args, *names.graph_sizes)
         if isinstance(listed, list) and listed:
-            largest = number({"cuda-graph-bs": listed[-1]}, "cuda-graph-bs")
-        return None if args.get("disable-cuda-graph") else largest
+            largest = number({names.graph_sizes[0]: listed[-1]}, names.graph_sizes[0])
+        return None if switch(args, *names.no_graphs) else largest
+
+    def _spec_decoding(self, args: Flags) -> str:
+        if not first(args, *self.flag_names.spec_method):
+            return "none"
+        return "draft_model" if first(args, *self.flag_names.spec_model) else "mtp"
+
+    def logged_sizes(self, shape: Shape) -> dict[str, int]:
+        return {"logged_tp": shape.tp, "logged_pp": shape.pp, "logged_replicas": _replicas(shape)}
+
+    def with_batch(self, args: Flags, batch: int) -> Flags:
+        names = self.flag_names
+        effective = self.effective(self.settings(args), ())
+        shape = self.shape(effective)
+        per_rank = math.ceil(batch / shape.dp)
+        # The graphs' flags were renamed after 0.5.11, and each release refuses the other name.
+        renamed = any(name.endswith("-decode") for name in effective.keys() & {*names.graph_max, *names.graph_sizes})
+        changed = {
+            names.max_batch[0]: per_rank * shape.dp // _replicas(shape),
+            names.graph_max[1] if renamed else names.graph_max[0]: per_rank,
+        }
+        return without(names, args, names.max_batch, names.graph_max, names.graph_sizes) | changed
+
+    def prefetches_weights(self, args: Flags) -> bool:
+        return bool(args.get("weight-loader-prefetch-checkpoints")) or args.get("load-format") == "dummy"
 
     def problems(self, pool: Pool, serving: Serving) -> Iterator[Problem]:
-        yield from wiring_problems(pool, ("model-path", "model"), serving)
+        yield from wiring_problems(pool, self.flag_names, serving)
         if serving.dynamo and serving.dynamo.installs_before((1, 1)) and self.release(serving.image) >= (0, 5, 11):
             yield dynamo_too_old(serving, self.dynamo_for(serving.image))
         shape = pool.shape
@@ -140,10 +202,11 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
         return processes
 
 
-def _spec_decoding(args: Flags) -> str:
-    if not (args.get("speculative-algorithm") or args.get("speculative-algo")):
-        return "none"
-    return "draft_model" if "speculative-draft-model-path" in args else "mtp"
+def _replicas(shape: Shape) -> int:
+    """The whole copies of the model in one worker."""
+    if shape.gpus:
+        return shape.gpus // (shape.tp * shape.pp)
+    return 1 if shape.dp_attention else shape.dp
 
 
 def _worker_processes(pool: Pool, worker: Worker, serving: Serving, ports: Ports) -> list[ServerProcess]:
@@ -165,7 +228,7 @@ def _worker_processes(pool: Pool, worker: Worker, serving: Serving, ports: Ports
             leads=rank == 0,
             own_metrics=pool.shape.dp > 1,
             http=http,
-            scheme="grpc" if pool.args.get("grpc-mode") else "http",
+            scheme="grpc" if pool.effective.get("grpc-mode") else "http",
             bootstrap=bootstrap,
         )
         if pool.shape.dp == 1 or pool.shape.dp_attention:  # whole replicas would all bind the one given

@@ -52,6 +52,9 @@ class Simulated(Engine):
 
     simulated = True
     flush_path = "/flush_cache"
+    fatal: ClassVar = {
+        r"CUDA out of memory.*\(simulated\)": "lower the memory fraction, the batch cap or the largest CUDA graph"
+    }
     sums: ClassVar = {
         "running_requests": r"sim_running_requests\b",
         "queued_requests": r"sim_queued_requests\b",

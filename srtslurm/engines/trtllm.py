@@ -2,7 +2,8 @@
 
 import functools
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 import yaml
@@ -18,13 +19,29 @@ from srtslurm.engines.base import (
     over_ranks,
 )
 from srtslurm.engines.dynamo import Dynamo
-from srtslurm.engines.flags import FlagNames, number
+from srtslurm.engines.flags import FlagNames, number, parse_words
 from srtslurm.engines.ports import Ports
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.fields import Flags
 from srtslurm.rundir import tokens
 
 _GRACE_GPUS = ("gb200", "gb300", "vrnvl72")  # their GPU memory shows as further NUMA nodes, which the host must not use
+
+# The flags of trtllm-serve and of Dynamo's worker that set what the YAML does. Which one wins depends on the release.
+_COMMAND_LINE = FlagNames(
+    model=("model-path", "model"),
+    tp=("tensor-parallel-size", "tp-size"),
+    pp=("pipeline-parallel-size", "pp-size"),
+    ep=("moe-expert-parallel-size", "expert-parallel-size", "ep-size"),
+    cp=("context-parallel-size", "cp-size"),
+    dp_attention=("enable-attention-dp", "no-enable-attention-dp"),
+    max_batch=("max-batch-size",),
+    context=("max-seq-len",),
+    config_file=("config", "extra-llm-api-options", "extra-engine-args", "override-engine-args"),
+)
+_LARGEST_GRAPH = 65536
+_OVERRIDDEN = "overridden_by"  # in effective settings: the extra argument that may change any of them
+_READ_TRACEBACK = "read the first traceback in the step's log"
 
 # Binds a rank to the cores beside its GPU. $1 is the memory policy, if there is one.
 _BIND = """\
@@ -62,6 +79,7 @@ class TensorRTLLM(Engine):
         memory=("kv_cache_config.free_gpu_memory_fraction",),
         chunk=("max_num_tokens",),
         stream_interval=("stream_interval",),
+        dp_attention=("enable_attention_dp",),
     )
     distribution = "tensorrt_llm"
     uses_mpi = True
@@ -73,10 +91,16 @@ class TensorRTLLM(Engine):
     }
     means: ClassVar = {"kv_usage": r"trtllm_kv_cache_utilization\b", "prefix_hit_rate": r"trtllm_kv_cache_hit_rate\b"}
     log_facts: ClassVar = {"kv_cache_tokens": r"for max tokens in paged KV cache \((\d+)\)"}
+    # The ranks that follow wait for the first without a time limit, so these lines are often the only sign.
     fatal: ClassVar = {
-        r"Executor worker returned error|MPI_ABORT was invoked": "read the first traceback in the step's log",
+        r"Executor worker returned error|MPI_ABORT was invoked|Rank\d+ Task exit code: [1-9]": _READ_TRACEBACK,
+        r"\[E\].*Failed to initialize executor on rank": "read the cause on that line; if it is memory, lower the caps",
+        r"\[E\].*(error in forward function: CUDA error|Error in event loop|Executor loop crashed)": _READ_TRACEBACK,
+        r"\[E\].*Hang detected on rank": "a rank hung; look at each rank's last lines, and at the fabric",
+        r"_initiate_shutdown: (Initiating graceful shutdown due to|Forcing process exit)": _READ_TRACEBACK,
         r"Extra inputs are not permitted \[type=|LLM got invalid argument": "this image does not know a key in args",
     }
+    cache_variables: ClassVar = {"TLLM_AUTOTUNER_CACHE_PATH": "autotuner.json"}
     must_agree = ("kv_cache_config.dtype", "kv_cache_config.tokens_per_block", "cache_transceiver_config.backend")
 
     @property
@@ -90,22 +114,33 @@ class TensorRTLLM(Engine):
             cap = number(args, *self.flag_names.max_batch)
             if not cap:
                 raise RecipeError(Problem("cuda_graph_config", "batch_sizes: auto has no cap", "set max_batch_size"))
-            sizes = sorted({1, 2, 4, *range(8, cap + 1, 8), max(cap, 4)})
-            args["cuda_graph_config"] = {**graphs, "batch_sizes": sizes}
+            args["cuda_graph_config"] = {**graphs, "batch_sizes": _graph_sizes(cap)}
         return args
 
     def served_name(self, args: Flags) -> str | None:
         return self.served_model_name
+
+    def effective(self, args: Flags, extra_args: Sequence[str]) -> Flags:
+        for word, _ in parse_words(extra_args):
+            name = _COMMAND_LINE.resolve(word)
+            if name in _COMMAND_LINE.config_file or word.startswith("trtllm."):
+                args = {**args, _OVERRIDDEN: word}
+            elif name:
+                cause = f"{word} may or may not win over the role's args, depending on the release"
+                raise RecipeError(Problem(word, cause, "set it in args instead"))
+        return args
 
     def shape(self, args: Flags) -> Shape:
         names = self.flag_names
         tp = number(args, *names.tp) or 1
         pp = number(args, *names.pp) or 1
         cp = number(args, *names.cp) or 1
-        attention_ranks = tp if args.get("enable_attention_dp") else 1
+        attention_ranks = tp if args.get(names.dp_attention[0]) else 1
         method = str(_section(args, "speculative_config").get("decoding_type", "none")).lower()
+        unreadable = f"--{args[_OVERRIDDEN]} may change its parallelism" if _OVERRIDDEN in args else ""
         return Shape(
-            gpus=tp * pp * cp,
+            gpus=None if unreadable else tp * pp * cp,
+            unreadable=unreadable,
             tp=tp,
             pp=pp,
             ep=number(args, *names.ep) or 1,
@@ -116,7 +151,24 @@ class TensorRTLLM(Engine):
             context=number(args, *names.context),
             stream_interval=number(args, *names.stream_interval) or 1,
             spec_decoding=method if method in ("none", "mtp") else "draft_model",
+            kv_cache_tokens=over_ranks(number(_section(args, "kv_cache_config"), "max_tokens"), attention_ranks),
         )
+
+    def with_batch(self, args: Flags, batch: int) -> Flags:
+        changed = {name.replace("-", "_"): value for name, value in args.items()}
+        per_rank = math.ceil(batch / self.shape(changed).dp)
+        changed["max_batch_size"] = per_rank
+        if changed.get("cuda_graph_config", {}) is not None:  # null turns graphs off
+            graphs = _section(changed, "cuda_graph_config")
+            kept = {key: value for key, value in graphs.items() if key != "max_batch_size"}
+            sizes = [size for size in _graph_sizes(per_rank) if size < per_rank]
+            changed["cuda_graph_config"] = {**kept, "batch_sizes": [*sizes, per_rank]}
+        # One step must hold a token of each request, and its drafts.
+        drafts = number(_section(changed, "speculative_config"), "max_draft_len")
+        drafts = drafts or number(_section(changed, "speculative_config"), "num_nextn_predict_layers") or 0
+        if stated := number(changed, "max_num_tokens"):
+            changed["max_num_tokens"] = max(stated, per_rank * (1 + drafts))
+        return changed
 
     def problems(self, pool: Pool, serving: Serving) -> Iterator[Problem]:
         if pool.shape.ep > pool.shape.tp:
@@ -183,6 +235,12 @@ class TensorRTLLM(Engine):
         if self.served_model_name:
             argv += ["--served_model_name", self.served_model_name]
         return argv
+
+
+def _graph_sizes(cap: int) -> list[int]:
+    if cap > _LARGEST_GRAPH:
+        raise RecipeError(Problem("max_batch_size", f"{cap} is too many requests for CUDA graphs", "lower it"))
+    return sorted({1, 2, 4, *range(8, cap + 1, 8), max(cap, 4)})
 
 
 def _graph_max(graphs: dict[str, Any]) -> int | None:

@@ -1,6 +1,7 @@
 """vLLM: one process for each node of a worker, or for each data-parallel rank."""
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -18,9 +19,10 @@ from srtslurm.engines.base import (
     Worker,
     dynamo_too_old,
     over_ranks,
+    unseen_file,
     wiring_problems,
 )
-from srtslurm.engines.flags import FlagNames, flags, number
+from srtslurm.engines.flags import FlagNames, Names, first, flags, number, switch, without
 from srtslurm.engines.ports import Ports
 from srtslurm.errors import Problem, RecipeError, did_you_mean
 from srtslurm.fields import Flags, as_text
@@ -43,6 +45,9 @@ _CONNECTORS: dict[str, dict[str, Any]] = {
     },
     "moriio": {"kv_connector": "MoRIIOConnector"},
 }
+_COMPILATION = ("compilation-config", "-cc")
+_GRAPH_FIELDS = {"cudagraph_capture_sizes", "max_cudagraph_capture_size"}
+_READ_TRACEBACK = "read the first traceback in the step's log"
 
 
 @dataclass(frozen=True)
@@ -71,16 +76,26 @@ class VLLM(Engine):
     nullable = ("connector",)
     frontends = ("dynamo", "vllm-router", "vllm")
     flag_names = FlagNames(
-        tp=("tensor-parallel-size",),
-        pp=("pipeline-parallel-size",),
-        dp=("data-parallel-size",),
-        cp=("prefill-context-parallel-size",),
+        model=("model",),
+        tp=("tensor-parallel-size", "-tp"),
+        pp=("pipeline-parallel-size", "-pp"),
+        dp=("data-parallel-size", "-dp"),
+        cp=("prefill-context-parallel-size", "-pcp"),
+        expert_parallel=("enable-expert-parallel", "-ep", "no-enable-expert-parallel", "disable-expert-parallel"),
         max_batch=("max-num-seqs",),
         graph_max=("max-cudagraph-capture-size",),
+        graph_sizes=("cudagraph-capture-sizes",),
+        no_graphs=("enforce-eager", "no-enforce-eager"),
         context=("max-model-len",),
         memory=("gpu-memory-utilization",),
         chunk=("max-num-batched-tokens",),
         stream_interval=("stream-interval",),
+        kv_blocks=("num-gpu-blocks-override",),
+        block_size=("block-size",),
+        spec_config=("speculative-config", "-sc"),
+        spec_method=("spec-method",),
+        spec_model=("spec-model",),
+        spec_tokens=("spec-tokens",),
         config_file=("config",),
     )
     distribution = "vllm"
@@ -109,12 +124,26 @@ class VLLM(Engine):
     log_facts: ClassVar = {
         "kv_cache_tokens": r"KV cache size: ([\d,]+) tokens",
         "max_concurrency": r"Maximum concurrency for [\d,]+ tokens per request: ([\d.]+)x",
+        "weights_s": r"Loading weights took ([\d.]+)",
+        "compile_s": r"torch\.compile (?:took|takes) ([\d.]+)",
+        "capture_s": r"Graph capturing finished in ([\d.]+)",
     }
+    # Each data-parallel rank of a dense model says that it is the only one, so that size is read from the server.
+    size_patterns: ClassVar = {
+        "logged_tp": r"LLM engine \(.*? tensor_parallel_size=(\d+)",
+        "logged_pp": r"LLM engine \(.*? pipeline_parallel_size=(\d+)",
+        "logged_dp": r"non-default args: .*'data_parallel_size': (\d+)",
+    }
+    size_variables = ("VLLM_DP_SIZE",)
     fatal: ClassVar = {
-        r"EngineCore (failed to start|encountered a fatal error)": "read the traceback below it in the step's log",
-        r"No available memory for the cache blocks": "raise gpu-memory-utilization, or give the worker more GPUs",
-        r"is less than desired GPU memory utilization": "another process holds the GPU; or lower that setting",
+        r"EngineCore (failed to start|encountered a fatal error)|EngineDeadError: ": _READ_TRACEBACK,
+        r"WorkerProc (failed to start|hit an exception)|Worker proc \S+ died unexpectedly": _READ_TRACEBACK,
+        r"TimeoutError: RPC call to \w+ timed out": "a rank hung; look at each rank's last lines, and at the fabric",
+        r"ValueError: No available memory for the cache": "raise gpu-memory-utilization, or give the worker more GPUs",
+        r"ValueError: Free memory on .* less than desired": "another process holds the GPU; or lower that setting",
+        r"out of memory occurred when warming up sampler": "lower max-num-seqs or gpu-memory-utilization",
     }
+    cache_variables: ClassVar = {"VLLM_CACHE_ROOT": "vllm", "FLASHINFER_WORKSPACE_BASE": "flashinfer"}
     must_agree = ("kv-cache-dtype", "dtype")
     parser_check = """\
 import importlib.util, sys
@@ -143,10 +172,14 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         pp = number(args, *names.pp) or 1
         dp = number(args, *names.dp) or 1
         cp = number(args, *names.cp) or 1
-        experts = bool(args.get("enable-expert-parallel"))
-        context = as_text(args.get(names.context[0]))
+        experts = switch(args, *names.expert_parallel)
+        context = as_text(first(args, *names.context))
+        unreadable = unseen_file(names, args, (names.tp, names.pp, names.dp, names.cp))
+        blocks = over_ranks(number(args, *names.kv_blocks), dp)
+        block_size = number(args, *names.block_size)
         return Shape(
-            gpus=None if args.keys() & names.config_file else tp * pp * dp * cp,
+            gpus=None if unreadable else tp * pp * dp * cp,
+            unreadable=unreadable,
             tp=tp,
             pp=pp,
             ep=tp * dp if experts else 1,
@@ -156,20 +189,56 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
             graph_max=self._graph_max(args),
             context=int(context) if context.isdecimal() else None,  # it may also be auto, or 32k
             stream_interval=number(args, *names.stream_interval) or 1,
-            spec_decoding=_spec_decoding(args),
+            spec_decoding=self._spec_decoding(args),
+            kv_cache_tokens=blocks * block_size if blocks and block_size else None,
         )
 
     def _graph_max(self, args: Flags) -> int | None:
-        # Capture sizes count tokens, and a request brings its drafts with it.
-        speculative = _json(args, "speculative-config")
-        drafts = number(speculative, "num_speculative_tokens") or number(args, "spec-tokens") or 0
-        if args.get("enforce-eager"):
+        if switch(args, *self.flag_names.no_graphs):
             return None
         graph_tokens = number(args, *self.flag_names.graph_max)
-        return graph_tokens // (1 + drafts) if graph_tokens else None
+        return graph_tokens // self._tokens_per_request(args) if graph_tokens else None
+
+    def _tokens_per_request(self, args: Flags) -> int:
+        """Capture sizes count tokens, and a request brings its drafts with it."""
+        speculative = _json(args, self.flag_names.spec_config)
+        return 1 + (number(speculative, "num_speculative_tokens") or number(args, *self.flag_names.spec_tokens) or 0)
+
+    def _spec_decoding(self, args: Flags) -> str:
+        names = self.flag_names
+        speculative = _json(args, names.spec_config)
+        method = speculative.get("method") or first(args, *names.spec_method)
+        drafter = method or speculative.get("model") or first(args, *names.spec_model)
+        if not drafter:
+            return "none"
+        return "mtp" if "mtp" in str(drafter) else "draft_model"
+
+    def logged_sizes(self, shape: Shape) -> dict[str, int]:
+        return {"logged_tp": shape.tp, "logged_pp": shape.pp, "logged_dp": shape.dp}
+
+    def with_batch(self, args: Flags, batch: int) -> Flags:
+        names = self.flag_names
+        effective = self.effective(self.settings(args), ())
+        per_rank = math.ceil(batch / self.shape(effective).dp)
+        changed = without(names, args, names.max_batch, names.graph_max, names.graph_sizes)
+        changed[names.max_batch[0]] = per_rank
+        compilation = _json(effective, _COMPILATION)
+        if compilation.keys() & _GRAPH_FIELDS:  # vLLM refuses sizes that are given both there and as a flag
+            changed = {name: value for name, value in changed.items() if not _sets(name, _COMPILATION)}
+            changed[_COMPILATION[0]] = {key: value for key, value in compilation.items() if key not in _GRAPH_FIELDS}
+        if not switch(effective, *names.no_graphs):
+            # Its graphs step by 8 tokens, and by 16 from 256; a limit between two steps is rounded down.
+            graph_tokens = per_rank * self._tokens_per_request(effective)
+            changed[names.graph_max[0]] = math.ceil(graph_tokens / 16) * 16
+        return changed
+
+    def prefetches_weights(self, args: Flags) -> bool:
+        if args.get("safetensors-load-strategy") == "prefetch":
+            return True
+        return args.get("load-format") in ("fastsafetensors", "dummy")
 
     def problems(self, pool: Pool, serving: Serving) -> Iterator[Problem]:
-        yield from wiring_problems(pool, ("model",), serving)
+        yield from wiring_problems(pool, self.flag_names, serving)
         if serving.dynamo and serving.dynamo.installs_before((0, 9)) and self.release(serving.image) >= (0, 14):
             yield dynamo_too_old(serving, self.dynamo_for(serving.image))
         if _ranks_serve_separately(pool, serving):
@@ -315,9 +384,9 @@ def _ranks_serve_separately(pool: Pool, serving: Serving) -> bool:
 def _part_per_rank(worker: Worker, node_ranks: int, rank_gpus: int, coordinator: list[str]) -> list[_Part]:
     parts: list[_Part] = []
     for node in worker.nodes:
-        for first in range(0, node_ranks * rank_gpus, rank_gpus):
+        for start in range(0, node_ranks * rank_gpus, rank_gpus):
             rank = len(parts)
-            gpus = worker.gpus[first : first + rank_gpus]
+            gpus = worker.gpus[start : start + rank_gpus]
             parts.append(_Part(node, gpus, ["--data-parallel-rank", str(rank), *coordinator]))
     return parts
 
@@ -347,22 +416,28 @@ def _wire_moriio(pool: Pool, process: ServerProcess, registry: Registry, ports: 
     }
 
 
-def _spec_decoding(args: Flags) -> str:
-    speculative = _json(args, "speculative-config")
-    method = speculative.get("method") or args.get("spec-method") or speculative.get("model")
-    if not method:
-        return "none"
-    return "mtp" if "mtp" in str(method) else "draft_model"
+def _sets(name: str, names: Names) -> bool:
+    """Whether a key of `args` gives the mapping that has these names, or one of its fields."""
+    return name.removeprefix("--").partition(".")[0].replace("_", "-") in names
 
 
-def _json(args: Flags, name: str) -> dict[str, Any]:
+def _json(args: Flags, names: Names) -> dict[str, Any]:
     """Reads a flag that takes a mapping: given as one, as JSON text, or field by field as `name.field`."""
-    value = args.get(name) or {}
-    if isinstance(value, str):
+    mapping: dict[str, Any] = {}
+    for key, value in args.items():
+        if not key.startswith(names):
+            continue
+        name, dot, field = key.partition(".")
+        if name not in names:
+            continue
+        if dot:
+            mapping[field] = value
+            continue
         try:
-            value = json.loads(value)
+            whole = json.loads(value) if value and isinstance(value, str) else value
         except ValueError as error:
             problem = Problem(name, f"{name} is not valid JSON ({error})", "check its quotes and braces")
             raise RecipeError(problem) from None
-    fields = {key.partition(".")[2]: item for key, item in args.items() if key.startswith(f"{name}.")}
-    return value | fields if isinstance(value, dict) else fields
+        if isinstance(whole, dict):
+            mapping = whole | mapping
+    return mapping

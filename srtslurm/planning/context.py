@@ -176,7 +176,7 @@ class Context:
             if isinstance(role.spec.kv_events, dict):
                 events |= role.spec.kv_events
         shape = role.shape if role.states_parallelism else replace(role.shape, gpus=None)
-        return Pool(role.name, role.args, shape, self.layout.workers[role.name], events)
+        return Pool(role.name, role.args, role.effective, shape, self.layout.workers[role.name], events)
 
     @cached_property
     def model_image(self) -> str:
@@ -204,6 +204,11 @@ class Context:
         if prepared and not self.site.server and (self.installs_dynamo or self.recipe.setup_script):
             name = f"c{zlib.crc32(image.encode()):08x}"
         return Container(image, mounts, name, self.roles.hardware.devices)
+
+    @property
+    def scrape_interval_s(self) -> float | None:
+        """Simulated measurements are short. A real server is asked as seldom as the cost of its answers demands."""
+        return 0.25 if self.site.simulate else None
 
     @property
     def preamble(self) -> str:

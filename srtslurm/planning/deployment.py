@@ -5,9 +5,10 @@ from typing import Any
 from srtslurm.fields import Model
 from srtslurm.planning.context import Context
 from srtslurm.planning.roles import SizedRole
-from srtslurm.recipe import secrets
+from srtslurm.recipe.secrets import REFERENCE
 from srtslurm.rundir import tokens
 from srtslurm.rundir.facts import content_id
+from srtslurm.rundir.secrets import is_secret
 from srtslurm.site.hardware import row_name
 
 # The sbatch options that change what the servers run on. The others only decide when they run, and who pays.
@@ -130,9 +131,9 @@ def _referenced_variables(context: Context, settings: dict[str, Any]) -> dict[st
     for path, text in given.items():
         if not isinstance(text, str) or "${env:" not in text:
             continue
-        for name in secrets.REFERENCE.findall(text):
+        for name in REFERENCE.findall(text):
             value = context.site.environ.get(name, "")
-            credential = name in context.secrets or secrets.is_secret(name, value) or secrets.is_secret(path, value)
+            credential = name in context.secrets or is_secret(name, value) or is_secret(path, value)
             if not credential:
                 values[name] = value
     return values

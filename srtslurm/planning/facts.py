@@ -6,7 +6,7 @@ from typing import Any
 from srtslurm.benchmarks.loads import load_facts
 from srtslurm.planning.context import Context
 from srtslurm.planning.deployment import deployment_id, deployment_settings
-from srtslurm.planning.roles import SizedRole
+from srtslurm.planning.roles import Roles, SizedRole
 from srtslurm.recipe.document import Key
 from srtslurm.rundir.facts import Facts, RoleFacts
 
@@ -61,7 +61,7 @@ def describe(context: Context, position: SweepPosition) -> Facts:
         topology=roles.topology,
         nodes=context.layout.nodes,
         gpus_per_node=roles.gpus_per_node,
-        total_gpus=sum(role.workers * role.working_gpus for role in roles),
+        total_gpus=_total_gpus(roles),
         backend=roles.decoding.engine.type,
         frontend=recipe.frontend.type,
         benchmark=recipe.benchmark.type,
@@ -88,6 +88,12 @@ def describe(context: Context, position: SweepPosition) -> Facts:
     return facts
 
 
+def _total_gpus(roles: Roles) -> int:
+    if not all(role.gpus_known for role in roles):
+        return 0
+    return sum(role.workers * role.working_gpus for role in roles)
+
+
 def _model_name(context: Context) -> str:
     if context.recipe.identity.model.repo:
         return context.recipe.identity.model.repo
@@ -98,6 +104,8 @@ def _role_facts(role: SizedRole | None) -> RoleFacts:
     if not role:
         return RoleFacts()
     shape = role.shape
+    if not role.gpus_known:
+        return RoleFacts(workers=role.workers, held_gpus=role.gpus, max_batch=shape.max_batch)
     return RoleFacts(
         workers=role.workers,
         working_gpus=role.working_gpus,

@@ -25,7 +25,6 @@ from srtslurm.rundir.steps import Plan, Probe, Step
 
 _TYPICAL_LOAD_S = 600
 _SIMULATED_MEASUREMENT_S = 3
-_SIMULATED_SCRAPE_INTERVAL_S = 0.25
 
 
 def plan_point(context: Context, facts: Facts, resolved: dict[str, Any]) -> PlannedPoint:
@@ -77,7 +76,6 @@ def _deployed(context: Context, facts: Facts) -> tuple[Plan, tuple[str, ...]]:
         hold=context.recipe.benchmark.holds and all(step.service for step in services.early + services.late),
         teardown=tuple(teardown),
         identity=_identity(context),
-        scrape_interval_s=_scrape_interval_s(context),
     )
     return plan, tuple(step.argv[0] for step in on_hosts if not step.container)
 
@@ -129,14 +127,6 @@ def _measure_s(context: Context) -> float:
     if context.site.simulate:
         return _SIMULATED_MEASUREMENT_S * sum(max(1, len(benchmark.measured)) for benchmark in benchmarks)
     return sum(benchmark.estimate_s for benchmark in benchmarks)
-
-
-def _scrape_interval_s(context: Context) -> float:
-    if context.site.simulate:
-        return _SIMULATED_SCRAPE_INTERVAL_S
-    if context.recipe.telemetry.enabled:
-        return context.recipe.telemetry.collect_interval_ms / 1000
-    return Plan.scrape_interval_s
 
 
 def _identity(context: Context) -> dict[str, str]:

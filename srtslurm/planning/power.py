@@ -50,5 +50,9 @@ def _meter(context: Context, node: int, gpus: list[int], ports: Ports) -> Step:
         probes=(Probe("http", url),),
         timeout_s=telemetry.startup_timeout_seconds,
         critical=telemetry.required,
-        scrape=Scrape(url, {"power_w": rf'DCGM_FI_DEV_POWER_USAGE\{{(.*,)?gpu="({any_gpu})"'}),
+        scrape=Scrape(
+            url,
+            {"power_w": rf'DCGM_FI_DEV_POWER_USAGE\{{(.*,)?gpu="({any_gpu})"'},
+            interval_s=telemetry.collect_interval_ms / 1000,
+        ),
     )

@@ -14,7 +14,7 @@ class AllocationRequest:
     # sbatch options without dashes, the recipe's over the cluster's: account, partition, gpus-per-node, exclusive...
     # An empty value gives a bare flag.
     directives: dict[str, str]
-    segment: bool | None  # None: only if this cluster's sbatch knows --segment
+    segment: bool | None  # None: only where the cluster has blocks
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """Works out each role's engine, settings and size from whichever of them the recipe states."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from srtslurm.engines import DEFAULT_ENGINE, ENGINES
 from srtslurm.engines.base import Engine, Shape
+from srtslurm.engines.flags import parse_words, without
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.fields import Flags
 from srtslurm.recipe.model import ROLES, Recipe, Role, parse_topology
@@ -19,14 +20,15 @@ class SizedRole:
     spec: Role
     engine: Engine
     defaults: EngineDefaults
-    args: Flags
+    args: Flags  # for its command
+    effective: Flags  # what the engine will make of those and the extra arguments
     shape: Shape
     workers: int
     gpus: int  # for each worker
 
     @cached_property
     def states_parallelism(self) -> bool:
-        return any(name in self.args for name in self.engine.flag_names.parallelism)
+        return any(name in self.effective for name in self.engine.flag_names.parallelism)
 
     @property
     def working_gpus(self) -> int:
@@ -34,6 +36,11 @@ class SizedRole:
         if self.states_parallelism and self.shape.gpus:
             return min(self.shape.gpus, self.gpus)
         return self.gpus  # it may be set some other way, and too few GPUs would inflate per-GPU figures
+
+    @property
+    def gpus_known(self) -> bool:
+        """Whether `working_gpus` is a fact, rather than only the most that it can be."""
+        return not self.shape.unreadable or self.gpus == 1
 
     @property
     def capacity(self) -> int | None:
@@ -60,14 +67,16 @@ class Roles:
         return "".join(f"{role.workers}{role.name[0]}" for role in self)
 
 
-def within_args(role: str, problems: Iterable[Problem]) -> list[Problem]:
+def within_args(role: str, problems: Iterable[Problem], extra_args: Sequence[str] = ()) -> list[Problem]:
     """Gives an engine's problems their whole key."""
     keyed = []
     for problem in problems:
         if problem.key.startswith("/"):
             keyed.append(replace(problem, key=problem.key[1:]))
-        else:
-            keyed.append(replace(problem, key=f"roles.{role}.args.{problem.key}", cause=f"{role}: {problem.cause}"))
+            continue
+        extra = any(problem.key.startswith(name) for name, _ in parse_words(extra_args))
+        key = f"roles.{role}.extra_args" if extra else f"roles.{role}.args.{problem.key}"
+        keyed.append(replace(problem, key=key, cause=f"{role}: {problem.cause}"))
     return keyed
 
 
@@ -87,7 +96,7 @@ def size_roles(recipe: Recipe, site: Site) -> Roles:
     roles = {}
     for name, spec in specs.items():
         try:
-            roles[name] = _size(name, spec, spec.engine or recipe.engine, counts, hardware, per_node)
+            roles[name] = _size(name, spec, recipe, counts, hardware, per_node)
         except RecipeError as error:
             problems += error.problems
     if problems:
@@ -112,20 +121,32 @@ def _disagreements(recipe: Recipe, counts: dict[str, int], specs: dict[str, Role
 
 
 def _size(
-    name: str, spec: Role, engine: Engine | None, counts: dict[str, int], hardware: Hardware, per_node: int
+    name: str, spec: Role, recipe: Recipe, counts: dict[str, int], hardware: Hardware, per_node: int
 ) -> SizedRole:
-    engine = engine or ENGINES[DEFAULT_ENGINE].default()
+    engine = spec.engine or recipe.engine or ENGINES[DEFAULT_ENGINE].default()
     defaults = hardware.engines.get(engine.type) or EngineDefaults.default()
+    env = hardware.env | defaults.env | spec.env | recipe.environment
     try:
         args = engine.settings(spec.args)
         if defaults.args:
-            args = engine.settings(defaults.args) | args
-        shape = engine.shape(args)
+            args = _over_defaults(engine, args, engine.settings(defaults.args))
+        effective = engine.effective(args, spec.extra_args)
+        shape = engine.shape(effective)
     except RecipeError as error:
-        raise RecipeError(*within_args(name, error.problems)) from None
+        raise RecipeError(*within_args(name, error.problems, spec.extra_args)) from None
+    for variable in engine.size_variables:
+        if env.get(variable, "1") != "1":
+            shape = replace(shape, gpus=None, unreadable=f"{variable} may change its parallelism")
     workers = _worker_count(name, spec, counts)
     gpus = _held_gpus(name, spec, shape, workers, per_node)
-    return SizedRole(name, spec, engine, defaults, args, shape, workers, gpus)
+    return SizedRole(name, spec, engine, defaults, args, effective, shape, workers, gpus)
+
+
+def _over_defaults(engine: Engine, args: Flags, defaults: Flags) -> Flags:
+    """Puts a role's flags over the hardware's, also where the two spell a setting differently."""
+    names = engine.flag_names
+    stated = [names.spellings(full) for full in map(names.resolve, args) if full]
+    return without(names, defaults, *stated) | args
 
 
 def _worker_count(name: str, spec: Role, counts: dict[str, int]) -> int:

@@ -5,7 +5,7 @@ from srtslurm.engines.ports import PUBLIC_PORT, Ports
 from srtslurm.frontends import nginx
 from srtslurm.frontends.base import Endpoint, RouterFrontend, RouterProcess
 from srtslurm.planning.context import Context
-from srtslurm.planning.log_patterns import FATAL, fatal_lines
+from srtslurm.planning.log_patterns import fatal_lines, suspect_lines
 from srtslurm.planning.servers import Servers
 from srtslurm.planning.services import Services
 from srtslurm.rundir import tokens
@@ -84,6 +84,7 @@ def _router_step(
         env = host_safe(env)
     if dynamo:
         env = services.discovery | dynamo.env(endpoint.node) | env
+    scrape = Scrape(f"http://{endpoint.address}/metrics", router.sums, interval_s=context.scrape_interval_s)
     argv = process.argv
     if router.numa_bind:
         argv = ["numactl", "--cpunodebind=0", "--membind=0", *argv]
@@ -104,8 +105,8 @@ def _router_step(
         probes=(Probe("tcp", endpoint.address),),
         timeout_s=context.health.timeout_s,
         fatal=fatal_lines(context, {}),
-        survivable=tuple(FATAL),
-        scrape=Scrape(f"http://{endpoint.address}/metrics", router.sums) if router.sums else None,
+        suspect=suspect_lines(context),
+        scrape=scrape if router.sums else None,
     )
 
 

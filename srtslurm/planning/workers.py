@@ -5,7 +5,7 @@ from collections import defaultdict
 from srtslurm.benchmarks.base import host_safe
 from srtslurm.engines.base import Engine, ServerProcess
 from srtslurm.planning.context import Context, slurm_options
-from srtslurm.planning.log_patterns import FATAL, fatal_lines
+from srtslurm.planning.log_patterns import fatal_lines, suspect_lines
 from srtslurm.planning.roles import SizedRole
 from srtslurm.planning.servers import Servers, metrics_url
 from srtslurm.planning.services import Services
@@ -50,6 +50,8 @@ class _RoleSteps:
             restart.policy, restart.max_restarts, restart.backoff_seconds, restart.max_backoff_seconds
         )
         self._fatal = fatal_lines(context, engine.fatal)
+        self._log_facts = engine.log_facts | engine.size_patterns
+        self._sizes: dict[str, float] = {} if role.shape.unreadable else dict(engine.logged_sizes(role.shape))
         self._versions = _distributions(context, engine)
 
     def step(self, name: str, process: ServerProcess, after: tuple[str, ...]) -> Step:
@@ -77,9 +79,10 @@ class _RoleSteps:
             critical=self._role.spec.critical,
             restart=self._restart,
             fatal=self._fatal,
-            survivable=tuple(FATAL),  # autotuners, for one, run out of memory on purpose and warn of it
-            log_facts=engine.log_facts,
-            scrape=_scrape(engine, process),
+            suspect=suspect_lines(self._context),
+            log_facts=self._log_facts,
+            expected_facts=self._sizes,
+            scrape=_scrape(engine, process, self._context.scrape_interval_s),
             reset=_reset(engine, process),
             versions=self._versions,
         )
@@ -116,12 +119,12 @@ def _probes(engine: Engine, process: ServerProcess) -> tuple[Probe, ...]:
     return ()
 
 
-def _scrape(engine: Engine, process: ServerProcess) -> Scrape | None:
+def _scrape(engine: Engine, process: ServerProcess, interval_s: float | None) -> Scrape | None:
     speaks_http = bool(process.system) or process.scheme == "http"
     has_metrics = speaks_http if process.leads else process.own_metrics
     if not (has_metrics and engine.sums):
         return None
-    return Scrape(metrics_url(engine, process), engine.sums, engine.means)
+    return Scrape(metrics_url(engine, process), engine.sums, engine.means, interval_s)
 
 
 def _reset(engine: Engine, process: ServerProcess) -> tuple[Call, ...]:

@@ -17,7 +17,7 @@ def content_id(*parts: object) -> str:
 @dataclass(frozen=True)
 class RoleFacts:
     workers: int = 0
-    working_gpus: int = 0  # of each worker: those that its parallelism uses
+    working_gpus: int = 0  # of each worker: those that its parallelism uses, or 0 if that is not known
     held_gpus: int = 0  # by each worker, used or not
     tp: int = 0
     pp: int = 0
