@@ -18,12 +18,12 @@ class Cluster(Model):
     default_partition: str = Field("", description="Slurm partition, unless the recipe names one.")
     default_time_limit: TimeLimit = Field(3600, description="Time limit, unless the recipe gives one.")
     default_gpu_type: str = Field("", description="GPU type, unless the recipe names one.")
-    gpus_per_node: Count | None = Field(None, description="GPUs in a node, unless the recipe says.")
+    gpus_per_node: Count | None = Field(None, le=1024, description="GPUs in a node, unless the recipe says.")
     network_interface: str = Field("", description="The interface whose address the nodes use for each other.")
     visible_devices_env: str = Field("", description="The variable that masks GPUs; by default the vendor's own.")
     use_gpus_per_node_directive: bool = Field(True, description="Ask sbatch for `--gpus-per-node`.")
     use_segment_sbatch_directive: bool | None = Field(
-        None, description="Ask for `--segment`; by default only where sbatch knows it."
+        None, description="Ask for `--segment`; by default where the cluster has blocks."
     )
     use_exclusive_sbatch_directive: bool | None = Field(
         None, description="Ask for `--exclusive`; by default unless the directives ask for a number of CPUs."
@@ -57,6 +57,13 @@ class Cluster(Model):
     binaries: Options = Field({}, description="Paths of `etcd`, `nats-server` and `nginx` on the compute nodes.")
     templates: str = Field("", description="A folder of templates that replace ours, file by file.")
     max_queued_jobs: Count | None = Field(None, description="Keep no more than this many of a run's jobs queued.")
+    recipe_defaults: str = Field("", description="A file of settings that go beneath every recipe's.")
+    fabric: dict[str, str | Words] = Field(
+        {}, description="Values for `@fabric.NAME` in recipes; a list is joined by commas."
+    )
+    dram: dict[str, Count] = Field(
+        {}, description="Values for `@dram.NAME`. A node's `total-gb` gives the usual others."
+    )
     hardware: dict[str, Hardware] = Field({}, description="Additions to the hardware table, by GPU type.")
 
     @field_validator("binaries")
