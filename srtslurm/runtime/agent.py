@@ -24,9 +24,11 @@ OWNER = "SRTSLURM_STEP"  # in the environment of all that a step starts: the job
 GPU_MASKS = ("ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _SIOCGIFADDR = 0x8915
 _PORT_WAIT_S = 1
-_GPU_WAIT_S = 30
 _COMMAND_S = 120
 _IDLE_GPU_MIB = 1024  # monitors and MPS servers stay below this
+_IDLE_VRAM_SHARE = 0.02  # an engine sizes its KV cache from what is free, so more than this would move the figures
+_COMPILERS = ("nvcc", "cicc", "ptxas", "cudafe", "nvlink", "hipcc", "clang", "cc1", "gcc", "g++", "c++", "ninja")
+SYSFS = "/sys/class"
 
 
 def interfaces() -> dict[str, str]:
@@ -100,12 +102,34 @@ def read(path: str) -> bytes:
         return b""
 
 
+def amd_devices() -> list[str]:
+    """The sysfs folder of each AMD GPU that this job may use, in ROCm's order."""
+    folders = []
+    for node in sorted(Path(f"{SYSFS}/kfd/kfd/topology/nodes").glob("[0-9]*"), key=lambda path: int(path.name)):
+        words = read(f"{node}/properties").decode().split()  # a GPU of another job cannot be read
+        properties = dict(zip(words[::2], words[1::2]))
+        if properties.get("simd_count", "0") != "0":
+            folders.append(f"{SYSFS}/drm/renderD{properties['drm_render_minor']}/device")
+    return folders
+
+
 def hardware() -> dict[str, object]:
     if rows := nvidia_smi("--query-gpu=name,driver_version"):
         return {"gpus": [row[0] for row in rows], "driver": rows[0][-1], "nvidia": True}
-    names = (read(f"/sys/class/drm/renderD{minor}/device/product_name") for minor in range(128, 192))
+    names = [read(f"{device}/product_name").decode().strip() for device in amd_devices()]
     driver = read("/sys/module/amdgpu/version").decode().strip()
-    return {"gpus": [name.decode().strip() for name in names if name], "driver": driver, "nvidia": False}
+    return {"gpus": [name for name in names if name], "driver": driver, "nvidia": False}
+
+
+def block() -> str:
+    """This node's block in Slurm's topology, or else its NVLink domain if that reaches beyond the node."""
+    if os.environ.get("SLURM_TOPOLOGY_ADDR_PATTERN") == "block.node":
+        return os.environ["SLURM_TOPOLOGY_ADDR"].partition(".")[0]
+    if os.uname().machine == "aarch64":  # only Grace systems have such domains
+        for row in nvidia_smi("--query-gpu=fabric.clusterUuid,fabric.cliqueId"):
+            if row[-1].isdecimal() and row[0].strip("0-"):
+                return ".".join(row)
+    return ""
 
 
 def describe(interface: str, local: bool) -> dict[str, object]:
@@ -123,7 +147,7 @@ def describe(interface: str, local: bool) -> dict[str, object]:
         nic, ip = choose_address(interface, interfaces(), own_addresses(), default_routes())
     except LookupError as error:
         return {**facts, "error": str(error)}
-    return {**facts, "nic": nic, "ip": ip}
+    return {**facts, "nic": nic, "ip": ip, "block": block()}
 
 
 def taken(address: str, ports: list[int]) -> list[int]:
@@ -141,9 +165,24 @@ def taken(address: str, ports: list[int]) -> list[int]:
 
 
 def gpu_holders(gpus: list[str]) -> list[str]:
-    """Describe the processes that hold memory on these GPUs, which are given by index or UUID."""
+    """Describe what holds memory on these GPUs, which are given by index or UUID."""
     if not gpus:
         return []
+    return nvidia_holders(gpus) + amd_holders(gpus)
+
+
+def amd_holders(gpus: list[str]) -> list[str]:
+    """AMD's driver goes on clearing memory for minutes after its process has gone, so the memory itself is read."""
+    holders = []
+    for index, device in enumerate(amd_devices()):
+        used = int(read(f"{device}/mem_info_vram_used") or 0)
+        total = int(read(f"{device}/mem_info_vram_total") or 0)
+        if str(index) in gpus and used > max(total * _IDLE_VRAM_SHARE, _IDLE_GPU_MIB << 20):
+            holders.append(f"{used >> 20} MiB of GPU {index} are in use")
+    return holders
+
+
+def nvidia_holders(gpus: list[str]) -> list[str]:
     processes = [row for row in nvidia_smi("--query-compute-apps=gpu_uuid,pid,used_memory") if len(row) == 3]
     if not processes:
         return []
@@ -165,7 +204,7 @@ def check(
     paths: list[str],
     programs: dict[str, str | None],
 ) -> dict[str, object]:
-    """Meet a `nodes.Needs`, and return the fields of a `nodes.Unmet`. What is in use gets a moment to be let go."""
+    """Meet a `nodes.Needs`, and return the fields of a `nodes.Unmet`. A port in use gets a moment to be let go."""
     for folder in folders:
         with contextlib.suppress(FileExistsError):  # a file is mounted as it is
             Path(folder).mkdir(parents=True)
@@ -175,11 +214,9 @@ def check(
     start = time.monotonic()
     while (busy := taken(address, ports)) and time.monotonic() < start + _PORT_WAIT_S:
         time.sleep(0.1)
-    while (holders := gpu_holders(gpus)) and time.monotonic() < start + _GPU_WAIT_S:
-        time.sleep(1)
     return {
         "ports": busy,
-        "gpus": holders,
+        "gpus": gpu_holders(gpus),
         "paths": [path for path in paths if not os.access(path, os.F_OK)],
         "programs": [name for name, path in programs.items() if not shutil.which(name, path=path)],
     }
@@ -190,18 +227,51 @@ def kill_group(leader: int, number: int = signal.SIGKILL) -> None:
         os.killpg(leader, number)
 
 
-def kill_owned(owners: list[str]) -> None:
-    """Kill whatever those launches started, even if it left their process group."""
+def processes() -> list[int]:
+    if not Path("/proc").is_dir():
+        return []
+    return [int(entry.name) for entry in os.scandir("/proc") if entry.name.isdecimal()]
+
+
+def owned(owners: list[str]) -> list[int]:
+    """The processes that those launches started, even those that have left their process group."""
     marks = [f"{OWNER}={owner}".encode() for owner in owners]
-    if not (marks and Path("/proc").is_dir()):
-        return
-    for entry in os.scandir("/proc"):
-        if not entry.name.isdecimal():
-            continue
-        environment = read(f"{entry.path}/environ")
+    found = []
+    for pid in processes() if marks else ():
+        environment = read(f"/proc/{pid}/environ")
         if any(mark in environment for mark in marks):
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(int(entry.name), signal.SIGKILL)
+            found.append(pid)
+    return found
+
+
+def kill_owned(owners: list[str]) -> None:
+    for pid in owned(owners):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def terminate_owned(owner: str) -> None:
+    """Ask a launch's command to stop. Its children are left for it to stop, as Slurm leaves them."""
+    pids = owned([owner])
+    # All are looked up first, as a process that has stopped passes its children on to another parent.
+    for pid in [pid for pid in pids if parent(pid) not in pids]:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signal.SIGTERM)
+
+
+def parent(pid: int) -> int:
+    fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    return int(fields[1]) if fields else 0
+
+
+def compiling(key: str) -> bool:
+    """Whether a compiler of this job's is running. One of root's may be in Docker, which hides whose it is."""
+    for pid in processes():
+        if read(f"/proc/{pid}/comm").decode(errors="replace").startswith(_COMPILERS):
+            environment = read(f"/proc/{pid}/environ")
+            if not environment or f"{OWNER}={key}/".encode() in environment:
+                return True
+    return False
 
 
 def remove_tree(path: str) -> None:
@@ -233,6 +303,10 @@ class Agent:
             self.reply(number, check(**details))
         elif verb == "run":
             self.reply(number, run(details, timeout_s=_COMMAND_S))
+        elif verb == "compiling":
+            self.reply(number, compiling(self._key))
+        elif verb == "terminate":
+            terminate_owned(details)
         elif verb == "kill":
             kill_owned([details])
         elif verb == "watch_groups":

@@ -14,6 +14,7 @@ from pathlib import Path
 from srtslurm.rundir import tokens
 from srtslurm.rundir.steps import Job
 from srtslurm.runtime.failure import Failure
+from srtslurm.runtime.launchers import EACH_NODE
 from srtslurm.runtime.values import INSIDE, Mount
 
 # These variables are the submitting shell's, and would be wrong inside an image.
@@ -21,6 +22,7 @@ HOST_ONLY = ("TMPDIR", "PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
 RDMA = "/dev/infiniband"
 _UNSAFE_IN_PATH = re.compile(r"[^\w/.+@=-]")
 _READ_BY_ENROOT = re.compile("ENROOT_|NVIDIA_(VISIBLE_DEVICES|DRIVER_CAP|DISABLE_REQUIRE|IMEX)|MELLANOX_|PMIX_MCA_")
+_PYXIS_LOG = re.compile(r"pyxis: printing \w+ log file:\n((?:.*pyxis: {5}.*\n?)+)")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class ContainerSpec:
     nvidia: bool
     owner: str  # see agent.OWNER
     scratch: str
+    node_count: int = 1
 
     @property
     def job_key(self) -> str:
@@ -67,6 +70,21 @@ def is_path(image: str) -> bool:
 def reference(image: str) -> str:
     """A registry image's name in Docker's spelling."""
     return image.removeprefix("docker://").replace("#", "/")
+
+
+def by_digest(image: str, digest: str) -> str:
+    """A registry image's name, with that digest in place of its tag."""
+    return re.sub(r"(:sha256)?(:[\w.-]+)?(@sha256:\w+)?$", "", image, count=1) + f"@{digest}"
+
+
+def start_error(output: str) -> str:
+    """Why pyxis could not start a container, or nothing. Its own errors say only that a child failed."""
+    match = _PYXIS_LOG.search(output)
+    if not match:
+        return ""
+    lines = [line.partition("pyxis:")[2].strip() for line in match[1].splitlines()]
+    causes = [line for line in lines if line and not line.startswith(("[INFO]", "[WARN]"))]
+    return "pyxis: " + " ".join(causes[-3:]) if causes else ""
 
 
 def short_hash(value: object) -> str:
@@ -109,6 +127,8 @@ class Pyxis(FileRuntime):
     program = "enroot"
     runs_mpi = True
     suffix = ".sqsh"
+    # Whether the nodes unpack containers into one folder, as they do by default: it is in the user's home.
+    shared_folder = False
 
     def launch(self, spec: ContainerSpec) -> Launch:
         mounts = [*spec.mounts, *(Mount(device, device) for device in spec.devices)]
@@ -119,19 +139,40 @@ class Pyxis(FileRuntime):
             "--no-container-entrypoint",
             "--no-container-mount-home",
         ]
-        if spec.name:
+        name = spec.name
+        at_exit = {}
+        if self.shared_folder and not name and spec.node_count > 1:
+            # pyxis would give it the same name on every node.
+            name = spec.launch_name
+            at_exit[name] = self.remove_command(name, spec.scratch)
+        if name:
+            on_node = f"{name}-{EACH_NODE}" if self.shared_folder else name
             # Without no_exec, pyxis joins a running container of that name and ignores this step's mounts.
-            options += [f"--container-name={spec.name}:no_exec", "--container-remap-root"]
+            options.append(f"--container-name={on_node}:no_exec")
+        if spec.name:
+            options.append("--container-remap-root")
         # enroot's hooks read these as the container starts, which is before our script has run.
         for_hooks = dict(text.split("=", 1) for text in spec.env.values() if _READ_BY_ENROOT.match(text))
         if for_hooks:
             options.append("--container-env=" + ",".join(for_hooks))
-        return Launch(spec.script, [*options, *self.args], for_hooks)
+        return Launch(spec.script, [*options, *self.args], for_hooks, at_exit=at_exit)
 
     def remove_command(self, name: str, scratch: str) -> list[str]:
         # pyxis keeps named containers. Where the site scopes them to jobs, it puts the job's id in their names.
-        script = 'enroot remove --force "pyxis_$0" || enroot remove --force "pyxis_${SLURM_JOB_ID}_$0"'
-        return ["/bin/sh", "-c", script, name]
+        on_node = "$0-$SLURMD_NODENAME" if self.shared_folder else "$0"
+        script = f'enroot remove --force "pyxis_{on_node}" || enroot remove --force "pyxis_${{SLURM_JOB_ID}}_{on_node}"'
+        return _as_pyxis(script, name)
+
+    def mark_command(self, name: str, scratch: str) -> list[str]:
+        """A command that makes an empty container, for `list_command` to look for on another node."""
+        script = 'mkdir "$1" && mksquashfs "$1" "$1.sqsh" -no-progress && enroot create --name "$0" "$1.sqsh"'
+        return _as_pyxis(script, name, f"{scratch}/{name}")
+
+    def list_command(self) -> list[str]:
+        return _as_pyxis("enroot list")
+
+    def unmark_command(self, name: str) -> list[str]:
+        return _as_pyxis('enroot remove --force "$0"', name)
 
     def import_command(self, image: str, file: str) -> list[str]:
         return ["enroot", "import", "--output", file, self._uri(image)]
@@ -144,7 +185,15 @@ class Pyxis(FileRuntime):
         if _has_other_scheme(image):
             return image
         # enroot before 3.5 takes the registry for part of the name unless a # follows it.
-        return "docker://" + re.sub(r"^([^/]*[.:][^/]*|localhost)/", r"\1#", reference(image))
+        name = image.removeprefix("docker://")
+        if "#" not in name:
+            name = re.sub(r"^([^/]*[.:][^/]*|localhost)/", r"\1#", name)
+        name = re.sub(r"^(index\.)?docker\.io#", "registry-1.docker.io#", name)  # docker.io itself has no registry
+        if "@sha256:" in name:
+            # enroot 3 refuses an @ there. Every release takes a digest that is written as a tag.
+            digest = name.rpartition("@")[2]
+            name = by_digest(name, digest).replace("@sha256:", ":sha256:")
+        return f"docker://{name}"
 
 
 class Apptainer(FileRuntime):
@@ -177,8 +226,11 @@ class Apptainer(FileRuntime):
         return ["/bin/sh", "-c", script, scratch, name]
 
     def import_command(self, image: str, file: str) -> list[str]:
-        uri = image if _has_other_scheme(image) else f"docker://{reference(image)}"
-        return ["apptainer", "pull", file, uri]
+        if _has_other_scheme(image):
+            return ["apptainer", "pull", file, image]
+        if "@sha256:" in image:  # Apptainer refuses a name with both a tag and a digest
+            image = by_digest(image, image.rpartition("@")[2])
+        return ["apptainer", "pull", file, f"docker://{reference(image)}"]
 
     def digest_command(self, image: str, file: str) -> list[str]:
         return ["apptainer", "inspect", "--labels", file]
@@ -213,7 +265,9 @@ class Docker(ContainerRuntime):
 
     def _options(self, spec: ContainerSpec) -> list[str]:
         options = [f"--name={spec.launch_name}", f"--label=srtslurm={spec.job_key}", "--init", "--interactive"]
-        options += ["--network=host", "--ipc=host", "--ulimit=memlock=-1", "--entrypoint=/bin/sh"]
+        options += ["--network=host", "--ipc=host", "--entrypoint=/bin/sh"]
+        # Podman allows 2,048 threads, which is too few for eight ranks.
+        options += ["--pids-limit=-1", f"--ulimit=memlock={self._memlock()}"]
         # Docker 29 allows 1,024 open files.
         options.append(f"--ulimit=nofile={resource.getrlimit(resource.RLIMIT_NOFILE)[0]}")
         if spec.name:
@@ -233,6 +287,10 @@ class Docker(ContainerRuntime):
         options += [f"--env={name}" for name in spec.env]
         return options
 
+    def _memlock(self) -> int:
+        """RDMA pins memory. Docker's daemon can lift the limit, whatever the job's own is."""
+        return -1
+
     def _remove_all_command(self, spec: ContainerSpec) -> list[str]:
         listing = f"{self.program} ps -aq --filter label=srtslurm={spec.job_key}"
         return ["/bin/sh", "-c", f"{listing} | xargs -r {self.program} rm --force"]
@@ -250,6 +308,9 @@ class Podman(Docker):
     program = "podman"
     nvidia_option = "--device=nvidia.com/gpu=all"
     device_group = "keep-groups"  # without root, only the user's own groups count
+
+    def _memlock(self) -> int:
+        return resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]  # with no daemon, nothing can exceed the hard limit
 
 
 RUNTIMES: dict[str, type[ContainerRuntime]] = {
@@ -277,6 +338,11 @@ def linked(mount: Mount, scratch: str) -> Mount:
     if _UNSAFE_IN_PATH.search(mount.source):
         return replace(mount, source=f"{scratch}/link-{short_hash(mount.source)}")
     return mount
+
+
+def _as_pyxis(script: str, *args: str) -> list[str]:
+    """A shell command for enroot's folder of containers. pyxis takes that from the site, never from the job."""
+    return ["/bin/sh", "-c", f"unset ENROOT_DATA_PATH ENROOT_SYSCONF_PATH; {script}", *args]
 
 
 def _bind(mount: Mount) -> str:

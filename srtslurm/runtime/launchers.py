@@ -24,6 +24,8 @@ _STILL_TRUE = re.compile(
     r"SLURM_(CONF|JOB|HET_|CLUSTER_NAME|WORKING_CLUSTER|NODELIST|NODE_ALIASES|TASKS_PER_NODE|SUBMIT_|RESTART_COUNT"
     r"|JWT|NETWORK|MPI_TYPE|PMIX_|TMPDIR)"
 )
+# In a launch's options this stands for the node's name, so that each node can be given options of its own.
+EACH_NODE = "%NODE%"
 # slurmstepd's own words as it ends a step. They are all that tells these apart while the job is still completing.
 _CANCELLED = re.compile(r"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]+))?")
 _ENDINGS = {
@@ -46,6 +48,7 @@ class Node:
     driver: str
     nvidia: bool
     masks: dict[str, list[str]]  # the GPUs that the job was given, by the variable that lists them
+    block: str = ""  # see blocks.py
 
 
 class Handle(Protocol):
@@ -94,10 +97,7 @@ class SlurmLauncher:
         self.job_id = os.environ.get("SLURM_JOB_ID", "")
         self.temporary = os.environ.get("SLURM_TMPDIR", "/tmp")
         self.env = {name: value for name, value in os.environ.items() if _reaches_srun(name, job)}
-        self._components: list[range] = []  # the nodes of each component of a heterogeneous job
-        for count in job.nodes:
-            first = self._components[-1].stop if self._components else 0
-            self._components.append(range(first, first + count))
+        self._components = job_components(job)
 
     def agents(self, command: list[str]) -> list[list[str]]:
         """The commands that start an agent on every node. Each is told the index of its component's first node."""
@@ -119,12 +119,12 @@ class SlurmLauncher:
         words: list[str] = []
         for group, component in enumerate(self._components):
             names = [nodes[index].name for index in step.nodes if index in component]
-            if not names:
-                continue
-            if words:
-                words.append(":")
-            words += self._options(group, len(names), step.tasks_per_node, {**wanted, "nodelist": ",".join(names)})
-            words += [*options, *command]
+            for part in _parts(names, options):
+                if words:
+                    words.append(":")
+                words += self._options(group, len(part), step.tasks_per_node, {**wanted, "nodelist": ",".join(part)})
+                words += [option.replace(EACH_NODE, part[0]) for option in options]
+                words += command
         return ["srun", *words]
 
     def _options(self, group: int, nodes: int, tasks_per_node: int, more: dict[str, str]) -> list[str]:
@@ -172,6 +172,23 @@ class SlurmLauncher:
 
 
 Launcher = Union[LocalLauncher, SlurmLauncher]
+
+
+def job_components(job: Job) -> list[range]:
+    """The nodes of each component. Only a heterogeneous job has several."""
+    components = []
+    first = 0
+    for count in job.nodes:
+        components.append(range(first, first + count))
+        first += count
+    return components
+
+
+def _parts(names: list[str], options: list[str]) -> list[list[str]]:
+    """Divide a step's nodes among the components of its srun. These still form one step, with one set of ranks."""
+    if any(EACH_NODE in option for option in options):
+        return [[name] for name in names]
+    return [names] if names else []
 
 
 def _reaches_srun(variable: str, job: Job) -> bool:

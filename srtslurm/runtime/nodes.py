@@ -8,16 +8,17 @@ import json
 import re
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from srtslurm.rundir import records
-from srtslurm.runtime import agent
+from srtslurm.rundir.steps import Job
+from srtslurm.runtime import agent, blocks
 from srtslurm.runtime.failure import Failure
 from srtslurm.runtime.joblog import abridge, log
-from srtslurm.runtime.launchers import Launcher, Node
+from srtslurm.runtime.launchers import Launcher, Node, job_components, slurm_ending
 
 _ANSWER_S = 300  # a site's prolog may run ahead of the first step
 _CLEAN_UP_S = 60
@@ -63,7 +64,9 @@ class Agents:
         self.launcher = launcher
         self.nodes: list[Node] = []
         self.messages = ""  # what srun and the agents had to say, apart from answers
+        self.on_cancel: Callable[[], None] = lambda: None  # called when Slurm says that it is ending the agents
         self._count = count
+        self._agent_ids = list(range(count))  # each node's place in Slurm's order, which is what its agent goes by
         self._children: list[asyncio.subprocess.Process] = []
         self._readers: list[asyncio.Task[None]] = []
         self._answers: dict[int, dict[int, Any]] = {}  # by the request's number, then by agent
@@ -89,6 +92,13 @@ class Agents:
                 raise Failure(description["error"], fix, node=description["name"])
         self.nodes = [records.decode(Node, answers[index]) for index in indices]
 
+    def arrange(self, job: Job) -> None:
+        """Renumber the nodes, if that keeps more workers within one block. Call it before any request."""
+        groups = blocks.node_groups(job.plans)
+        names = [node.block for node in self.nodes]
+        self._agent_ids = [node for part in job_components(job) for node in blocks.arrange(part, groups, names)]
+        self.nodes = [self.nodes[node] for node in self._agent_ids]
+
     async def check(self, needs: Mapping[int, Needs]) -> dict[int, Unmet]:
         answers = await self._ask("check", {node: vars(each) for node, each in needs.items()})
         return {node: records.decode(Unmet, answer) for node, answer in answers.items()}
@@ -96,6 +106,15 @@ class Agents:
     async def run(self, commands: Mapping[int, list[str]]) -> dict[int, str]:
         """Run a short command on each of these nodes. Returns what each printed, or nothing where it failed."""
         return await self._ask("run", commands)
+
+    async def compiling(self, nodes: Iterable[int]) -> bool:
+        """Whether one of the job's steps is running a compiler on any of these nodes."""
+        answers = await self._ask("compiling", dict.fromkeys(nodes, True))
+        return any(answers.values())
+
+    def terminate(self, nodes: Iterable[int], owner: str) -> None:
+        """Send SIGTERM to one launch's command on these nodes. It takes no answer from Slurm's controller."""
+        self._send("terminate", dict.fromkeys(nodes, owner))
 
     def kill(self, nodes: Iterable[int], owner: str) -> None:
         """Kill all that one launch has started on these nodes."""
@@ -122,7 +141,7 @@ class Agents:
     def _send(self, verb: str, by_node: Mapping[int, object]) -> int:
         """Send a request to every agent, each of which picks out its own part. Returns the request's number."""
         number = next(self._numbers)
-        by_agent = {self.launcher.agent_of(node): details for node, details in by_node.items()}
+        by_agent = {self._agent_id(node): details for node, details in by_node.items()}
         line = json.dumps([number, verb, by_agent]).encode() + b"\n"
         for child in self._children:
             if child.stdin and not child.stdin.is_closing():
@@ -130,8 +149,11 @@ class Agents:
         return number
 
     async def _ask(self, verb: str, by_node: Mapping[int, object]) -> dict[int, Any]:
-        answers = await self._collect(self._send(verb, by_node), map(self.launcher.agent_of, by_node))
-        return {node: answers[self.launcher.agent_of(node)] for node in by_node}
+        answers = await self._collect(self._send(verb, by_node), map(self._agent_id, by_node))
+        return {node: answers[self._agent_id(node)] for node in by_node}
+
+    def _agent_id(self, node: int) -> int:
+        return self.launcher.agent_of(self._agent_ids[node])
 
     async def _collect(self, number: int, agents: Iterable[int]) -> dict[int, Any]:
         answers = self._answers.setdefault(number, {})
@@ -148,7 +170,8 @@ class Agents:
         return self._answers.pop(number)
 
     def _no_answer(self, silent: list[int]) -> Failure:
-        names = [self.nodes[index].name if self.nodes else f"node {index}" for index in silent]
+        known = {agent_id: node.name for agent_id, node in zip(self._agent_ids, self.nodes)}
+        names = [known.get(agent_id, f"node {agent_id}") for agent_id in silent]
         # What a node said itself is the cause; srun only knows that it ended.
         lines = sorted(self.messages.splitlines(), key=lambda line: not line.startswith("srun: "))
         cause = " ".join(lines[-2:]) or f"nothing within {_ANSWER_S} s"
@@ -174,7 +197,10 @@ class Agents:
 
     async def _read_messages(self, stream: asyncio.StreamReader) -> None:
         async for line in stream:
-            self.messages += line.decode(errors="replace")
-            log(line.decode(errors="replace").rstrip())
+            text = line.decode(errors="replace")
+            self.messages += text
+            log(text.rstrip())
+            if slurm_ending(text):
+                self.on_cancel()
             if _AGENT_ENDED.match(line):  # srun itself goes on for as long as any other agent does
                 asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._give_up)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import time
 from collections.abc import Sequence
 
 from srtslurm.rundir import tokens
@@ -10,8 +12,13 @@ from srtslurm.runtime import command, containers
 from srtslurm.runtime.allocation import Allocation
 from srtslurm.runtime.containers import ContainerRuntime
 from srtslurm.runtime.failure import Failure
+from srtslurm.runtime.joblog import log
 from srtslurm.runtime.nodes import Needs, Unmet
 from srtslurm.runtime.values import Values, setup_advice
+
+# How long the memory of an earlier job is waited for. AMD's driver can take a quarter of an hour to clear it.
+NVIDIA_DRAIN_S = 30
+AMD_DRAIN_S = 900
 
 
 async def check(allocation: Allocation, steps: Sequence[Step], values: Values) -> None:
@@ -32,6 +39,23 @@ async def check(allocation: Allocation, steps: Sequence[Step], values: Values) -
         if problem := _problem(allocation, step, agent, needs, unmet[agent]):
             error, fix = problem
             raise Failure(error, fix, step.name, values.nodes[agent].name)
+    for agent, needs in by_agent.items():
+        if unmet[agent].gpus:
+            step = next(step for step, other, own in each if other == agent and own.gpus)
+            await _wait_for_gpus(allocation, step, agent, needs)
+
+
+async def _wait_for_gpus(allocation: Allocation, step: Step, index: int, needs: Needs) -> None:
+    node = allocation.agents.nodes[index]
+    patience_s = NVIDIA_DRAIN_S if node.nvidia else AMD_DRAIN_S
+    deadline = time.monotonic() + patience_s
+    log(f"{node.name}: waiting up to {patience_s} s for an earlier job's GPU memory to be freed")
+    only_gpus = {index: Needs(needs.address, gpus=needs.gpus)}
+    while holders := (await allocation.agents.check(only_gpus))[index].gpus:
+        if time.monotonic() > deadline:
+            fix = "an earlier job left it behind: exclude the node, and tell its administrators"
+            raise Failure(holders[0], fix, step.name, node.name)
+        await asyncio.sleep(1)
 
 
 def _needs(allocation: Allocation, step: Step, node: int, values: Values) -> Needs:
@@ -43,7 +67,8 @@ def _needs(allocation: Allocation, step: Step, node: int, values: Values) -> Nee
         # One machine may well be shared with a desktop, and a simulated worker needs no GPU at all.
         gpus_are_ours = any(process.step.gpus for process in allocation.processes)
         if not (allocation.launcher.local or gpus_are_ours):
-            needs.gpus = command.given_gpus(values.nodes[node], "CUDA_VISIBLE_DEVICES", list(map(str, step.gpus)))
+            mask = "CUDA_VISIBLE_DEVICES" if values.nodes[node].nvidia else "ROCR_VISIBLE_DEVICES"
+            needs.gpus = command.given_gpus(values.nodes[node], mask, list(map(str, step.gpus)))
         for mount in values.mounts(step.container):
             if mount.source.startswith((allocation.scratch, f"{values.fixed[tokens.POINT]}/")):
                 needs.folders.append(mount.source)
@@ -89,8 +114,6 @@ def _problem(allocation: Allocation, step: Step, node: int, needs: Needs, unmet:
         if port in needs.ports:
             fix = f"stop what holds it (`ss -ltnp sport = {port}`), or exclude the node"
             return f"port {port} is already in use", fix
-    if needs.gpus and unmet.gpus:
-        return unmet.gpus[0], "an earlier job left it behind: exclude the node, and tell its administrators"
     return None
 
 
