@@ -135,6 +135,12 @@ def slurm_with_accounting(slurm):
     return slurm
 
 
+@pytest.fixture(autouse=True)
+def nothing_remembered_of_slurm():
+    if limits := sys.modules.get("srtslurm.jobs.limits"):
+        limits.forget()
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of published recipes and results that lies beside the repository."""

@@ -77,12 +77,12 @@ def setup(
     \b
       srtslurm setup --arch aarch64
     """
-    from srtslurm.jobs import slurm, staging
+    from srtslurm.jobs import limits, staging
     from srtslurm.site.site import read_cluster
 
     cluster, warnings = read_cluster()
     show_findings(warnings)
-    arch = arch or cluster.architecture or slurm.architecture(cluster.default_partition) or platform.machine()
+    arch = arch or cluster.architecture or limits.architecture(cluster.default_partition) or platform.machine()
     arch = {"arm64": "aarch64", "amd64": "x86_64"}.get(arch, arch)
     if arch not in staging.CONDA_PLATFORMS:
         raise typer.BadParameter(did_you_mean(arch, staging.CONDA_PLATFORMS), param_hint="--arch")

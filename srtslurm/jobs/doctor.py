@@ -5,6 +5,7 @@ import dataclasses
 import math
 import os
 import platform
+import re
 import shutil
 import threading
 import time
@@ -14,8 +15,10 @@ from enum import Enum
 from pathlib import Path
 
 from srtslurm.errors import UserError
-from srtslurm.jobs import bundle, packing, script, slurm, staging
+from srtslurm.fields import clock
+from srtslurm.jobs import bundle, limits, packing, script, segments, slurm, staging
 from srtslurm.jobs.local import search_path
+from srtslurm.planning.context import slurm_options
 from srtslurm.planning.records import PlannedPoint
 from srtslurm.rundir.layout import RunDir
 from srtslurm.runtime.joblog import abridge
@@ -24,6 +27,8 @@ from srtslurm.site.cluster import Cluster
 REGISTRY_DEADLINE_S = 6
 ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
 SHARED_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "wekafs", "ceph", "panfs", "cifs")
+_NO_SUCH_NODES = re.compile("Requested (node|topology) configuration is not available")
+_PASSING_REFUSAL = re.compile("Submit.*Limit|nodes are busy|Required node not available|temporarily")
 
 
 class Level(str, Enum):
@@ -79,6 +84,7 @@ def preflight(
 
 def examine(points: Sequence[PlannedPoint], cluster: Cluster, *, local: bool, pack: bool = False) -> list[Diagnosis]:
     """Check everything that these points need."""
+    limits.forget()
     findings = list(_variables(points))
     runtime = bundle.container_runtime(points, cluster, local)
     if not local:
@@ -103,8 +109,9 @@ def examine(points: Sequence[PlannedPoint], cluster: Cluster, *, local: bool, pa
 
 def examine_site(cluster: Cluster) -> list[Diagnosis]:
     """Check what can be without a recipe. Something missing is only a warning if some recipes do without it."""
-    architecture = cluster.architecture or slurm.architecture(cluster.default_partition) or platform.machine()
-    findings = [_test_only("a one-node job", "#!/bin/sh\n", *_default_options(cluster))]
+    limits.forget()
+    architecture = cluster.architecture or limits.architecture(cluster.default_partition) or platform.machine()
+    findings = [_one_node_job(cluster)]
     if cluster.container_runtime != "none":
         findings.append(_runtime(cluster.container_runtime or "pyxis", local=False))
     findings.append(_interpreter(cluster, architecture))
@@ -119,15 +126,28 @@ def examine_site(cluster: Cluster) -> list[Diagnosis]:
     return findings
 
 
-def _default_options(cluster: Cluster) -> list[str]:
-    """The sbatch options that the cluster file gives every job."""
+def accepts(directives: dict[str, str]) -> bool:
+    """Whether a one-node job with these sbatch options could ever start."""
+    if script.with_required_gpus(directives) != directives:
+        return False
+    return _judge("", 1, directives).level is not Level.ERROR
+
+
+def _one_node_job(cluster: Cluster) -> Diagnosis:
+    """Ask about the smallest job that a recipe would make of the cluster file."""
     options = {"time": str(math.ceil(cluster.default_time_limit / 60))}
     if cluster.default_account:
         options["account"] = cluster.default_account
     if cluster.default_partition:
         options["partition"] = cluster.default_partition
-    options.update(cluster.default_sbatch_directives)
-    return [f"--{name}={value}" if value else f"--{name}" for name, value in options.items()]
+    given = slurm_options(cluster.default_sbatch_directives)
+    options.update(given)
+    if cluster.use_gpus_per_node_directive and not given.keys() & {"gres", "gpus", "gpus-per-node"}:
+        options["gpus-per-node"] = str(cluster.gpus_per_node or max(1, limits.job_limits(options).min_gpus))
+    subject = "a one-node job"
+    if excess := _excess(options, 1, cluster.default_time_limit):
+        return Diagnosis(Level.WARNING, subject, excess)  # a recipe can ask for less
+    return _judge(subject, 1, options)
 
 
 def _merged(findings: Sequence[Diagnosis]) -> list[Diagnosis]:
@@ -145,22 +165,79 @@ def _variables(points: Sequence[PlannedPoint]) -> Iterator[Diagnosis]:
 
 def _allocations(points: Sequence[PlannedPoint], cluster: Cluster, pack: bool) -> Iterator[Diagnosis]:
     """Ask Slurm about one job of each shape."""
-    shapes = {repr((job[0].allocation, packing.time_limit_s(job))): job for job in packing.group(points, pack)}
+    shapes = {}
+    for job in packing.group(points, pack):
+        shapes[repr((job[0].allocation, packing.time_limit_s(job), segments.sizes(job), segments.risk(job)))] = job
     for job in shapes.values():
-        subject = f"{job[0].facts.name} ({sum(job[0].allocation.nodes)} nodes)"
-        yield _test_only(subject, script.render(RunDir(bundle.outputs(cluster)), job, cluster))
+        allocation = job[0].allocation
+        subject = f"{job[0].facts.name} ({sum(allocation.nodes)} nodes)"
+        if excess := _excess(allocation.directives, max(allocation.nodes), packing.time_limit_s(job)):
+            yield Diagnosis(Level.ERROR, subject, excess)
+            continue
+        text = script.render(RunDir(bundle.outputs(cluster)), job, cluster)
+        yield _judge(subject, sum(allocation.nodes), allocation.directives, text)
+        if risk := segments.risk(job):
+            yield Diagnosis(Level.WARNING, subject, risk)
 
 
-def _test_only(subject: str, text: str, *options: str) -> Diagnosis:
+def _excess(directives: dict[str, str], nodes: int, limit_s: int) -> str:
+    """Which limit would keep a job in the queue for ever, though sbatch accepts it; or nothing."""
+    allowed = limits.job_limits(directives)
+    if limit_s > allowed.time_s.most and "time-min" not in directives:
+        most = clock(int(allowed.time_s.most))
+        return f"{allowed.time_s.source} allows {most}, so a job of {clock(limit_s)} would never start; lower its limit"
+    if nodes > allowed.nodes.most:
+        return f"{allowed.nodes.source} allows {allowed.nodes.most} nodes, so it would never start; choose another"
+    per_node = directives.get("gpus-per-node", directives.get("gres", "")).rpartition(":")[2]
+    if per_node.isdecimal() and nodes * int(per_node) > allowed.gpus.most:
+        return f"{allowed.gpus.source} allows {allowed.gpus.most} GPUs, so it would never start; choose another"
+    return ""
+
+
+def _judge(subject: str, nodes: int, directives: dict[str, str], text: str = "") -> Diagnosis:
+    """Have sbatch test a script, or else one node with those options. Only a refusal that will last is an error."""
     try:
-        slurm.call("sbatch", "--test-only", *options, script=text)
-    except slurm.NoSlurmError:
-        raise
+        refusal = _refusal(text) if text else _one_node_refusal(directives)
+        outage = _outage(nodes, directives) if _NO_SUCH_NODES.search(refusal) else ""
     except slurm.NoAnswerError as error:
         return Diagnosis(Level.UNCHECKED, subject, str(error))
-    except slurm.SlurmError as error:
-        return Diagnosis(Level.ERROR, subject, f"{error}; check the account, partition, nodes, GPUs and time limit")
+    if outage:
+        return Diagnosis(Level.WARNING, subject, outage)
+    if _PASSING_REFUSAL.search(refusal):
+        return Diagnosis(Level.WARNING, subject, f"Slurm cannot take it just now: {refusal}")
+    if refusal:
+        return Diagnosis(Level.ERROR, subject, f"{refusal}; check the account, partition, nodes, GPUs and time limit")
+    partitions = limits.partitions(directives.get("partition", ""))
+    if partitions and not any(partition.is_up for partition in partitions):
+        return Diagnosis(Level.WARNING, subject, f"it will wait until the partition {partitions[0].name} is up again")
     return Diagnosis(Level.OK, subject, "Slurm would accept it")
+
+
+def _outage(nodes: int, directives: dict[str, str]) -> str:
+    """Explain a refusal by nodes that are out of service, if they can be its cause. sbatch itself queues such a job."""
+    for partition in limits.partitions(directives.get("partition", "")):
+        missing = limits.unavailable_nodes(partition)
+        if not missing or nodes > partition.node_count:
+            continue
+        any_node = {name: value for name, value in directives.items() if name not in ("nodelist", "segment")}
+        if missing == partition.node_count or not _one_node_refusal(any_node):
+            return f"it will wait for nodes: {partition.name} has {missing} of {partition.node_count} out of service"
+    return ""
+
+
+def _one_node_refusal(directives: dict[str, str]) -> str:
+    options = [f"--{name}={value}" if value else f"--{name}" for name, value in directives.items()]
+    return _refusal("#!/bin/sh\n", *options, "--nodes=1")
+
+
+def _refusal(text: str, *options: str) -> str:
+    try:
+        slurm.call("sbatch", "--test-only", *options, script=text)
+    except (slurm.NoSlurmError, slurm.NoAnswerError):
+        raise
+    except slurm.SlurmError as error:
+        return str(error)
+    return ""
 
 
 def _by_architecture(points: Sequence[PlannedPoint], cluster: Cluster, local: bool) -> dict[str, list[PlannedPoint]]:
@@ -169,7 +246,7 @@ def _by_architecture(points: Sequence[PlannedPoint], cluster: Cluster, local: bo
     groups: dict[str, list[PlannedPoint]] = {}
     for point in points:
         partition = point.allocation.directives.get("partition", "")
-        architecture = cluster.architecture or slurm.architecture(partition) or point.architecture
+        architecture = cluster.architecture or limits.architecture(partition) or point.architecture
         groups.setdefault(architecture or platform.machine(), []).append(point)
     return groups
 

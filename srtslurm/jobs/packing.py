@@ -3,8 +3,9 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from srtslurm.jobs import slurm
+from srtslurm.jobs import limits, segments
 from srtslurm.planning.records import PlannedPoint
+from srtslurm.runtime import blocks
 from srtslurm.runtime.packing import handed_on
 
 MARGIN = 2  # the estimates of loading and measuring are rough
@@ -32,7 +33,7 @@ def saved_gpu_hours(jobs: Sequence[Sequence[PlannedPoint]]) -> float:
 
 
 def time_limit_s(job: Sequence[PlannedPoint]) -> int:
-    """A job's time limit: what its points would have had apart, as far as the partition allows."""
+    """A job's time limit: what its points would have had apart, as far as the partition and QOS allow."""
     total = sum(point.allocation.time_limit_s for point in job)
     if len(job) == 1:
         return total
@@ -43,7 +44,15 @@ def _allocation_key(point: PlannedPoint) -> str:
     """Points can share an allocation if this is equal. One that serves until it is cancelled shares with none."""
     allocation = point.allocation
     alone = point.facts.name if point.plan.hold else ""
-    return repr((allocation.nodes, sorted(allocation.directives.items()), allocation.segment, point.secrets, alone))
+    directives = sorted(allocation.directives.items())
+    return repr((allocation.nodes, directives, allocation.segment, point.secrets, alone, _layout_key(point)))
+
+
+def _layout_key(point: PlannedPoint) -> list[list[int]]:
+    """In a job of several blocks, the nodes are arranged once, for one layout of the workers."""
+    if not 0 < segments.block_size_for(point) < max(point.allocation.nodes):
+        return []
+    return sorted(sorted(group) for group in blocks.node_groups([point.plan]))
 
 
 def _workers_key(point: PlannedPoint) -> str:
@@ -59,7 +68,7 @@ def _stays_loaded(before: PlannedPoint, point: PlannedPoint) -> bool:
 
 
 def _longest_s(point: PlannedPoint) -> float:
-    return slurm.time_limit_s(point.allocation.directives.get("partition", ""))
+    return limits.job_limits(point.allocation.directives).time_s.most
 
 
 def _expected_s(point: PlannedPoint, loaded: bool) -> float:
@@ -72,7 +81,7 @@ def _expected_s(point: PlannedPoint, loaded: bool) -> float:
 
 
 def _fill(deployments: list[list[PlannedPoint]]) -> Iterator[list[PlannedPoint]]:
-    """Cut into jobs that fit the partition: between deployments if possible, as a cut within one costs a load."""
+    """Cut into jobs within the time limit: between deployments if possible, as a cut within one costs a load."""
     job: list[PlannedPoint] = []
     used_s = 0.0
     for points in deployments:

@@ -10,7 +10,7 @@ import jinja2
 
 from srtslurm.errors import UserError
 from srtslurm.fields import clock
-from srtslurm.jobs import packing, slurm, staging
+from srtslurm.jobs import limits, packing, segments, staging
 from srtslurm.planning.records import AllocationRequest, PlannedPoint
 from srtslurm.rundir.layout import RunDir
 from srtslurm.site.cluster import Cluster
@@ -36,7 +36,8 @@ def render(
         "open-mode": "append",  # a requeued job keeps its log
         "signal": f"B:USR2@{notice_s}",
     }
-    components = [_component(allocation, nodes, limit_s) for nodes in allocation.nodes]
+    shapes = zip(allocation.nodes, segments.sizes(points), strict=True)
+    components = [_component(allocation, nodes, segment, limit_s) for nodes, segment in shapes]
     components[0] = whole_job | components[0]
     # The zipapp's bytecode is for our own and the staged Pythons, so they go first unless the site names one.
     preferred_pythons = {} if "python" in cluster.model_fields_set else staging.pythons(cluster)
@@ -57,14 +58,20 @@ def render(
         raise UserError(f"{where}: {error}; correct the template in {cluster.templates}") from None
 
 
-def _component(allocation: AllocationRequest, nodes: int, limit_s: int) -> dict[str, str]:
+def _component(allocation: AllocationRequest, nodes: int, segment: int | None, limit_s: int) -> dict[str, str]:
     options = {"nodes": str(nodes), "time": clock(limit_s)}
-    segment = allocation.segment
-    if segment is None:
-        segment = slurm.knows_segment()
     if segment:
-        options["segment"] = str(nodes)
-    return options | allocation.directives
+        options["segment"] = str(segment)
+    return options | with_required_gpus(allocation.directives)
+
+
+def with_required_gpus(directives: dict[str, str]) -> dict[str, str]:
+    """These sbatch options, with a GPU if they ask for none and the QOS refuses such a job."""
+    if any(name.startswith(("gres", "gpus", "tres-per")) for name in directives):
+        return directives
+    if least := limits.job_limits(directives).min_gpus:
+        return directives | {"gpus-per-node": str(least)}
+    return directives
 
 
 def _one_line(text: str) -> str:

@@ -5,6 +5,7 @@ from srtslurm.planning.records import AllocationRequest
 from srtslurm.site.cluster import Cluster
 
 _CLIENT_CPUS = 16
+_MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 _FOR_WORKERS = ("gres", "gpus", "segment", "cpus-")
 
 
@@ -24,10 +25,14 @@ def allocate(context: Context, tasks_per_node: int) -> AllocationRequest:
         if _is_exclusive(cluster, given):
             defaults["exclusive"] = "true"
     named = {"account": context.recipe.slurm.account, "partition": context.recipe.slurm.partition}
+    directives = slurm_options(_stated(defaults) | given | _stated(named))
+    asks_memory = any(name in _MEMORY for name in given)
+    if directives.get("exclusive") == "" and not asks_memory:
+        directives["mem"] = "0"  # all of it: --exclusive gives a job every CPU, but only the default memory for each
     return AllocationRequest(
         nodes=nodes,
         time_limit_s=context.time_limit_s,
-        directives=slurm_options(_stated(defaults) | given | _stated(named)),
+        directives=directives,
         segment=False if "segment" in given else cluster.use_segment_sbatch_directive,
     )
 

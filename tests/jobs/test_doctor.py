@@ -80,7 +80,7 @@ def examine(command, tmp_path, monkeypatch):
     """The findings for one point, by subject, on a Slurm that accepts anything."""
     monkeypatch.chdir(tmp_path)
     command("sbatch", "true")
-    command("sinfo", "true")
+    command("scontrol", "true")
 
     def run(cluster=None, **needs):
         return {each.subject: each for each in doctor.examine([point(**needs)], cluster or Cluster(), local=False)}
@@ -159,8 +159,7 @@ def test_the_login_nodes_programs_will_not_do_for_another_architecture(examine):
 
 
 def test_slurms_word_on_the_architecture_beats_the_gpu_types(examine, command):
-    command("sinfo", "echo 'batch* infinite n[1-2]'")
-    command("scontrol", f"echo NodeName=n1 Arch={platform.machine()}")
+    command("scontrol", f"echo PartitionName=b Default=YES Nodes=n1 TotalNodes=1 Arch={platform.machine()}")
     assert {each.level for each in examine(binaries=("sh",), architecture=FOREIGN).values()} == {"ok"}
 
 

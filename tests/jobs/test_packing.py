@@ -30,7 +30,7 @@ def test_other_directives_secrets_and_held_deployments_stay_apart():
 
 
 def test_a_full_job_is_cut_between_deployments(command):
-    command("sinfo", "echo 'short 30:00 n1'; echo 'batch* 1:40:00 n[1-4]'")
+    command("scontrol", "echo PartitionName=short MaxTime=00:30:00; echo PartitionName=b Default=YES MaxTime=01:40:00")
     points = [timed(f"{worker}{index}", worker) for worker in "ab" for index in range(3)]
     assert names(points) == [["a0", "a1", "a2"], ["b0", "b1", "b2"]]
     assert packing.time_limit_s(points[:3]) == 6000
@@ -38,7 +38,7 @@ def test_a_full_job_is_cut_between_deployments(command):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_every_point_runs_once_on_no_spare_node_and_within_the_limit(command, seed):
-    command("sinfo", "echo 'batch* 0-02:00:00 n[1-4]'")
+    command("scontrol", "echo PartitionName=b Default=YES MaxTime=0-02:00:00")
     rng = random.Random(seed)
     points = [timed(f"p{index}", rng.choice("abc"), nodes=(rng.randint(1, 3),)) for index in range(30)]
     jobs = packing.group(points, True)
