@@ -6,6 +6,7 @@ descriptor of its own so that nothing that it or its tools print can get in the 
 
 import json
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Optional, Union
@@ -73,11 +74,14 @@ def assignment() -> Optional[Assignment]:
 
 
 def send(message: Message) -> None:
+    """At a measurement's edges this waits for the supervisor's answer, so that it can read the servers' counters."""
     fields = {"message": _NAMES[type(message)], **vars(message)}
     line = f"{MARK}{json.dumps(fields)}\n"
     if descriptor := os.environ.get(DESCRIPTOR):
         with os.fdopen(int(descriptor), "w", closefd=False) as channel:
             channel.write(line)
+        if isinstance(message, (PhaseChange, Measured)):
+            sys.stdin.readline()
     else:
         print(line, end="", flush=True)
 

@@ -164,4 +164,5 @@ class Job:
     cache_limit_bytes: int = 0
     hold_on_failure_s: float = 0  # how long a failed point's steps are left running, to be looked into
     time_limit_s: Optional[int] = None
+    stalled_start_s: float = 600  # how long a start may show no life after a suspect line
     stop_grace_s: float = 10  # between asking a step to stop and killing it

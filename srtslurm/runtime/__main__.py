@@ -12,7 +12,8 @@ from srtslurm.errors import UserError
 from srtslurm.rundir import records
 from srtslurm.rundir.layout import JobDir
 from srtslurm.rundir.ledger import Ledger
-from srtslurm.rundir.points import read_point
+from srtslurm.rundir.points import StoredPoint, read_point
+from srtslurm.rundir.runs import read_run
 from srtslurm.rundir.status import Status
 from srtslurm.rundir.steps import Job
 from srtslurm.runtime.allocation import Allocation
@@ -31,19 +32,28 @@ async def supervise(folder: JobDir) -> bool:
         log(f"job {job_id} does nothing: a later submission has replaced it, or its run has been replaced")
         return False
     ending = Ending(allocation.launcher, allocation.agents, job, folder.log(job_id))
-    stored = {plan.name: read_point(allocation.run.point(plan.name)) for plan in job.plans}
-    for point in stored.values():
+    run = read_run(allocation.run)
+
+    def stored(name: str) -> StoredPoint:
+        return run.as_listed(read_point(run.folder.point(name)))
+
+    outcomes = {}
+    for plan in job.plans:
+        point = stored(plan.name)
+        outcomes[plan.name] = Status.OK if run.is_replaced(plan.name) else point.outcome()
         for damaged in point.damaged:
             log(f"warning: {damaged}")
-    outcomes = {name: point.outcome() for name, point in stored.items()}
     plans = [plan for plan in job.plans if outcomes[plan.name] is None]
     log(f"job {job_id}: {len(plans)} of {len(job.plans)} points to run")
     kept: set[str] = set()
     try:
         for plan, following in zip(plans, [*plans[1:], None]):
-            attempt = Attempt(allocation, ending, plan, stored[plan.name], submission, kept)
-            kept = await attempt.run(following)
-            outcomes[plan.name] = attempt.state.status
+            outcomes[plan.name] = Status.RUNNING
+            while outcomes[plan.name] is Status.RUNNING:  # again whenever its client wants fresh servers
+                point = stored(plan.name)
+                attempt = Attempt(allocation, ending, plan, point, submission, kept)
+                kept = await attempt.run(following)
+                outcomes[plan.name] = attempt.state.status
             if ending.status() or not allocation.guard.is_intact():
                 break
     finally:
@@ -61,7 +71,7 @@ def main(arguments: list[str]) -> int:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
     try:
         return 0 if asyncio.run(supervise(JobDir(Path(arguments[0]).resolve()))) else 1
-    except UserError as error:
+    except (UserError, OSError) as error:
         log(f"error: {error}")
         return 1
 

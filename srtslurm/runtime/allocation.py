@@ -11,23 +11,25 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from srtslurm.cache.store import LIMIT_VARIABLE
 from srtslurm.rundir import ledger, tokens
-from srtslurm.rundir.files import read_json
 from srtslurm.rundir.layout import JobDir, PointDir, RunDir
 from srtslurm.rundir.steps import Container, Job, Plan, Step
-from srtslurm.runtime import agent, command, containers, ports
+from srtslurm.runtime import agent, command, containers, ports, scripts
 from srtslurm.runtime.failure import Failure
 from srtslurm.runtime.guard import RunGuard
 from srtslurm.runtime.images import Images
+from srtslurm.runtime.job_secrets import JobSecrets
 from srtslurm.runtime.joblog import abridge, log
 from srtslurm.runtime.launchers import Launcher, LocalLauncher, SlurmLauncher
-from srtslurm.runtime.masking import Masker
 from srtslurm.runtime.named import NamedContainers
 from srtslurm.runtime.nodes import Agents
 from srtslurm.runtime.process import Listener, Process
 from srtslurm.runtime.values import Values
+from srtslurm.runtime.waiting import race
 
 _KILL_S = 5
+_DRAIN_S = 600
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class LaunchContext:
 
     plan: Plan
     values: Values
-    logs: Path
+    point: PointDir
     listener: Listener
 
 
@@ -59,29 +61,12 @@ class Allocation:
         self.versions: dict[str, dict[str, str | None]] = {}  # by versions_key
         self.cache_dir = Path(job.cache_dir) if job.cache_dir else self.run.cache
         self._zipapp = self.run.path / job.zipapp
-        self._tokens = list(tokens.PATTERN.finditer(folder.spec.read_text(encoding="utf-8")))
-        self._secrets = self._read_secrets()
-        self.masker = Masker(self._secrets.values())
+        self._secrets = JobSecrets(job, folder)
+        self.masker = self._secrets.masker
         self._ports: dict[int, int] = {}
         self._leases = contextlib.ExitStack()
         self._launches = itertools.count()
         self._deployments = 0
-
-    def _read_secrets(self) -> dict[str, str]:
-        """The value of each secret's token."""
-        secrets = {}
-        if self.folder.secrets.exists():
-            secrets = {tokens.secret(name): value for name, value in read_json(self.folder.secrets).items()}
-        names = {name for name in self._names_in_tokens("secret") if name.startswith(tokens.GENERATED)}
-        self._generated = {name: os.urandom(16).hex() for name in names}
-        secrets.update({tokens.secret(name): value for name, value in self._generated.items()})
-        for name in self._names_in_tokens("env"):
-            if name in os.environ:
-                secrets[tokens.from_environment(name)] = os.environ[name]
-        return secrets
-
-    def _names_in_tokens(self, kind: str) -> list[str]:
-        return [match[2] for match in self._tokens if match[1] == kind]
 
     async def prepare(self, kept: Iterable[Step]) -> None:
         """Get ready for a point that takes these steps over. What others left on the nodes must not reach it."""
@@ -98,7 +83,9 @@ class Allocation:
         if not self.launcher.job_id:
             raise Failure("this job is for Slurm, but is not in an allocation", "submit it, or use --local")
         if self.launcher.local:
-            self._ports = await ports.relocate(map(int, self._names_in_tokens("port")), self._leases)
+            planned = [int(name) for kind, name in tokens.PATTERN.findall(repr(self.job)) if kind == "port"]
+            self._ports = await ports.relocate(planned, self._leases)
+        self._secrets.save_generated()
         await self.agents.start(self._zipapp, self.key, self.scratch, self.job.interface)
         log("nodes: " + abridge(list(dict.fromkeys(f"{node.name} ({node.ip})" for node in self.agents.nodes)), 4))
 
@@ -121,7 +108,7 @@ class Allocation:
             **self.job.pins,
         }
         texts = {token: str(value) for token, value in fixed.items()}
-        return Values(self.agents.nodes, texts, self._ports, self.job.pythons, self._secrets)
+        return Values(self.agents.nodes, texts, self._ports, self.job.pythons, self._secrets.by_token)
 
     def contained(self, step: Step) -> bool:
         return bool(step.container and self.runtime)
@@ -134,7 +121,8 @@ class Allocation:
         if step.container and self.runtime:
             return await self._launch_contained(step, step.container, context, owner)
         inner = self._command(step, context)
-        return self._start(step, context, owner, containers.Launch(inner.script), self.launcher.env | inner.variables)
+        env = self.launcher.env | inner.variables
+        return self._start(step, context, owner, containers.Launch(inner.script), env, None)
 
     async def _launch_contained(self, step: Step, container: Container, context: LaunchContext, owner: str) -> Process:
         image = context.values.fill(container.image)
@@ -160,7 +148,7 @@ class Allocation:
             )
             launch = self.runtime.launch(spec)
             inherited = {name: value for name, value in self.launcher.env.items() if name not in containers.HOST_ONLY}
-            return self._start(step, context, owner, launch, inherited | inner.variables | launch.env)
+            return self._start(step, context, owner, launch, inherited | inner.variables | launch.env, spec)
 
         return await self._named.in_turn(step, installs, start)
 
@@ -169,25 +157,39 @@ class Allocation:
         key = versions_key(step)
         asked = key in self.versions or any(versions_key(process.step) == key for process in self.processes)
         values = self.seen_by(step, context.values)
+        if step.cache_entry:
+            step = replace(step, env={**step.env, LIMIT_VARIABLE: str(self.job.cache_limit_bytes)})
         return command.build(step, values, self.launcher.local, ask_versions=bool(step.versions) and not asked)
 
     def _start(
-        self, step: Step, context: LaunchContext, owner: str, launch: containers.Launch, env: dict[str, str]
+        self,
+        step: Step,
+        context: LaunchContext,
+        owner: str,
+        launch: containers.Launch,
+        env: dict[str, str],
+        spec: containers.ContainerSpec | None,
     ) -> Process:
         self.guard.require_intact()
         values = context.values
         for name, cleanup in launch.at_exit.items():
             self.agents.at_exit(step.nodes, name, cleanup)
         placed = replace(step, srun_options={name: values.fill(text) for name, text in step.srun_options.items()})
-        shell = ["/bin/sh", "-c", command.watched(launch.script, owner)]
+        shell = command.watched(launch.script, owner, forward_term=not self.launcher.local)
         argv = self.launcher.wrap(placed, values.nodes, launch.options, shell)
-        process = Process(step, values.nodes[step.nodes[0]].name, owner, context.logs, self.masker, context.listener)
+        process = Process(
+            step, values.nodes[step.nodes[0]].name, owner, context.point.logs, self.masker, context.listener
+        )
+        process.logs_seen_at = self.seen_by(step, values).fill(tokens.LOGS)
+        where = scripts.Surroundings(self.launcher, values, self.folder, self.runtime, spec)
+        process.log.write_heading(scripts.save(step, where, context.point, self.masker))
         process.removal = launch.on_abort
         process.kill_strays = lambda: self.agents.kill(step.nodes, owner)
         if self.launcher.local:
             env = {**env, agent.OWNER: owner}
         process.start(argv, env)
         self.processes.append(process)
+        context.listener.process_launched(process)
         self._tell_agent_of_groups()
         return process
 
@@ -203,6 +205,7 @@ class Allocation:
             await asyncio.wait_for(process.trouble.wait(), step.timeout_s)
             if failure := process.failure():
                 raise failure
+            process.mark_ready()
         except asyncio.TimeoutError:
             late = f"did not finish within {step.timeout_s:g} s"
             raise Failure(late, f"see logs/{step.name}.log", step.name, process.node) from None
@@ -212,6 +215,8 @@ class Allocation:
     async def stop(self, processes: Iterable[Process], grace_s: float) -> None:
         """Stop these all at once: politely, then by force."""
         stopping = [process for process in processes if process in self.processes]
+        if grace_s:
+            await asyncio.gather(*(_drain(process) for process in _running(stopping) if process.step.drained))
         if grace_s and (running := _running(stopping)):
             asking = asyncio.ensure_future(self.launcher.terminate(running))
             await asyncio.wait([asking, *(process.exited for process in running)], timeout=grace_s)
@@ -220,6 +225,7 @@ class Allocation:
         if running := _running(stopping):
             for process in running:
                 self.launcher.kill(process)
+                process.kill_strays()  # srun can kill nothing while Slurm's controller is away
             await asyncio.wait([process.exited for process in running], timeout=_KILL_S)
         for process in stopping:
             # A leader's children may outlive it, and srun may hang on a node that has died.
@@ -235,6 +241,12 @@ class Allocation:
         aborted = [process for process in stopped if process.removal and process.code != 0]
         removals = [self.agents.run(dict.fromkeys(process.step.nodes, process.removal)) for process in aborted]
         await asyncio.gather(*removals, return_exceptions=True)
+
+
+async def _drain(process: Process) -> None:
+    """Let a step save what a signal would lose, such as a profiler's report."""
+    process.send_line()
+    await race(process.log.drained.wait(), process.trouble.wait(), asyncio.sleep(_DRAIN_S))
 
 
 def _running(processes: list[Process]) -> list[Process]:

@@ -22,7 +22,7 @@ from srtslurm.runtime.ending import Ending
 from srtslurm.runtime.failure import Failure
 from srtslurm.runtime.joblog import abridge, log
 from srtslurm.runtime.journal import Journal
-from srtslurm.runtime.loads import LoadWatcher
+from srtslurm.runtime.loads import LoadWatcher, scrape_targets
 from srtslurm.runtime.metrics import Scraper
 from srtslurm.runtime.process import Process
 from srtslurm.runtime.provenance import provenance_of
@@ -58,12 +58,17 @@ class Attempt:
         self._journal = Journal(plan.name, self.state, allocation.guard)
         self._recorder = Recorder(stored, stored.facts, origin, allocation.guard)
         self._plan = self._recorder.remaining(plan)
-        self._loads = LoadWatcher(self._plan, self._journal, self._recorder)
+        self._scraper: Scraper | None = None
+        self._loads: LoadWatcher | None = None
         self._deployment: Deployment | None = None
+        self._held = False
         self._inquiries: list[asyncio.Task[None]] = []
 
     async def run(self, following: Plan | None) -> set[str]:
-        """Returns the steps that it hands on to the following plan."""
+        """Returns the steps that it hands on to the following plan.
+
+        The state is still `running` afterwards if the point is to go on at once, on fresh servers.
+        """
         if self._kept:
             log(f"{self._plan.name}: starting, with {abridge(sorted(self._kept))} kept")
         else:
@@ -71,12 +76,14 @@ class Attempt:
         failure = await self._run_steps()
         if failure or not (self._deployment and self._deployment.complete):
             self._judge(failure)
-        if self._journal.scraper:
-            await self._journal.scraper.close(wait=self.state.status is Status.RUNNING)
+        if self._scraper:
+            self._scraper.close()
+        if self.state.status is Status.FAILED:
+            await self._hold()
         self._journal.enter(Phase.STOP)
         self._journal.try_to_save()
         kept: set[str] = set()
-        if following and self.state.status is Status.RUNNING:
+        if following and self.state.status is Status.RUNNING and not self._wants_fresh_servers():
             kept = await self._hand_on(following)
         await self._stop(kept)
         self._conclude(failure)
@@ -86,7 +93,7 @@ class Attempt:
         guard = self._allocation.guard
         try:
             self._begin()
-            await race(guard.watch(), self._serve(), self._loads.watch(), self._ending.begun.wait())
+            await race(guard.watch(), self._serve(), self._ending.begun.wait())
         except Failure as failure:
             return guard.failure() or failure  # a client that cannot save its result is not the cause
         except OSError as error:
@@ -99,6 +106,8 @@ class Attempt:
     def _begin(self) -> None:
         self._allocation.guard.require_intact()
         archive.set_aside(self._stored)
+        if tokens.CACHE in repr(self._plan):
+            self._allocation.cache_dir.mkdir(parents=True, exist_ok=True)
         self._folder.files.mkdir(parents=True, exist_ok=True)
         job_log = self._allocation.folder.log(self.state.job_id)
         with contextlib.suppress(FileExistsError):
@@ -112,7 +121,7 @@ class Attempt:
         await allocation.prepare([step for step in plan.steps if step.name in self._kept])
         allocation.guard.require_intact()
         values = allocation.values(self._folder)
-        self._context = LaunchContext(plan, values, self._folder.logs, self)
+        self._context = LaunchContext(plan, values, self._folder, self)
         self._record_provenance()
         for step in (*plan.steps, *plan.teardown):
             seen = allocation.seen_by(step, values)
@@ -123,11 +132,15 @@ class Attempt:
         for process in allocation.processes:
             process.hand_over(self, self._folder.logs)
             self.state.steps[process.step.name] = process.state
-        targets = [(step, values.fill(step.scrape.url)) for step in plan.steps if step.scrape]
-        self._journal.scraper = Scraper(self._folder.metrics, targets, plan.scrape_interval_s)
+        self._scraper = Scraper(self._folder.metrics, scrape_targets(plan, values))
+        self._loads = LoadWatcher(plan, values, self._journal, self._recorder, self._scraper)
         self._leave_teardown_with_agents()
         self._deployment = Deployment(allocation, self._context, self._journal, self._loads, self._kept)
         await self._deployment.run()
+
+    def process_launched(self, process: Process) -> None:
+        self.state.steps[process.step.name] = process.state
+        self._journal.changed()
 
     def process_started(self, process: Process) -> None:
         step = process.step
@@ -143,9 +156,8 @@ class Attempt:
         self._journal.changed()
 
     def process_sent(self, process: Process, message: control.Message) -> None:
-        if process.step.reports and not self.state.ended:
-            logs = self._allocation.seen_by(process.step, self._context.values).fill(tokens.LOGS)
-            self._loads.receive(process.step, message, logs)
+        if process.step.reports and self._loads:
+            self._loads.receive(process, message)
 
     async def _describe_image(self, image: str, node: int) -> None:
         with contextlib.suppress(Failure):
@@ -172,6 +184,24 @@ class Attempt:
         elif failure:
             self.state.status = Status.FAILED
             self.state.failure = failure.cause()
+
+    async def _hold(self) -> None:
+        """Leave a failed point's steps running for a while, if that was asked for."""
+        allocation = self._allocation
+        seconds = allocation.job.hold_on_failure_s
+        if not (seconds and allocation.agents.nodes and allocation.guard.is_intact()):
+            return
+        self.state.held_until = time.time() + seconds
+        self._journal.enter(Phase.IDLE)
+        log(f"{self.state.failure}; holding the nodes for {seconds / 60:g} minutes, for `srtslurm shell`")
+        with contextlib.suppress(Failure):
+            await race(asyncio.sleep(seconds), self._ending.begun.wait(), allocation.guard.watch())
+        self._held = True
+        self.state.held_until = None
+
+    def _wants_fresh_servers(self) -> bool:
+        """It is granted only to a client that has measured something, or the point would never end."""
+        return bool(self._loads and self._loads.wants_fresh_servers and self._recorder.has_advanced())
 
     async def _hand_on(self, following: Plan) -> set[str]:
         assert self._deployment
@@ -212,11 +242,12 @@ class Attempt:
 
     def _conclude(self, failure: Failure | None) -> None:
         state = self.state
-        if state.status is not Status.RUNNING:
+        if state.status is not Status.RUNNING and not self._held:
             self._judge(failure)  # a step may have died of Slurm's signal a moment before we got ours
-        with contextlib.suppress(Failure, OSError):  # then the measurement stays open, and is not counted as done
-            self._loads.point_ended(Status.OK if state.status is Status.RUNNING else state.status)
-        if state.status is Status.RUNNING:
+        if self._loads:
+            with contextlib.suppress(Failure, OSError):  # then the measurement is not counted as done
+                self._loads.point_ended(Status.OK if state.status is Status.RUNNING else state.status)
+        if state.status is Status.RUNNING and not self._wants_fresh_servers():
             assert self._deployment
             shortfall = self._deployment.client_failure() or self._recorder.shortfall()
             state.status = Status.FAILED if shortfall else Status.OK

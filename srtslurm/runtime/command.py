@@ -33,20 +33,35 @@ class Command:
     variables: dict[str, str]  # to add to the environment that it starts in; each holds a NAME=VALUE
 
 
-def watched(script: str, owner: str) -> str:
-    """Says when the command starts and ends. srun reports an end only after clean-up, which can take a minute."""
-    return f"""\
+def watched(script: str, owner: str, forward_term: bool) -> list[str]:
+    """A command that runs the script, and says when it starts and ends. srun reports an end only after clean-up.
+
+    Where Slurm tracks processes by cgroup, it signals only this outermost shell, which must then pass SIGTERM on.
+    """
+    forward = "kill -TERM $child 2>/dev/null" if forward_term else ":"
+    watcher = f"""\
 export {OWNER}={owner}
-echo "{NOTE}started ${{SLURM_STEP_ID-local}}"
 ulimit -Sn 1048576 2>/dev/null || ulimit -Sn "$(ulimit -Hn)"
-trap : TERM
+trap 'signalled=1; {forward}' TERM
+exec 8<&0
 (
+trap - INT QUIT
 {script}
-)
-set -- $?
-echo "{NOTE}exited $1 ${{SLURM_PROCID-0}} ${{SLURMD_NODENAME-}}"
-echo "{NOTE}exited $1 ${{SLURM_PROCID-0}} ${{SLURMD_NODENAME-}}" >&2
-exit $1"""
+) <&8 8<&- &
+child=$!
+echo "{NOTE}started ${{SLURM_STEP_ID-local}}"
+while signalled=; wait $child 2>/dev/null; code=$?; [ -n "$signalled" ]; do :; done
+note="{NOTE}exited $code ${{SLURM_PROCID-0}} ${{SLURMD_NODENAME-}}"
+echo "$note"
+echo "$note" >&2
+exit $code"""
+    # dash leaves a background command deaf to SIGINT and SIGQUIT for good, so it serves only where there is no bash.
+    return ["/bin/sh", "-c", 'command -v bash >/dev/null && exec bash --posix --norc -c "$0"; eval "$0"', watcher]
+
+
+def in_bash(script: str) -> str:
+    """Runs a script in bash where there is one. Some images set their library path through BASH_ENV."""
+    return f'exec "$(command -v bash || echo sh)" -c {shlex.quote(script)}'
 
 
 def environment(step: Step, values: Values) -> dict[str, str]:
@@ -73,29 +88,26 @@ def build(step: Step, values: Values, local: bool, ask_versions: bool = False) -
         env[control.DESCRIPTOR] = "9"
     variables = {f"SRTSLURM_ENV_{number}": f"{name}={value}" for number, (name, value) in enumerate(env.items())}
     unset = [*variables, *(name for name in step.unset if name not in step.env)]
-    lines = [
-        _ARRIVED,
-        "export " + " ".join(f'"${name}"' for name in variables),
-        "unset " + " ".join(unset),
-        "exec 9>&1 1>&2",  # what the command prints is all for the log, and descriptor 9 leads to the supervisor
-        _launch(step, values, local, ask_versions),
-    ]
-    return Command("\n".join(lines), variables)
-
-
-def _launch(step: Step, values: Values, local: bool, ask_versions: bool) -> str:
-    argv = [values.fill(word) for word in step.argv]
-    python = argv[0] if PurePath(argv[0]).name.startswith("python") else "python3"
-    argv = [*step.wrapper, *argv]
-    if local and step.mpi and (ranks := step.tasks_per_node * len(step.nodes)) > 1:
-        argv = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", str(ranks), *argv]
-    launch = f"exec {shlex.join(argv)}"
-    if not step.reports:
-        launch += " 9>&-"
+    lines = ["export " + " ".join(f'"${name}"' for name in variables), "unset " + " ".join(unset)]
+    if step.preamble:
+        lines.append(f"eval {shlex.quote(values.fill(step.preamble, shlex.quote))} || exit")
     if ask_versions:
         # Beside the step rather than as one more, which could mean unpacking the image again.
-        launch = f"({shlex.join([python, '-c', _VERSIONS, *step.versions])} >&9 2>/dev/null &)\n{launch}"
-    if not step.preamble:
-        return launch
-    preamble = shlex.quote(values.fill(step.preamble, shlex.quote))
-    return "exec bash -c " + shlex.quote(f"eval {preamble} || exit\n{launch}")
+        program = values.fill(step.argv[0])
+        python = program if PurePath(program).name.startswith("python") else "python3"
+        lines.append(f"({shlex.join([python, '-c', _VERSIONS, *step.versions])} >&9 2>/dev/null &)")
+    if not step.reports:
+        lines.append("exec 9>&-")
+    lines.append(f"exec {shlex.join(arguments(step, values, local))}")
+    script = "\n".join(lines)
+    if step.container or step.preamble:
+        script = in_bash(script)
+    # What the command prints is all for the log, and descriptor 9 leads to the supervisor.
+    return Command("\n".join([_ARRIVED, "exec 9>&1 1>&2", script]), variables)
+
+
+def arguments(step: Step, values: Values, local: bool) -> list[str]:
+    argv = [*step.wrapper, *map(values.fill, step.argv)]
+    if local and step.mpi and (ranks := step.tasks_per_node * len(step.nodes)) > 1:
+        return ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", str(ranks), *argv]
+    return argv

@@ -7,6 +7,7 @@ import collections
 import time
 from collections.abc import Collection, Iterable
 
+from srtslurm.cache.store import Cache
 from srtslurm.rundir.state import Phase, StepState
 from srtslurm.rundir.status import Status
 from srtslurm.rundir.steps import Step
@@ -15,6 +16,7 @@ from srtslurm.runtime.allocation import Allocation, LaunchContext
 from srtslurm.runtime.failure import Failure
 from srtslurm.runtime.joblog import log
 from srtslurm.runtime.journal import Journal
+from srtslurm.runtime.life import LifeSigns
 from srtslurm.runtime.loads import LoadWatcher
 from srtslurm.runtime.packing import ancestors, same_worker
 from srtslurm.runtime.process import Process
@@ -22,6 +24,7 @@ from srtslurm.runtime.readiness import Prober
 from srtslurm.runtime.waiting import forever, race
 
 _BLAME_S = 0.5
+_LAUNCH_RETRIES = 20  # about ten minutes
 
 
 class Deployment:
@@ -41,8 +44,11 @@ class Deployment:
         self._journal = journal
         self._loads = loads
         self._kept = kept
-        self._prober = Prober(context.values, journal, allocation.masker, self.lost)
+        self._life = LifeSigns(allocation)
+        self._prober = Prober(context.values, journal, allocation.masker, self._life, self.lost)
+        self._launch_retries: collections.Counter[str] = collections.Counter()
         self._settled = {step.name: asyncio.Event() for step in self._plan.steps}  # ready, or given up on
+        self._cut_short = asyncio.Event()  # a client wants fresh servers, so no later step is to start
         self._restarts: collections.Counter[str] = collections.Counter()
         self._recoveries: dict[Process, asyncio.Future[bool]] = {}
         self._ancestors = {step.name: ancestors(step, self._plan) for step in self._plan.steps}
@@ -51,7 +57,9 @@ class Deployment:
         """Returns when the plan has ended well, and raises Failure otherwise. Its services are left running."""
         fresh = [step for step in self._plan.steps if step.name not in self._kept and not self._checked_late(step)]
         await preflight.check(self._allocation, fresh, self._context.values)
-        await race(self._finish(), *(self._drive(step) for step in self._plan.steps))
+        drivers = [self._drive(step) for step in self._plan.steps]
+        await race(self._finish(), self._cut_short.wait(), self._loads.answer_clients(), *drivers)
+        self.complete = True
 
     def client_failure(self) -> Failure | None:
         """That of the first client whose failure let the later ones run."""
@@ -67,7 +75,8 @@ class Deployment:
         return all(other.role != "benchmark" for other in (step, *self._ancestors[step.name]))
 
     async def _finish(self) -> None:
-        await self._after(step.name for step in self._plan.steps if self._precedes_clients(step))
+        serving = self._after(step.name for step in self._plan.steps if self._precedes_clients(step))
+        await race(serving, self._life.watch_start(self._allocation.job.stalled_start_s))
         for process in self._allocation.processes:
             # A worker without probes of its own was only known to be ready when the whole deployment was.
             if process.step.worker is not None and not process.step.probes and process.step.name not in self._kept:
@@ -82,7 +91,6 @@ class Deployment:
         await self._after(self._settled)
         if self._plan.hold:
             await forever()
-        self.complete = True
 
     async def _after(self, names: Iterable[str]) -> None:
         for name in names:
@@ -90,10 +98,18 @@ class Deployment:
 
     async def _drive(self, step: Step) -> None:
         await self._after(step.after)
-        if step.service or step.name not in self._kept:
+        if self._is_needed(step):
             await self._keep_going(step)
-        self._settle(step)
+        if self._loads.wants_fresh_servers and _sends_load(step):
+            self._cut_short.set()
+        else:
+            self._settle(step)
         await forever()
+
+    def _is_needed(self, step: Step) -> bool:
+        if step.cache_entry:
+            return Cache(self._allocation.cache_dir).find(self._context.values.fill(step.cache_entry)) is None
+        return step.service or step.name not in self._kept
 
     async def _keep_going(self, step: Step) -> None:
         """Returns when a task is done, or the step is given up on."""
@@ -106,17 +122,25 @@ class Deployment:
                 return
             except Failure as failure:
                 failure.step = failure.step or step.name
-                if not await self._recover(step, process, failure):
-                    self._give_up(step, failure)
+                if process and process.missed_slurm() and self._launch_retries[step.name] < _LAUNCH_RETRIES:
+                    await self._wait_for_slurm(process)
+                elif not await self._recover(step, process, failure):
+                    await self._give_up(step, failure)
                     return
             process = None
 
-    def _give_up(self, step: Step, failure: Failure) -> None:
+    async def _wait_for_slurm(self, process: Process) -> None:
+        self._launch_retries[process.step.name] += 1
+        log(f"{process.step.name}: Slurm's controller did not answer; trying again")
+        await self._allocation.stop([process], 0)
+        await asyncio.sleep(min(2 ** self._launch_retries[process.step.name] / 2, 30))
+
+    async def _give_up(self, step: Step, failure: Failure) -> None:
         self.lost[step.name] = failure
         # Even one that never started is listed, or a sum over its kind would pass for whole.
         self._journal.state.steps.setdefault(step.name, StepState(step.role))
         if _sends_load(step):
-            self._loads.client_ended(step, Status.FAILED)
+            await self._loads.client_ended(step, Status.FAILED)
 
     async def _launch(self, step: Step) -> Process:
         if self._checked_late(step):
@@ -124,11 +148,8 @@ class Deployment:
         if step.worker is not None and step.service and self._journal.phase is Phase.SETUP:
             self._journal.enter(Phase.LOAD)
         if _sends_load(step) and not step.go_after:
-            self._loads.client_starting(step)
-        process = await self._allocation.launch(step, self._context)
-        self._journal.state.steps[step.name] = process.state
-        self._journal.changed()
-        return process
+            await self._loads.client_starting(step)
+        return await self._allocation.launch(step, self._context)
 
     async def _watch(self, step: Step, process: Process | None) -> None:
         """Returns when a task is done. For a service it only ever raises."""
@@ -139,7 +160,7 @@ class Deployment:
         if failure := process.failure():
             raise failure
         if _sends_load(step):
-            self._loads.client_ended(step, Status.OK)
+            await self._loads.client_ended(step, Status.OK)
         process.mark_ready()
         await self._allocation.stop([process], 0)
 
@@ -147,8 +168,8 @@ class Deployment:
         if step.go_after:
             await self._after(step.go_after)
             if _sends_load(step):
-                self._loads.client_starting(step)
-            process.go()
+                await self._loads.client_starting(step)
+            process.send_line()
         if not process.state.ready:
             await self._prober.wait(step, process)
             process.mark_ready()

@@ -6,10 +6,9 @@ import asyncio
 import time
 
 from srtslurm.rundir import records
-from srtslurm.rundir.state import Disruption, Phase, PhaseStart, State
+from srtslurm.rundir.state import Disruption, Phase, PhaseStart, Progress, State
 from srtslurm.runtime.guard import RunGuard
 from srtslurm.runtime.joblog import abridge, log
-from srtslurm.runtime.metrics import Scraper
 
 _UNDER_LOAD = (Phase.WARMUP, Phase.MEASURE)
 
@@ -17,7 +16,6 @@ _UNDER_LOAD = (Phase.WARMUP, Phase.MEASURE)
 class Journal:
     def __init__(self, point: str, state: State, guard: RunGuard) -> None:
         self.state = state
-        self.scraper: Scraper | None = None
         self.absent: set[str] = set()  # steps that serve requests, and are down or not yet ready again
         self._point = point
         self._guard = guard
@@ -59,18 +57,19 @@ class Journal:
         return bool(self._disruption)
 
     def enter(self, phase: Phase, concurrency: int | None = None) -> None:
-        if self.scraper:
-            self.scraper.end()
         self.state.timeline.append(PhaseStart(phase, time.time(), concurrency))
         self.state.progress = None
         if phase is Phase.MEASURE:
             log(f"measuring at concurrency {concurrency}" if concurrency else "measuring")
-            if self.scraper:
-                self.scraper.begin(concurrency)
         if self.under_load:
             for step in sorted(self.absent):
                 self.disrupt(step, "missing")
         self.changed()
+
+    def show_progress(self, progress: Progress) -> None:
+        if self.under_load:
+            self.state.progress = progress
+            self.changed()
 
     def disrupt(self, step: str, event: str) -> None:
         concurrency = None
@@ -84,8 +83,6 @@ class Journal:
         """What has disturbed the load since the last call, if anything has."""
         disruption = self._disruption
         self._disruption = ""
-        if self.under_load and self.absent:
-            return disruption or f"{min(self.absent)} was missing"
         return disruption
 
     def waiting(self, step: str, detail: str) -> None:

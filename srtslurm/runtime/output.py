@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from srtslurm.runtime.failure import Failure
 from srtslurm.runtime.masking import Masker
 
 _TAIL_SIZE = 1 << 18
+_LAST_WORDS = 30  # lines
 _NO_BINDING = b"srun: cluster configuration lacks support for cpu binding\n"  # though we ask for none
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _AFTERMATH = re.compile(r"srun: |slurmstepd\S*: |Killed$")  # what others say once a command has ended
@@ -45,9 +47,18 @@ class StepLog:
         self._fatal = {re.compile(pattern, re.M): fix for pattern, fix in step.fatal.items()}
         self._facts = {name: re.compile(pattern, re.M) for name, pattern in step.log_facts.items()}
         self._awaited = {re.compile(probe.target, re.M): probe.target for probe in step.probes if probe.kind == "log"}
+        self._drains_left = len(step.nodes) * step.tasks_per_node
+        self.drained = asyncio.Event()
         self.printed = {target: asyncio.Event() for target in self._awaited.values()}
+        self.size = 0  # of all that the step has printed
         self._tail: collections.deque[str] = collections.deque()
         self._tail_size = 0
+
+    def write_heading(self, text: str) -> None:
+        """Ahead of the step's own output, and not searched."""
+        heading = "".join(f"# {line}\n" for line in text.splitlines())
+        with contextlib.suppress(OSError):  # the step's first line will meet it too
+            self._file.write(self._masker.mask(os.fsencode(heading)))
 
     def continue_in(self, path: Path) -> None:
         earlier = self._file
@@ -62,6 +73,7 @@ class StepLog:
         data = data.replace(_NO_BINDING, b"")
         if not data:
             return
+        self.size += len(data)
         masked = self._masker.mask(data)
         try:
             self._file.write(masked)
@@ -86,6 +98,10 @@ class StepLog:
                     self._on_fact(name, int(number) if number.is_integer() else number)
         for pattern in [pattern for pattern in self._awaited if pattern.search(text)]:
             self.printed[self._awaited.pop(pattern)].set()
+        if self._step.drained:
+            self._drains_left -= len(re.findall(self._step.drained, text, re.M))
+            if self._drains_left <= 0:
+                self.drained.set()
         if found := min(self._fatal_lines(text), default=None):
             _, line, fix = found
             self._fatal = {}
@@ -111,14 +127,29 @@ class StepLog:
         return "".join(self._tail)
 
     def first_error(self, started: bool) -> str:
-        lines = [line for line in self.tail().splitlines() if line.strip()]
+        lines = self._last_lines()
         if started:
             lines = [line for line in lines if not _AFTERMATH.match(line)]
         for kind in _ERRORS:
             for line in lines:
                 if kind.search(line) and not _HARMLESS.search(line):
                     return _shorten(line)
+        if suspect := self.last_suspect():
+            return suspect.error
         return _shorten(lines[-1]) if lines else ""
+
+    def last_suspect(self) -> Failure | None:
+        """A suspect line among the step's last words, with its likely fix."""
+        for line in reversed(self._last_lines()[-_LAST_WORDS:]):
+            if fix := self.fix_for(line):
+                return Failure(_shorten(line), fix)
+        return None
+
+    def fix_for(self, line: str) -> str:
+        return next((fix for pattern, fix in self._step.suspect.items() if re.search(pattern, line)), "")
+
+    def _last_lines(self) -> list[str]:
+        return [line for line in self.tail().splitlines() if line.strip()]
 
 
 def _shorten(line: str) -> str:

@@ -30,6 +30,9 @@ from srtslurm.runtime.pipes import LinePipe
 
 _FAILED_NODE = re.compile(r"^srun: error: (\S+): tasks? ", re.M)
 _EXIT_IN_LOG = re.compile(re.escape(NOTE.encode()) + rb"exited (.*)\n")
+_NO_CONTROLLER = re.compile(
+    r"srun: error: .*(Socket timed out|Unable to contact slurm controller|Zero Bytes were|connection failure)"
+)
 _LINGER_S = 1
 _FIXES = {
     127: "a program is missing: install it, or put it on the PATH",
@@ -38,7 +41,10 @@ _FIXES = {
 
 
 class Listener(Protocol):
-    def process_started(self, process: Process) -> None: ...
+    def process_launched(self, process: Process) -> None: ...
+
+    def process_started(self, process: Process) -> None:
+        """Its container exists, and its command is about to run."""
 
     def process_changed(self, process: Process) -> None:
         """Its state or its versions did."""
@@ -55,6 +61,7 @@ class Process:
         self.owner = owner
         self.state = StepState(step.role, started=time.time())
         self.versions: dict[str, str | None] = {}
+        self.logs_seen_at = ""  # where it sees the point's logs
         self.removal: list[str] = []  # a command that removes its container
         self.kill_strays: Callable[[], object] = lambda: None  # what it has left on its nodes
         self.started = asyncio.Event()  # its container exists, or never will
@@ -75,7 +82,7 @@ class Process:
     def start(self, argv: list[str], env: dict[str, str]) -> None:
         """Never suspends, so that a cancelled point cannot leave a child that nobody knows of."""
         stdin = subprocess.DEVNULL
-        if self.step.go_after:
+        if self.step.go_after or self.step.reports or self.step.drained:
             stdin, self._stdin = os.pipe()
         stdout = self._control_pipe.inlet
         stderr = self._log_pipe.inlet
@@ -89,7 +96,7 @@ class Process:
         finally:
             os.close(stdout)
             os.close(stderr)
-            if self.step.go_after:
+            if stdin != subprocess.DEVNULL:
                 os.close(stdin)
         self.pid = child.pid
         loop = asyncio.get_running_loop()
@@ -101,7 +108,8 @@ class Process:
 
         threading.Thread(target=wait, daemon=True).start()
 
-    def go(self) -> None:
+    def send_line(self) -> None:
+        """Tell a step that waits on its standard input to go on."""
         if self._stdin is not None and self.code is None:
             with contextlib.suppress(BrokenPipeError):
                 os.write(self._stdin, b"go\n")
@@ -119,6 +127,10 @@ class Process:
         self.state = replace(self.state, kept=True)
         self.log.continue_in(logs / f"{self.step.name}.log")
 
+    def missed_slurm(self) -> bool:
+        """Whether it never started because srun could not reach the controller, which is no fault of the step's."""
+        return not self.step_id and bool(_NO_CONTROLLER.search(self.log.tail()))
+
     def failure(self) -> Failure | None:
         """Once there is trouble: what it is, or nothing for a task that went well."""
         if self._fatal or (self.task_code == 0 and not self.step.service):
@@ -127,7 +139,7 @@ class Process:
         error = _describe_exit(code)
         if said := self.log.first_error(started=bool(self.step_id)):
             error = f"{error}: {said}"
-        fix = _FIXES.get(code, f"see logs/{self.step.name}.log")
+        fix = self.log.fix_for(said) or _FIXES.get(code, f"see logs/{self.step.name}.log")
         if "unrecognized option '--container" in said:
             fix = "this Slurm has no pyxis: set container_runtime in srtslurm.yaml"
         node = _FAILED_NODE.search(self.log.tail())
@@ -211,6 +223,9 @@ class Process:
         # An engine may make a small trial cache before the real one.
         self.state.log_facts[name] = max(number, self.state.log_facts.get(name, 0))
         self._listener.process_changed(self)
+        if (expected := self.step.expected_facts.get(name, number)) != number:
+            error = f"it logs {name} as {number:g}, where {expected:g} was planned, so its figures would be wrong"
+            self._take_fatal(Failure(error, "state that setting among the role's args, and nowhere else"))
 
     def _take_fatal(self, failure: Failure) -> None:
         self._fatal = self._fatal or Failure(failure.error, failure.fix, self.step.name, self.node)

@@ -14,6 +14,7 @@ from srtslurm.rundir.steps import Probe, Step
 from srtslurm.runtime import command, probes
 from srtslurm.runtime.failure import Failure
 from srtslurm.runtime.journal import Journal
+from srtslurm.runtime.life import LifeSigns
 from srtslurm.runtime.masking import Masker
 from srtslurm.runtime.process import Process
 from srtslurm.runtime.values import Values
@@ -21,7 +22,10 @@ from srtslurm.runtime.waiting import forever, race
 
 
 class Prober:
-    def __init__(self, values: Values, journal: Journal, masker: Masker, lost: Collection[str]) -> None:
+    def __init__(
+        self, values: Values, journal: Journal, masker: Masker, life: LifeSigns, lost: Collection[str]
+    ) -> None:
+        self._life = life
         self._values = values
         self._journal = journal
         self._masker = masker
@@ -60,11 +64,20 @@ class Prober:
     async def _probe(self, step: Step, process: Process | None) -> None:
         for planned in step.probes:
             probe = Probe(**self._values.fill_json(asdict(planned)))
-            if probe.kind != "log":
+            if probe.kind == "generate":
+                await race(self._poll(step, probe), self._fail_if_lifeless(step, probe))
+            elif probe.kind != "log":
                 await self._poll(step, probe)
             elif process:
                 self._journal.waiting(step.name, probe.label or f"a log line like {probe.target}")
                 await process.log.printed[planned.target].wait()
+
+    async def _fail_if_lifeless(self, step: Step, probe: Probe) -> None:
+        """The first request may compile kernels for many minutes, so it is not time alone that ends this wait."""
+        await self._life.silence(probe.patience_s)
+        error = f"the workers are up but generate nothing, and showed no sign of life for {probe.patience_s:g} s"
+        details = "; ".join(filter(None, (self._journal.detail(step.name), self._life.quote_workers())))
+        raise Failure(f"{error}: {details}", "see the workers' and the frontend's logs", step.name)
 
     async def _poll(self, step: Step, probe: Probe) -> None:
         start = time.monotonic()

@@ -118,6 +118,11 @@ class Recorder:
         if probes and all(probe.status is Status.OK for probe in probes):
             self._write(replace(self._blank(load, None, Status.OK), probes=tuple(probe.id for probe in probes)), [])
 
+    def has_advanced(self) -> bool:
+        """Whether this attempt has finished a measurement, and left none in doubt."""
+        own = [each for each in self._records.values() if each.origin == self._origin]
+        return bool(own) and all(each.status.finished for each in own)
+
     def shortfall(self) -> Failure | None:
         """Why the point is not ok though all of its steps have ended, if it is not."""
         if spoilt := [each for each in self._records.values() if each.status is Status.DISRUPTED]:

@@ -18,6 +18,7 @@ from srtslurm.rundir import records, tokens
 from srtslurm.rundir.facts import Facts, LoadFacts, LoadKind
 from srtslurm.rundir.files import write_json
 from srtslurm.rundir.layout import RunDir
+from srtslurm.rundir.manifest import Manifest
 from srtslurm.rundir.points import read_point
 from srtslurm.rundir.steps import Job, Plan, Probe, Step
 
@@ -47,7 +48,7 @@ def zipapp(tmp_path_factory, python):
         for name in ("errors.py", "web.py"):
             archive.write(ROOT / "srtslurm" / name, f"srtslurm/{name}")
     add = "import sys, zipfile\nwith zipfile.PyZipFile(sys.argv[1], 'a') as z: z.writepy(sys.argv[2], 'srtslurm')"
-    for package in ("rundir", "runtime"):
+    for package in ("rundir", "cache", "runtime"):
         tree = shutil.copytree(ROOT / "srtslurm" / package, path.with_name(package))
         subprocess.run([python, "-c", add, path, tree], check=True)
     return path
@@ -109,6 +110,7 @@ class Rig:
         job, folder = Job("j", plans, **given | fields), self.run.job("j")
         folder.path.mkdir(parents=True, exist_ok=True)
         records.write(folder.spec, job)
+        records.write(self.run.manifest, Manifest({"j": [plan.name for plan in plans]}, id="r"))
         for plan in plans:
             loads = tuple(self.loads[step.load] for step in plan.steps if step.load)
             records.write(self.run.point(plan.name).facts, Facts(plan.name, "deployment", loads))
@@ -158,7 +160,8 @@ class Rig:
 
     def log(self, step=None, point="p"):
         path = self.run.point(point).logs / f"{step}.log" if step else self.run.job("j").log(self.job_id)
-        return path.read_text() if path.exists() else ""
+        text = path.read_text() if path.exists() else ""
+        return re.sub(r"(?m)^# .*\n", "", text)  # less the heading that shows the step's command
 
     def until(self, condition, timeout_s=30):
         deadline = time.monotonic() + timeout_s

@@ -29,6 +29,10 @@ def serve(port):
                 if words[1] not in ("/health", "/metrics"):
                     print("asked", *words[:2], flush=True)
                 metrics = f'# HELP load x\nload{{a="x y"}} 2\nload{{a="z"}} 3 17\nloaded 100\nrequests {count}\n'
+                if words[1] == "/metrics":
+                    time.sleep(float(os.environ.get("PAGE_S", 0)))
+                if "COUNTERS" in os.environ:
+                    metrics += Path(os.environ["COUNTERS"]).read_text()
                 status, body = answers.get(words[1], (200, metrics))
                 if words[0] == "POST" and os.environ.get("KEY", words[0]) not in words:
                     status, body = 401, ""
@@ -40,6 +44,8 @@ def serve(port):
 def tell(message, **fields):
     if descriptor := os.environ.get("SRTSLURM_CONTROL_FD"):
         os.write(int(descriptor), f"::srtslurm:: {json.dumps({'message': message, **fields})}\n".encode())
+        if message != "fresh-servers":
+            sys.stdin.readline()
 
 
 def measure(name, *concurrencies):
@@ -56,6 +62,7 @@ def measure(name, *concurrencies):
     for concurrency in concurrencies:
         tell("phase", phase="warmup", concurrency=concurrency)
         tell("phase", phase="measure", concurrency=concurrency)
+        print("measuring at", concurrency, flush=True)
         time.sleep(0.1)
         while (point / f"hold-{concurrency}").exists():
             time.sleep(0.02)
@@ -63,8 +70,12 @@ def measure(name, *concurrencies):
         requests = folder / f"requests_concurrency_{concurrency}.parquet"
         requests.touch()
         result.write_text(json.dumps({"max_concurrency": concurrency, "status": "ok", "time": time.time()}))
-        tell("measured", concurrency=concurrency, status="ok", results=[str(result)], attachments=[str(requests)])
+        files = {"results": [str(result)], "attachments": [str(requests)]}
+        tell("measured", concurrency=concurrency, status="ok", requests=5, cached_share=0.25, **files)
         tell("phase", phase="idle", concurrency=concurrency)
+        if "FRESH" in os.environ and concurrency != concurrencies[-1]:
+            tell("fresh-servers")
+            return
 
 
 if __name__ == "__main__":

@@ -82,10 +82,10 @@ def test_a_log_line_can_show_readiness(local):
 
 
 def test_scraping_keeps_its_interval_and_never_fails_a_point(local):
-    good = local.server("good", 9000, scrape=Scrape(local.url(9000, "/metrics"), {"n": "requests"}))
-    deaf = local.server("deaf", 9001, scrape=Scrape(local.url(9002, "/metrics"), {"n": "requests"}))
+    good = local.server("good", 9000, scrape=Scrape(local.url(9000, "/metrics"), {"n": "requests"}, interval_s=0.05))
+    deaf = local.server("deaf", 9001, scrape=Scrape(local.url(9002, "/metrics"), {"n": "requests"}, interval_s=0.05))
     hold = local.hold(1)
-    local.start(local.plan(good, deaf, local.benchmark(1, go_after=("good", "deaf")), scrape_interval_s=0.05))
+    local.start(local.plan(good, deaf, local.benchmark(1, go_after=("good", "deaf"))))
     local.until(lambda: local.point.metrics.exists() and local.point.metrics.read_text().count("\n") > 4)
     hold.unlink()
     local.finish("ok")
