@@ -57,8 +57,9 @@ class Deployment:
         """Returns when the plan has ended well, and raises Failure otherwise. Its services are left running."""
         fresh = [step for step in self._plan.steps if step.name not in self._kept and not self._checked_late(step)]
         await preflight.check(self._allocation, fresh, self._context.values)
+        watchers = [self._watch_start(), self._loads.answer_clients()]
         drivers = [self._drive(step) for step in self._plan.steps]
-        await race(self._finish(), self._cut_short.wait(), self._loads.answer_clients(), *drivers)
+        await race(self._finish(), self._cut_short.wait(), *watchers, *drivers)
         self.complete = True
 
     def client_failure(self) -> Failure | None:
@@ -74,9 +75,15 @@ class Deployment:
     def _precedes_clients(self, step: Step) -> bool:
         return all(other.role != "benchmark" for other in (step, *self._ancestors[step.name]))
 
+    async def _until_serving(self) -> None:
+        await self._after(step.name for step in self._plan.steps if self._precedes_clients(step))
+
+    async def _watch_start(self) -> None:
+        await race(self._until_serving(), self._life.watch_start(self._allocation.job.stalled_start_s))
+        await forever()
+
     async def _finish(self) -> None:
-        serving = self._after(step.name for step in self._plan.steps if self._precedes_clients(step))
-        await race(serving, self._life.watch_start(self._allocation.job.stalled_start_s))
+        await self._until_serving()
         for process in self._allocation.processes:
             # A worker without probes of its own was only known to be ready when the whole deployment was.
             if process.step.worker is not None and not process.step.probes and process.step.name not in self._kept:
