@@ -22,14 +22,14 @@ def api_key(environment: Mapping[str, str] = os.environ) -> str:
     return key
 
 
-def request(url: str, body: dict[str, Any] | None = None, timeout_s: float = 1800) -> str:
+def request(url: str, body: dict[str, Any] | None = None, timeout_s: float = 1800, key: str = "") -> str:
     """A POST of `body` as JSON, or a GET. The longest prompts take minutes to read, and a profiler to save."""
     import http.client
     import urllib.error
     import urllib.request
 
     data = None if body is None else json.dumps(body).encode()
-    key = api_key()
+    key = key or api_key()
     try:
         call = urllib.request.Request(url, data, {"Content-Type": "application/json"})
         if key:
