@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
+Role = Literal["prefill", "decode"]
 FULL_WAVES = 10  # requests for each stream in a measurement that may be published
 
 
@@ -20,6 +22,9 @@ class Space:
     max_median_ttft_ms: float
     max_batch: Mapping[str, int] = field(default_factory=dict)  # for the decode shapes whose batch must not exceed one
 
+    def shapes(self, role: Role) -> Mapping[str, int]:
+        return self.prefill if role == "prefill" else self.decode
+
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
@@ -32,11 +37,15 @@ class Trial:
     waves: int = FULL_WAVES
     concurrencies: tuple[int, ...] = ()
     interactivity: float | None = None
+    saturates_prefill: bool = False  # its concurrency is meant to overload its one prefill worker
     max_batch: int | None = field(default=None, compare=False)  # what to cap each decode worker's batch at
 
     @property
     def isolated(self) -> bool:
         return self.prefill is None or self.decode is None
+
+    def shape(self, role: Role) -> str | None:
+        return self.prefill if role == "prefill" else self.decode
 
     def gpus(self, space: Space) -> int:
         prefill = self.prefill_workers * space.prefill[self.prefill] if self.prefill else 0
