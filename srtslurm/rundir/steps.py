@@ -114,7 +114,6 @@ class Step:
     critical: bool = True  # if not, the point outlives this step's failure
     restart: Restart = Restart()
     fatal: dict[str, str] = field(default_factory=dict)  # pattern of a log line that ends the point, to the likely fix
-    survivable: tuple[str, ...] = ()  # those of the patterns that do not count in a line marked as a warning
     suspect: dict[str, str] = field(default_factory=dict)  # likewise, for lines that only explain an exit or a stall
     log_facts: dict[str, str] = field(default_factory=dict)  # name to a pattern for a number; the largest counts
     expected_facts: dict[str, float] = field(default_factory=dict)  # the point fails if it logs another value
@@ -142,7 +141,6 @@ class Plan:
     identity: dict[str, str] = field(default_factory=dict)  # distribution, or "image", to what the recipe expects
     audits: tuple[Audit, ...] = ()
     pins: tuple[str, ...] = ()  # the names whose tokens.pin its steps use
-    scrape_interval_s: float = 2
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,7 @@ async def supervise(folder: JobDir) -> bool:
                 break
     finally:
         await allocation.close()
+    await ending.outlast_grace()
     return all(outcome is Status.OK for outcome in outcomes.values())
 
 

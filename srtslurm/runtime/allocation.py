@@ -29,6 +29,7 @@ from srtslurm.runtime.values import Values
 from srtslurm.runtime.waiting import race
 
 _KILL_S = 5
+_CONTROLLER_S = 3
 _DRAIN_S = 600
 
 
@@ -87,6 +88,7 @@ class Allocation:
             self._ports = await ports.relocate(planned, self._leases)
         self._secrets.save_generated()
         await self.agents.start(self._zipapp, self.key, self.scratch, self.job.interface)
+        self.agents.arrange(self.job)
         log("nodes: " + abridge(list(dict.fromkeys(f"{node.name} ({node.ip})" for node in self.agents.nodes)), 4))
 
     async def close(self) -> None:
@@ -145,6 +147,7 @@ class Allocation:
                 nvidia=self.agents.nodes[node].nvidia and not container.devices,
                 owner=owner,
                 scratch=self.scratch,
+                node_count=len(step.nodes),
             )
             launch = self.runtime.launch(spec)
             inherited = {name: value for name, value in self.launcher.env.items() if name not in containers.HOST_ONLY}
@@ -218,8 +221,9 @@ class Allocation:
         if grace_s:
             await asyncio.gather(*(_drain(process) for process in _running(stopping) if process.step.drained))
         if grace_s and (running := _running(stopping)):
-            asking = asyncio.ensure_future(self.launcher.terminate(running))
-            await asyncio.wait([asking, *(process.exited for process in running)], timeout=grace_s)
+            asking = asyncio.ensure_future(self._terminate(running))
+            await asyncio.wait([process.exited for process in running], timeout=grace_s)
+            asking.cancel()
             if stubborn := _running(stopping):
                 log(f"killing {abridge([process.step.name for process in stubborn])}: no exit within {grace_s:g} s")
         if running := _running(stopping):
@@ -234,6 +238,14 @@ class Allocation:
         self.processes = [process for process in self.processes if process not in stopping]
         self._tell_agent_of_groups()
         await self._clear_up(stopping)
+
+    async def _terminate(self, processes: list[Process]) -> None:
+        """Slurm passes the signal on, or the agents do if its controller is not answering."""
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self.launcher.terminate(processes), _CONTROLLER_S)
+            return
+        for process in _running(processes):
+            self.agents.terminate(process.step.nodes, process.owner)
 
     async def _clear_up(self, stopped: list[Process]) -> None:
         if self.launcher.local:

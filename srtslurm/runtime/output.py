@@ -18,7 +18,8 @@ _TAIL_SIZE = 1 << 18
 _LAST_WORDS = 30  # lines
 _NO_BINDING = b"srun: cluster configuration lacks support for cpu binding\n"  # though we ask for none
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
-_AFTERMATH = re.compile(r"srun: |slurmstepd\S*: |Killed$")  # what others say once a command has ended
+# What others say once a command has ended. Slurm 26.05 starts its lines with the time in place of slurmstepd.
+_AFTERMATH = re.compile(r"srun: |slurmstepd\S*: |\[[\d-]+T[\d:.]+\] error: |Killed$")
 # In order of trust: an exception's own line says more than the log lines around it.
 _ERRORS = (
     re.compile(r"\w(Error|Exception): \S"),
@@ -26,7 +27,6 @@ _ERRORS = (
         r"\b(ERROR|FATAL|CRITICAL|panicked|emerg)\b(?!.*Traceback)|\b[Ee]rror:|not found|No such file|unrecognized"
     ),
 )
-_WARNING = re.compile(r"\bWARN|Warning|\[W[\]\d]")
 _HARMLESS = re.compile(r"\bWARN|Warning|[Ii]gnor(e|ing)")
 
 
@@ -110,13 +110,9 @@ class StepLog:
     def _fatal_lines(self, text: str) -> Iterator[tuple[int, str, str]]:
         """The first for each pattern: where it is, the line, and the fix."""
         for pattern, fix in self._fatal.items():
-            for match in pattern.finditer(text):
+            if match := pattern.search(text):
                 start = text.rfind("\n", 0, match.start()) + 1
-                end = text.find("\n", match.start())
-                line = text[start:end] if end >= 0 else text[start:]
-                if not (pattern.pattern in self._step.survivable and _WARNING.search(line)):
-                    yield start, line, fix
-                    break
+                yield start, text[start:].partition("\n")[0], fix
 
     def forget(self) -> None:
         """Drop what has been printed so far: what a service complained of before it became ready did not kill it."""

@@ -23,6 +23,7 @@ from srtslurm.rundir import control
 from srtslurm.rundir.state import StepState
 from srtslurm.rundir.steps import Step
 from srtslurm.runtime.command import NOTE
+from srtslurm.runtime.containers import start_error
 from srtslurm.runtime.failure import Failure
 from srtslurm.runtime.masking import Masker
 from srtslurm.runtime.output import StepLog
@@ -137,7 +138,7 @@ class Process:
             return self._fatal
         code = self.task_code or 0
         error = _describe_exit(code)
-        if said := self.log.first_error(started=bool(self.step_id)):
+        if said := start_error(self.log.tail()) or self.log.first_error(started=bool(self.step_id)):
             error = f"{error}: {said}"
         fix = self.log.fix_for(said) or _FIXES.get(code, f"see logs/{self.step.name}.log")
         if "unrecognized option '--container" in said:

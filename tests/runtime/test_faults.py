@@ -45,12 +45,6 @@ def test_a_fatal_line_ends_the_point_though_the_step_lives(rig):
     assert (failure["error"], failure["fix"]) == ("[TP0] CUDA out of memory.", "lower the batch")
 
 
-def test_a_warning_of_a_fatal_kind_is_survived(rig):
-    script = r"printf '[W] tuning: out of memory\nWARNING out of memory\nout of memory at last\n'; sleep 600"
-    worker = rig.shell("worker", script, service=True, fatal={"out of memory": "fix"}, survivable=("out of memory",))
-    assert rig(worker, rig.shell("task", "sleep 600"), status="failed")["failure"]["error"] == "out of memory at last"
-
-
 def test_a_hung_worker_runs_out_of_time(rig):
     failure = rig(rig.server("worker", 9000, env={"LOAD_S": "600"}, timeout_s=0.3), status="failed")["failure"]
     assert "was not ready within 0.3 s" in failure["error"] and "connection refused" in failure["error"]
