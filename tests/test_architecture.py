@@ -9,36 +9,12 @@ import pytest
 from srtslurm.engines import ENGINES
 from tests.conftest import ROOT
 
-# A package may import only those before it.
+CARRIED = ["errors", "rundir", "web", "cache", "runtime", "loadgen", "simulator", "evals"]  # by a run, in its zipapp
+# A package may import only those before it, so those that a run carries need no others.
 ORDER = [
-    *(
-        "errors",
-        "text",
-        "rundir",
-        "web",
-        "cache",
-        "runtime",
-        "loadgen",
-        "simulator",
-        "evals",
-        "fields",
-        "engines",
-        "frontends",
-    ),
-    *(
-        "benchmarks",
-        "recipe",
-        "site",
-        "planning",
-        "sweep",
-        "convert",
-        "tuning",
-        "jobs",
-        "results",
-        "report",
-        "api",
-        "cli",
-    ),
+    *CARRIED,
+    *("text", "fields", "engines", "frontends", "benchmarks", "tuning", "recipe", "site", "planning", "sweep"),
+    *("convert", "jobs", "results", "report", "tuner", "api", "cli"),
 ]
 SOURCES = {
     path.relative_to(ROOT / "srtslurm"): ast.parse(path.read_bytes()) for path in (ROOT / "srtslurm").rglob("*.py")
@@ -76,7 +52,7 @@ def test_the_supervisor_needs_only_the_standard_library():
 
 
 def test_planning_has_no_way_to_read_the_world():
-    for path, tree in within("planning", "engines", "frontends", "benchmarks"):
+    for path, tree in within("planning", "tuning", "engines", "frontends", "benchmarks"):
         roots = {name.partition(".")[0] for name in imports(tree)}
         assert not roots & {"os", "time", "datetime", "random", "socket", "subprocess", "shutil", "uuid"}, path
 
@@ -105,9 +81,3 @@ def test_only_the_command_line_prints_on_the_login_node():
     for path, tree in within(*ORDER[ORDER.index("fields") : ORDER.index("cli")]):
         calls = {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
         assert not calls & {"print", "sys.stdout.write", "sys.stderr.write"}, path
-
-
-def test_a_run_carries_all_that_its_code_imports():
-    carried = {"errors", "rundir", "web", "cache", "runtime", "loadgen", "simulator", "evals"}
-    for path, tree in within(*carried):
-        assert {name.split(".")[1] for name in imports(tree) if name.startswith("srtslurm.")} <= carried, path

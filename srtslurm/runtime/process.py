@@ -73,6 +73,7 @@ class Process:
         self.step_id = ""  # Slurm's, once the command has started and said so
         self.log = StepLog(step, logs / f"{step.name}.log", masker, self._take_fact, self._take_fatal)
         self._listener = listener
+        self._masker = masker
         self._tasks_left = len(step.nodes) * step.tasks_per_node
         self._exits_heard_once: set[str] = set()
         self._fatal: Failure | None = None
@@ -169,11 +170,16 @@ class Process:
                     kind, _, value = text.partition(NOTE)[2].partition(" ")
                     self._take_note(kind, value)
                 elif control.MARK in text:
-                    self._listener.process_sent(self, control.parse(text.partition(control.MARK)[2]))
+                    self._take_message(control.parse(text.partition(control.MARK)[2]))
                 else:  # a site's task prolog, or the container runtime
                     self.log.write(line)
             except ValueError:
                 self.log.write(line)
+
+    def _take_message(self, message: control.Message) -> None:
+        if isinstance(message, control.Measured):  # its error may quote a server
+            message = replace(message, error=self._masker.mask_text(message.error))
+        self._listener.process_sent(self, message)
 
     def _take_note(self, kind: str, value: str) -> None:
         if kind == "started":
