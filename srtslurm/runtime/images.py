@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
-from srtslurm.rundir.files import publish
+from srtslurm.cache import entries
+from srtslurm.cache.store import Cache
+from srtslurm.rundir import tokens
 from srtslurm.rundir.state import ImageFacts
-from srtslurm.rundir.steps import Step
-from srtslurm.runtime.containers import ContainerRuntime, FileRuntime, is_path, reference, short_hash
+from srtslurm.rundir.steps import Job, Step
+from srtslurm.runtime.containers import ContainerRuntime, FileRuntime, by_digest, is_path, reference
 from srtslurm.runtime.failure import Failure
 from srtslurm.runtime.joblog import log
 from srtslurm.runtime.nodes import Agents
@@ -21,49 +22,57 @@ _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 
 
 class Images:
-    def __init__(self, runtime: ContainerRuntime, folder: Path, agents: Agents) -> None:
+    """A job's images. A registry image is run by the digest that its name had at submission, if that is known."""
+
+    def __init__(self, runtime: ContainerRuntime, cache_dir: Path, agents: Agents, job: Job | None = None) -> None:
+        job = job or Job("", (), ())
         self._runtime = runtime
-        self._folder = folder
         self._agents = agents
+        self._job = job
+        self._cache = Cache(cache_dir, job.cache_limit_bytes)
         self._importing = asyncio.Lock()
         self.known: dict[str, ImageFacts] = {}
 
     def file(self, image: str, node: int) -> str:
         """What the runtime is given in that image's place."""
-        if is_path(image) or not isinstance(self._runtime, FileRuntime):
+        if is_path(image):
             return image
-        name = re.sub(r"[^\w.-]+", "-", reference(image))[-100:]
-        architecture = self._agents.nodes[node].arch
-        return str(self._folder / f"{name}-{architecture}-{short_hash(image)}{self._runtime.suffix}")
+        if not isinstance(self._runtime, FileRuntime):
+            return self._pinned(image)
+        return str(self._cache.root / self._entry(image, node, self._runtime) / f"image{self._runtime.suffix}")
 
     async def fetch(self, image: str, node: int, run: Callable[[Step], Awaitable[None]]) -> None:
-        """Import a registry image, if the runtime needs a file and the run has none yet.
-
-        Each job imports under a name of its own, and the first to finish publishes: waiting would cost as much.
-        """
+        """Import a registry image, if the runtime needs a file and the cache has none. Jobs wait for each other's."""
         if is_path(image) or not isinstance(self._runtime, FileRuntime):
             return
-        file = Path(self.file(image, node))
-        if file.exists():
+        entry = self._entry(image, node, self._runtime)
+        if self._cache.find(entry):
             return
-        async with self._importing:
-            if file.exists():
+        async with self._importing, self._cache.claim_async(entry, label=image) as draft:
+            if draft is None:
                 return
             log(f"importing {image}")
-            self._folder.mkdir(exist_ok=True)
-            draft = file.with_name(f".{os.urandom(6).hex()}{file.suffix}")
-            argv = tuple(self._runtime.import_command(image, str(draft)))
+            file = str(draft / f"image{self._runtime.suffix}")
+            argv = tuple(self._runtime.import_command(self._pinned(image), file))
             try:
                 await run(Step("import", "setup", argv, (node,), service=False))
-                digest = await self._digest(image, str(draft), node)
-                with contextlib.suppress(FileExistsError):
-                    os.link(draft, file)
-                    publish(file.with_suffix(".digest"), digest.encode())
             except Failure as failure:
                 failure.fix = f"check that {image} still exists and that the nodes can reach it, or give a local image"
                 raise
-            finally:
-                draft.unlink(missing_ok=True)
+            (draft / "digest").write_text(await self._digest(self._pinned(image), file, node))
+
+    def _pin(self, image: str) -> str:
+        """The image's digest; or if no registry gave one, the run's id, so that the run's jobs share one import."""
+        if match := _DIGEST.search(image):
+            return match[0]
+        return self._job.pins.get(tokens.pin(image), f"run-{self._job.run}")
+
+    def _pinned(self, image: str) -> str:
+        pin = self._pin(image)
+        return by_digest(image, pin) if _DIGEST.fullmatch(pin) else image
+
+    def _entry(self, image: str, node: int, runtime: FileRuntime) -> str:
+        return entries.image(image, self._pin(image), self._agents.nodes[node].arch, runtime.suffix)
 
     async def describe(self, image: str, node: int) -> None:
         """Add an image that has started on that node to `known`."""
@@ -79,9 +88,9 @@ class Images:
             stat = Path(image).stat()
             return ImageFacts(bytes=stat.st_size, modified=stat.st_mtime)
         if isinstance(self._runtime, FileRuntime):
-            digest = Path(self.file(image, node)).with_suffix(".digest").read_text()
+            digest = Path(self.file(image, node)).with_name("digest").read_text()
         else:
-            digest = await self._digest(image, image, node)
+            digest = await self._digest(self._pinned(image), image, node)
         return ImageFacts(digest=digest or None)
 
     async def _digest(self, image: str, file: str, node: int) -> str:

@@ -143,7 +143,7 @@ def test_an_image_is_imported_once_for_a_run(local, recorded):
     local.point.state.unlink()
     state = local(*steps, container_runtime="apptainer")
     assert [words[-1] for words in calls() if words[0] == "pull"] == ["docker://nvcr.io/a/b:1"]
-    file, _ = sorted(local.run.images.iterdir(), key=lambda path: path.suffix != ".sif")
+    (file,) = local.run.path.rglob("*.sif")
     assert [Path(words[-4]) for words in calls() if words[0] == "exec"] == [file] * 4
     assert state["provenance"]["images"]["nvcr.io#a/b:1"]["digest"] == DIGEST
 
@@ -154,7 +154,7 @@ def test_an_image_that_has_gone(local, recorded):
         local.shell("a", "true", container=Container("gone:1")), container_runtime="apptainer", status="failed"
     )
     assert "manifest unknown" in state["failure"]["error"] and "gone:1 still exists" in state["failure"]["fix"]
-    assert not list(local.run.images.iterdir())
+    assert not list(local.run.path.rglob("*.sif"))
 
 
 @pytest.mark.parametrize(("runtime", "group"), [("docker", "video"), ("podman", "keep-groups")])
