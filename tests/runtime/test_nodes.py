@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from srtslurm.rundir.state import ImageFacts
-from srtslurm.runtime import agent, images, launchers, ports
+from srtslurm.rundir.steps import Step
+from srtslurm.runtime import agent, images, launchers, nodes, ports, preflight
+from srtslurm.runtime.failure import Failure
 
 NICS = {"lo": "127.0.0.1", "usb0": "169.254.3.1", "docker0": "172.17.0.1", "eth0": "10.0.0.5", "ib0": "10.1.0.5"}
 
@@ -65,3 +68,59 @@ def test_an_image_is_held_against_the_recipes_by_name_or_digest():
     assert not images.mismatches({"image": "nvcr.io/a/b@sha256:ab"}, ran, {})
     assert images.mismatches({"image": "nvcr.io/a/b:2"}, ran, {})
     assert not images.mismatches({"image": "nvcr.io/a/b:2"}, {"/images/b.sqsh": ImageFacts()}, {})
+
+
+def test_local_ports_stay_below_a_low_ephemeral_range(monkeypatch):
+    monkeypatch.setattr(agent, "read", lambda _: b"9000\t65000\n")
+    with contextlib.ExitStack() as leases:
+        moved = asyncio.run(ports.relocate(range(3000, 3600), leases))
+    assert len(set(moved.values())) == 600 and max(moved.values()) < 9000
+
+
+@pytest.fixture
+def amd_gpus(tmp_path, monkeypatch):
+    """The sysfs files of a CPU and two MI355X, whose order in ROCm is not that of their device files."""
+    for node, properties in enumerate(
+        ["simd_count 0", "simd_count 1024\ndrm_render_minor 136", "simd_count 1024\ndrm_render_minor 128"]
+    ):
+        folder = tmp_path / f"kfd/kfd/topology/nodes/{node}"
+        folder.mkdir(parents=True)
+        (folder / "properties").write_text(f"cpu_cores_count 0\n{properties}\n")
+    devices = [tmp_path / f"drm/renderD{minor}/device" for minor in (136, 128)]
+    for device in devices:
+        device.mkdir(parents=True)
+        (device / "product_name").write_text("AMD Instinct MI355X\n")
+        (device / "mem_info_vram_total").write_text(f"{288 << 30}\n")
+        (device / "mem_info_vram_used").write_text(f"{300 << 20}\n")
+    monkeypatch.setattr(agent, "SYSFS", str(tmp_path))
+    monkeypatch.setattr(agent, "nvidia_smi", lambda _: [])
+    return devices
+
+
+def test_amd_memory_is_waited_for_until_it_has_drained(amd_gpus, monkeypatch):
+    used = amd_gpus[1] / "mem_info_vram_used"
+    used.write_text(f"{200 << 30}\n")
+    assert agent.hardware()["gpus"] == ["AMD Instinct MI355X"] * 2
+    assert agent.gpu_holders(["0"]) == []
+    assert agent.gpu_holders(["0", "1"]) == ["204800 MiB of GPU 1 are in use"]
+
+    clock = SimpleNamespace(now=0)
+
+    async def sleep(seconds):
+        clock.now += seconds
+        used.write_text(str(max(0, 200 - clock.now // 3) << 30))
+
+    async def check(needs):
+        return {0: nodes.Unmet(**agent.check(**vars(needs[0])))}
+
+    monkeypatch.setattr(preflight, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(preflight, "asyncio", SimpleNamespace(sleep=sleep))
+    node = launchers.Node("n1", "127.0.0.1", "lo", "x86_64", [], "", nvidia=False, masks={})
+    allocation = SimpleNamespace(agents=SimpleNamespace(nodes=[node], check=check))
+    step = Step("decode-0", "decode", (), (0,))
+    asyncio.run(preflight._wait_for_gpus(allocation, step, 0, nodes.Needs("127.0.0.1", gpus=["1"])))
+    assert clock.now == 585  # when 5 GiB were left
+
+    amd_gpus[0].joinpath("mem_info_vram_used").write_text(f"{20 << 30}\n")
+    with pytest.raises(Failure, match="20480 MiB of GPU 0"):
+        asyncio.run(preflight._wait_for_gpus(allocation, step, 0, nodes.Needs("127.0.0.1", gpus=["0"])))
