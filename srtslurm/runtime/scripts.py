@@ -103,7 +103,7 @@ def _script(step: Step, where: Surroundings, shell: bool) -> str:
     # Run by hand, a client measures all that its own file lists, and tells no supervisor.
     planned = {name: text for name, text in step.env.items() if name != control.ASSIGNMENT}
     secrets = {match[0]: match for text in planned.values() for match in _SECRET.finditer(text)}
-    variables = {token: f"SRTSLURM_SECRET_{number}" for number, token in enumerate(secrets)}
+    variables = {token: f"SRTSLURM_VALUE_{number}" for number, token in enumerate(secrets)}
     # Each secret's token is filled in with itself, and then replaced by its variable.
     env = command.environment(replace(step, env=planned), replace(seen, secrets={each: each for each in secrets}))
     inner = [f"export {name}={_quote_with_secrets(text, variables)}" for name, text in env.items()]
@@ -112,7 +112,7 @@ def _script(step: Step, where: Surroundings, shell: bool) -> str:
     if step.preamble:
         inner.append(seen.fill(step.preamble, shlex.quote))
     inner.append(_SHELL if shell else "exec " + _wrapped(command.arguments(step, seen, where.launcher.local)))
-    lines = [_fetch_secret(variables[token], match[1], match[2], where.folder) for token, match in secrets.items()]
+    lines = [_fetch_value(variables[token], match[1], match[2], where.folder) for token, match in secrets.items()]
     lines += _here_document(_COMMAND, "\n".join(inner))
     passed = [_COMMAND, *variables.values()]
     if shell:
@@ -144,7 +144,7 @@ def _launch(step: Step, where: Surroundings, env: dict[str, str], passed: list[s
     return [*lines, f"{srun} {_wrapped(argv[1:])}"]
 
 
-def _fetch_secret(variable: str, kind: str, name: str, folder: JobDir) -> str:
+def _fetch_value(variable: str, kind: str, name: str, folder: JobDir) -> str:
     if kind == "env":
         return f'export {variable}="${{{name}:?export it first}}"'
     file = folder.generated_secrets if name.startswith(tokens.GENERATED) else folder.secrets
