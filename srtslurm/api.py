@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from srtslurm.errors import UserError
-from srtslurm.jobs import control, slurm
+from srtslurm.jobs import control
 from srtslurm.jobs.control import Cancellation
 from srtslurm.jobs.launch import OnSubmit
 from srtslurm.jobs.status import PointStatus, Tracker, points_of
@@ -23,6 +22,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from srtslurm.jobs.bundle import BatchOptions
+    from srtslurm.jobs.growth import Growth
+    from srtslurm.planning.records import PlannedPoint
     from srtslurm.recipe.edits import Edit
     from srtslurm.recipe.sources import RecipeSource
     from srtslurm.site.cluster import Cluster
@@ -43,6 +44,7 @@ class Run:
         self.simulated = tracker.manifest.simulated
         self.dry_run = tracker.manifest.dry_run
         self.warnings: list[str] = []  # from the checks, if this object came from `submit`
+        self.growth: Growth | None = None  # what was kept and added, if `submit` extended the run
         self._id = tracker.manifest.id
         self._damaged = tracker.damaged
 
@@ -125,6 +127,7 @@ def plan(
 def submit(
     source: Sweep | RecipeSource | Sequence[RecipeSource],
     output: StrPath | None = None,
+    extend: StrPath | None = None,
     set: Mapping[str, Any] | None = None,
     local: bool = False,
     simulate: bool = False,
@@ -132,6 +135,7 @@ def submit(
     *,
     server: StrPath = "",
     tags: Sequence[str] = (),
+    hold_on_failure_s: float = 0,
     preflight: bool = True,
 ) -> Run:
     """Check every point, freeze the run, and return once its jobs are on their way.
@@ -145,8 +149,8 @@ def submit(
         sweep = _replanned(source, set, local, simulate, os.fspath(server))
     else:
         sweep = plan(source, set, local=local, simulate=simulate, server=server)
-    options = BatchOptions(tags=[tags] if isinstance(tags, str) else tags)
-    run = freeze(sweep, output, options, pack=pack, preflight=preflight)
+    options = BatchOptions(tags=[tags] if isinstance(tags, str) else tags, hold_on_failure_s=hold_on_failure_s)
+    run = freeze(sweep, output, options, extend=extend, pack=pack, preflight=preflight)
     try:
         run._start()
     except UserError as error:
@@ -167,32 +171,36 @@ def plan_edited(
     from srtslurm import sweep
     from srtslurm.site.site import load_cluster
 
-    if not server:
-        return sweep.plan(sources, edits, cluster=cluster, local=local, simulate=simulate)
+    if server:
+        from srtslurm.jobs import serving
 
-    from srtslurm.jobs import serving
-
-    standing = serving.find(server, cluster or load_cluster())
-    planned = sweep.plan(sources, edits, cluster=cluster, local=local, simulate=simulate, server=standing.url)
-    return replace(planned, points=serving.verify(planned.points, standing, simulate))
+        server = serving.find(server, cluster or load_cluster()).url
+    return sweep.plan(sources, edits, cluster=cluster, local=local, simulate=simulate, server=server)
 
 
-def freeze(sweep: Sweep, output: StrPath | None, options: BatchOptions, *, pack: bool, preflight: bool) -> Run:
-    """Check a sweep against the cluster and write its run, without submitting anything."""
-    from srtslurm.jobs import bundle, doctor
+def freeze(
+    sweep: Sweep,
+    output: StrPath | None,
+    options: BatchOptions,
+    *,
+    pack: bool,
+    preflight: bool,
+    extend: StrPath | None = None,
+    points: Sequence[PlannedPoint] | None = None,
+) -> Run:
+    """Check a sweep against the cluster and write its jobs, without submitting them. `points` replaces the sweep's."""
+    from srtslurm.jobs import submission
 
-    cluster = sweep.site.cluster
-    local = sweep.site.local
-    if not local:
-        slurm.require()
-    if sweep.site.server:  # two points at once would each measure the other's load too
-        pack = True
-        cluster = cluster.model_copy(update={"max_queued_jobs": 1})
-    skip = not (preflight and cluster.preflight)
-    diagnoses = doctor.preflight(sweep.points, cluster, local=local, pack=pack, skip=skip)
-    path = Path(output).expanduser() if output else bundle.default_path(sweep.points, cluster)
-    run = Run(bundle.write(path, sweep.points, cluster, options, local=local, pack=pack).path)
-    run.warnings = [str(each) for each in (*sweep.findings, *diagnoses)]
+    if extend and output:
+        raise UserError("a sweep goes either into a new folder or into the run that it extends; give only one")
+    if extend:
+        frozen = submission.extend(sweep, Run(extend).tracker().folder, options, pack, preflight)
+    else:
+        path = Path(output).expanduser() if output else None
+        frozen = submission.create(sweep, points or sweep.points, path, options, pack, preflight)
+    run = Run(frozen.folder.path)
+    run.warnings = [str(each) for each in (*sweep.findings, *frozen.diagnoses)]
+    run.growth = frozen.growth
     return run
 
 
@@ -203,8 +211,15 @@ def _replanned(sweep: Sweep, set: Mapping[str, Any] | None, local: bool, simulat
     site = sweep.site
     local = local or site.local
     simulate = simulate or site.simulate
-    if not set and not server and (local, simulate) == (site.local, site.simulate):
+    if not (set or server) and (local, simulate) == (site.local, site.simulate):
         return sweep
     edits = [*sweep.edits, *from_mapping(set or {})]
     server = server or site.server
-    return plan_edited(sweep.sources, edits, cluster=site.cluster, local=local, simulate=simulate, server=server)
+    return plan_edited(
+        sweep.sources,
+        edits,
+        cluster=site.cluster,
+        local=local,
+        simulate=simulate,
+        server=server,
+    )

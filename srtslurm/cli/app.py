@@ -14,9 +14,12 @@ from srtslurm.errors import UserError
 # The commands of each module, in the order that --help lists them.
 MODULES = {
     "recipes": ("check", "dry-run", "migrate", "schema"),
-    "submit": ("submit", "apply"),
+    "submit": ("submit",),
+    "apply": ("apply",),
     "serve": ("serve",),
     "runs": ("status", "logs", "wait", "cancel", "resume"),
+    "shell": ("shell",),
+    "catalog": ("list",),
     "results": ("results", "report", "compare"),
     "bench": ("bench",),
     "imports": ("import",),
@@ -69,7 +72,7 @@ def main() -> None:
         finally:
             print(end="", flush=True)  # so that a failure to write is met here
     except UserError as error:
-        from srtslurm.recipe.secrets import redact
+        from srtslurm.rundir.secrets import redact
 
         sys.exit(redact(str(error)))
     except OSError as error:

@@ -23,11 +23,15 @@ LOG_INTERVAL_S = 300
 
 def describe_problems(points: Mapping[str, PointStatus]) -> Iterator[str]:
     for name, point in points.items():
+        if point.replaced:
+            continue
         if point.failure:
             where = " on ".join(filter(None, [point.failure.step, point.failure.node]))
             yield inert(": ".join(filter(None, [name, where, point.failure.error])))
             if point.failure.fix:
                 yield inert(f"  fix: {point.failure.fix}")
+        if point.held:
+            yield f"  `srtslurm shell RUN {shlex.quote(inert(name))} STEP` opens a shell where it failed"
         for mismatch in point.mismatches:
             yield inert(f"{name}: differs from the recipe's identity: {mismatch}")
 
@@ -39,7 +43,7 @@ def describe(point: PointStatus) -> str:
 
 
 def summarize(run: Run, points: Mapping[str, PointStatus]) -> str:
-    counts = Counter(point.status for point in points.values())
+    counts = Counter("replaced" if point.replaced else point.status.value for point in points.values())
     text = ", ".join(f"{count} {status}" for status, count in counts.items())
     if run.simulated:
         text += " (simulated)"
@@ -130,13 +134,21 @@ class _ProgressLines:
         self.points = points
         done = sum(point.status.ended for point in points.values())
         for name, point in points.items():
-            if point.status not in self._not_shown and self._is_news(name, point):
+            if not point.replaced and point.status not in self._not_shown and self._is_news(name, point):
                 print_message(f"{time.strftime('%H:%M:%S')} [{done}/{len(points)}] {name}: {describe(point)}")
+                if point.held or point.status is Status.QUEUED:  # these wait for the user, not for the end
+                    for line in describe_problems({name: point}):
+                        print_message(line)
                 self._shown[name] = point
                 self._shown_at[name] = time.monotonic()
 
     def _is_news(self, name: str, point: PointStatus) -> bool:
         shown = self._shown.get(name)
-        if shown is None or shown.status is not point.status:
+        if (
+            shown is None
+            or shown.status is not point.status
+            or shown.failure != point.failure
+            or shown.held != point.held
+        ):
             return True
         return shown.detail != point.detail and time.monotonic() - self._shown_at[name] > self._interval_s

@@ -36,7 +36,7 @@ def status(
         print(table([("point", "job", "status", ""), *rows]), *progress.describe_problems(points), sep="\n")
         print_message(progress.summarize(run, points))
     healthy = (Status.OK, Status.PENDING, Status.QUEUED, Status.RUNNING)
-    raise typer.Exit(0 if all(point.status in healthy for point in points.values()) else 1)
+    raise typer.Exit(0 if all(point.status in healthy or point.replaced for point in points.values()) else 1)
 
 
 def logs(

@@ -1,7 +1,7 @@
 """The command that leaves a deployment up."""
 
+import shlex
 import time
-from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -11,7 +11,7 @@ from srtslurm.cli import progress
 from srtslurm.cli.options import Local, NoPreflight, Output, Sets, Simulate, Unsets, typed_edits
 from srtslurm.cli.terminal import print_data, print_message
 from srtslurm.errors import UserError
-from srtslurm.jobs import control, serving
+from srtslurm.jobs import control, keys, serving
 from srtslurm.jobs.bundle import BatchOptions
 from srtslurm.jobs.status import points_of
 from srtslurm.recipe.edits import from_mapping
@@ -25,6 +25,7 @@ def serve(
     simulate: Simulate = False,
     output: Output = None,
     no_preflight: NoPreflight = False,
+    no_key: Annotated[bool, typer.Option("--no-key", help="Let anyone on the network use it.")] = False,
 ) -> None:
     """Start a recipe's deployment, leave it up, and print its URL.
 
@@ -38,8 +39,14 @@ def serve(
         first = sweep.points[0].facts
         example = f"{first.file}:{first.group}[{first.zip_index}]"
         raise UserError(f"{file} has {len(sweep)} points, and serve starts one; choose it, as in '{example}'")
-    sweep = replace(sweep, points=sweep.points[:1])
-    run = api.freeze(sweep, output, BatchOptions(), pack=False, preflight=not no_preflight)
+    point = sweep.points[0]
+    key = ""
+    if not no_key:
+        key = "" if keys.recipe_key(point) else keys.new_key()
+        point = keys.behind_gate(point, key)
+    run = api.freeze(sweep, output, BatchOptions(), pack=False, preflight=not no_preflight, points=[point])
+    if key:
+        keys.store(run.path, key)
     progress.show_warnings(run)
     progress.interrupt_on_termination()
     try:
@@ -52,6 +59,9 @@ def serve(
     kind = "simulated server" if simulate else "server"
     limit = "" if local else ", as does its time limit"
     print_message(f"The {kind} is up. {progress.command(run, 'cancel')} stops it{limit}.")
+    if key:
+        file = shlex.quote(str(keys.key_file(run.path)))
+        print_message(f"`submit --server` finds its key. For other clients: export OPENAI_API_KEY=$(cat {file})")
 
 
 def _start(run: api.Run) -> str:

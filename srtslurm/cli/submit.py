@@ -1,4 +1,4 @@
-"""`submit`, and `apply`, its twin for pipelines that were written for srtctl."""
+"""The command that submits a sweep."""
 
 import os
 from pathlib import Path
@@ -8,11 +8,11 @@ import typer
 
 from srtslurm import api
 from srtslurm.cli import progress
+from srtslurm.cli.extend import summarize
 from srtslurm.cli.options import Local, NoPreflight, Output, Pack, Sets, Simulate, Unsets, typed_edits
 from srtslurm.cli.terminal import print_data, print_message
 from srtslurm.jobs.bundle import BatchOptions
 from srtslurm.recipe.edits import Edit, from_mapping
-from srtslurm.site.site import load_cluster
 
 Tags = Annotated[str, typer.Option(metavar="A,B", help="Labels to keep with the run.")]
 SetupScript = Annotated[str, typer.Option(metavar="NAME", help="A script in configs/ to run ahead of each worker.")]
@@ -28,6 +28,13 @@ def submit(
     pack: Pack = False,
     wait: Wait = False,
     output: Output = None,
+    extend: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Add to this run, measuring only what it lacks.")
+    ] = None,
+    hold_on_failure: Annotated[
+        float,
+        typer.Option(metavar="MINUTES", min=0, max=10080, help="Keep a failed point's nodes, for `srtslurm shell`."),
+    ] = 0,
     server: Annotated[
         str, typer.Option(metavar="URL|RUN", help="Run only the benchmark, against a server that is already up.")
     ] = "",
@@ -40,57 +47,32 @@ def submit(
     \b
       srtslurm submit configs/gb300-fp4-glm5-8k1k.yaml --local --simulate
       srtslurm submit 'sweep.yaml:*lowlat' --set benchmark.isl=4096 --pack --wait
+      srtslurm submit sweep.yaml --extend outputs/sweep-20270101-120000
     """
-    edits = _edits(sets, unsets, setup_script)
+    if extend and output:
+        raise typer.BadParameter("--extend adds to a run where it is; drop --output")
+    if "true" in (os.environ.get(name, "").lower() for name in ("RUN_EVAL", "EVAL_ONLY")):
+        print_message("warning: only `apply` reads RUN_EVAL and EVAL_ONLY; here the recipe runs as it is written")
+    edits = all_edits(sets, unsets, setup_script)
     sweep = api.plan_edited(files, edits, local=local, simulate=simulate, server=server)
-    run = api.freeze(sweep, output, BatchOptions(_split_tags(tags)), pack=pack, preflight=not no_preflight)
+    options = BatchOptions(split_tags(tags), hold_on_failure_s=60 * hold_on_failure)
+    run = api.freeze(sweep, output, options, extend=extend, pack=pack, preflight=not no_preflight)
     progress.show_warnings(run)
+    if run.growth:
+        print_message(summarize(run.growth))
     print_data(str(run.path))
     raise typer.Exit(0 if progress.drive(run, submit=True, wait=wait) else 1)
 
 
-def apply(
-    file: Annotated[str, typer.Option("--file", "--config", "-f", metavar="FILE[:SELECTOR]", help="The recipe.")],
-    sets: Sets = None,
-    unsets: Unsets = None,
-    simulate: Simulate = False,
-    wait: Wait = False,
-    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="DIR", help="In place of outputs/.")] = None,
-    tags: Tags = "",
-    setup_script: SetupScript = "",
-    no_preflight: NoPreflight = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", hidden=True)] = False,  # we never ask
-) -> None:
-    """Submit as `srtctl apply` does: print `Job <id>`, and keep the log and results in outputs/<id>/logs/.
-
-    \b
-      srtslurm apply -f recipe.yaml --tags gb300,nightly
-    """
-    cluster = load_cluster()
-    if output:
-        cluster = cluster.model_copy(update={"output_dir": str(output)})
-    sweep = api.plan_edited([file], _edits(sets, unsets, setup_script), cluster=cluster, simulate=simulate)
-    title = os.environ.get("RUNNER_NAME", "")  # CI runners cancel their leftovers by this name
-    options = BatchOptions(_split_tags(tags), title, links=True)
-    run = api.freeze(sweep, None, options, pack=False, preflight=not no_preflight)
-    progress.show_warnings(run)
-    print_message(f"Run: {run.path}")
-
-    def announce(name: str, job_id: str) -> None:
-        print_data(f"Job {job_id} submitted: {name}")
-
-    raise typer.Exit(0 if progress.drive(run, submit=True, wait=wait, on_submit=announce) else 1)
-
-
-def _edits(sets: list[str] | None, unsets: list[str] | None, setup_script: str) -> list[Edit]:
+def all_edits(sets: list[str] | None, unsets: list[str] | None, setup_script: str) -> list[Edit]:
     edits = typed_edits(sets, unsets)
     if setup_script:
         edits += from_mapping({"setup_script": setup_script})
     return edits
 
 
-def _split_tags(tags: str) -> list[str]:
+def split_tags(tags: str) -> list[str]:
     return [tag.strip() for tag in tags.split(",") if tag.strip()]
 
 
-COMMANDS = [submit, apply]
+COMMANDS = [submit]

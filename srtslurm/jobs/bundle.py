@@ -6,8 +6,8 @@ import platform
 import shutil
 import sys
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 
@@ -37,6 +37,8 @@ class BatchOptions:
     links: bool = False  # each job also appears as outputs/<job id>
     hold_on_failure_s: float = 0
     limits_local_jobs: bool = False  # jobs on this machine otherwise have no time limit
+    simulate: bool = False
+    images: Mapping[str, str] = field(default_factory=dict)  # see Batch.images
 
 
 DEFAULTS = BatchOptions()
@@ -91,6 +93,7 @@ def write(
         id=os.urandom(8).hex(),
         launcher="local" if local else "slurm",
         simulated=any(point.facts.simulated for point in points),
+        simulate=options.simulate,
         dry_run=dry_run,
         path=str(folder.path),
         points=[point.facts.name for point in points],
@@ -176,6 +179,7 @@ def _describe_batch(
         max_queued_jobs=cluster.max_queued_jobs,
         environment=sorted({name for job in jobs for point in job for name in point.environment}),
         saved_environment=f"environments/{os.urandom(8).hex()}.json",
+        images=dict(options.images),
         title=" ".join(options.title.split()),
         cwd=str(Path.cwd()),
         tools=str(staging.root(cluster)),

@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from srtslurm.errors import UserError
 from srtslurm.jobs import local, slurm
@@ -12,6 +13,7 @@ from srtslurm.jobs.launch import Launcher, OnSubmit
 from srtslurm.jobs.status import JobStatus, Tracker
 from srtslurm.jobs.tracking import OUT_OF_SIGHT, SUBMITTING
 from srtslurm.rundir.files import read_json, write_json
+from srtslurm.rundir.layout import JobDir
 from srtslurm.rundir.points import read_point
 from srtslurm.rundir.status import Status
 
@@ -82,6 +84,7 @@ def resume(tracker: Tracker) -> list[str]:
     for name in again:
         if tracker.manifest.format == 1:
             _reopen_points(tracker, name)
+        _replace_lost_pythons(tracker.folder.job(name))
         tracker.ledger(name).request(jobs[name].submission.number + 1)
     return again
 
@@ -113,6 +116,13 @@ def cancel(tracker: Tracker, patience_s: float = 60) -> Cancellation:
             return Cancellation(list(dict.fromkeys([*stopped, *withdrawn])), left)
         time.sleep(0.1)
         jobs = tracker.poll(left, thorough=True)
+
+
+def drop_replaced(tracker: Tracker) -> None:
+    """Take jobs out of the queue that the run no longer wants anything from. Those that have started carry on."""
+    jobs = tracker.poll([job for job in tracker.jobs if all(map(tracker.run.is_replaced, tracker.members[job]))])
+    with contextlib.suppress(slurm.SlurmError):  # such a job does nothing when it starts
+        _stop(tracker, {name: job for name, job in jobs.items() if job.sighting.state == "PENDING"})
 
 
 def _poll_until_sure(tracker: Tracker) -> dict[str, JobStatus]:
@@ -166,3 +176,21 @@ def _reopen_points(tracker: Tracker, job: str) -> None:
         point = read_point(tracker.folder.point(name))
         if point.state and point.state.status is Status.OK and point.outcome() is None:
             write_json(point.folder.state, read_json(point.folder.state) | {"status": Status.FAILED})
+
+
+def _replace_lost_pythons(job: JobDir) -> None:
+    """Point a job at today's Pythons where its own have been deleted. It is the one change made to a frozen job."""
+    try:
+        spec = read_json(job.spec)  # not as a record, since an earlier release may have written it
+        lost = [architecture for architecture, path in spec["pythons"].items() if not Path(path).exists()]
+    except (OSError, ValueError, LookupError, TypeError):
+        return  # its supervisor will name the file
+    if not lost:
+        return
+
+    from srtslurm.jobs import staging
+    from srtslurm.site.site import load_cluster
+
+    current = staging.pythons(load_cluster())
+    spec["pythons"] |= {architecture: current[architecture] for architecture in lost if architecture in current}
+    write_json(job.spec, spec)

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from srtslurm.errors import UserError
 from srtslurm.jobs import slurm
-from srtslurm.recipe.secrets import is_secret
 from srtslurm.rundir import records
 from srtslurm.rundir.layout import RunDir
 from srtslurm.rundir.manifest import Batch
 from srtslurm.rundir.records import DamagedFileError
+from srtslurm.rundir.secrets import is_secret
 
 # These say how to reach Slurm, or name things that end with a login. They always come from whoever submits.
 _OF_THE_LOGIN = re.compile(

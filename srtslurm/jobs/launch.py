@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from srtslurm.errors import UserError
-from srtslurm.jobs import local, slurm
+from srtslurm.jobs import environment, local, slurm
 from srtslurm.jobs.status import Tracker
 from srtslurm.rundir.ledger import CLAIM_S, TOKEN_VARIABLE, ClusterIdentity, Submission, new_token
 from srtslurm.rundir.manifest import Batch
@@ -29,8 +29,6 @@ class Launcher:
 
     def check(self, jobs: Iterable[str]) -> None:
         """Raise if these jobs cannot be submitted from here."""
-        from srtslurm.jobs import environment  # it loads the recipe package, which `status` does without
-
         manifest = self._tracker.manifest
         for batch in (self._tracker.batches[name] for name in jobs):
             if not self._tracker.local and str(self._folder.path) != manifest.path:

@@ -4,13 +4,13 @@ import hashlib
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from srtslurm import web
 from srtslurm.errors import UserError
-from srtslurm.jobs import staging
+from srtslurm.jobs import keys, staging
 from srtslurm.jobs.status import Tracker, points_of
 from srtslurm.planning.records import PlannedPoint
 from srtslurm.rundir.facts import Facts
@@ -23,6 +23,7 @@ from srtslurm.site.cluster import Cluster
 class StandingServer:
     url: str
     facts: Facts | None = None  # known if `srtslurm serve` started it
+    key: str = field(default="", repr=False)  # likewise, if it is this user's
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ def find(server: str, cluster: Cluster) -> StandingServer:
         found = _served_by(Path(server))
         if found is None:
             raise UserError(f"--server {server}: it is not serving; `srtslurm status` says why")
+        register(found.url, Path(server).resolve(), cluster)
         return found
     url = _base_url(server)
     try:
@@ -58,7 +60,7 @@ def find(server: str, cluster: Cluster) -> StandingServer:
 
 def verify(points: Sequence[PlannedPoint], server: StandingServer, simulate: bool) -> list[PlannedPoint]:
     """Refuse points whose settings are not the server's, since its figures would be filed under them."""
-    models = _list_models(server.url)
+    models = _list_models(server.url, server.key)
     simulated = any(model.simulated for model in models)
     if simulated and not simulate:
         raise UserError(f"{server.url} is a simulated server; add --simulate")
@@ -69,6 +71,8 @@ def verify(points: Sequence[PlannedPoint], server: StandingServer, simulate: boo
         if differences:
             heading = f"{point.facts.name} is not what {server.url} runs; use its recipe, or serve this one:"
             raise UserError("\n  ".join([heading, *differences]))
+    if server.key:
+        points = [keys.with_key(point, server.key) for point in points]
     verified = server.facts is not None
     return [replace(point, facts=replace(point.facts, server_verified=verified)) for point in points]
 
@@ -99,9 +103,9 @@ def _base_url(url: str) -> str:
     return url.rstrip("/").removesuffix("/v1")
 
 
-def _list_models(url: str) -> list[ListedModel]:
+def _list_models(url: str, key: str) -> list[ListedModel]:
     try:
-        listed = json.loads(web.request(f"{url}/v1/models", timeout_s=15))["data"]
+        listed = json.loads(web.request(f"{url}/v1/models", timeout_s=15, key=key))["data"]
         return [ListedModel(str(model.get("id")), model.get("owned_by") == "simulator") for model in listed]
     except (UserError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise UserError(f"{url}/v1/models does not list models: {error}; check the URL and OPENAI_API_KEY") from None
@@ -113,7 +117,7 @@ def _served_by(folder: Path) -> StandingServer | None:
         if point.url:
             facts = read_facts(tracker.folder.point(name))
             if facts.benchmark == "manual":
-                return StandingServer(point.url, facts)
+                return StandingServer(point.url, facts, keys.stored(tracker.folder.path))
     return None
 
 

@@ -1,6 +1,5 @@
 """Calling Slurm's commands from the login node."""
 
-import functools
 import os
 import re
 import shutil
@@ -166,46 +165,3 @@ def controller() -> Controller:
     hosts = re.findall(r"^SlurmctldHost\[\d+\]\s*= (\S+)", text, re.MULTILINE)
     hides_jobs = re.search(r"^PrivateData\s*=.*\bjobs\b", text, re.MULTILINE)
     return Controller(ClusterIdentity(name[1], tuple(hosts)), bool(hides_jobs))
-
-
-@functools.cache
-def knows_segment() -> bool:
-    try:
-        return "--segment" in call("sbatch", "--help", timeout_s=3)
-    except SlurmError:
-        return False
-
-
-def time_limit_s(partitions: str) -> float:
-    """The longest job that these partitions (or the default one) all accept. Infinite if Slurm does not say."""
-    limits = [float("inf")]
-    for limit, _ in _partitions(partitions):
-        if match := re.fullmatch(r"(?:(\d+)-)?([\d:]+)", limit):
-            seconds = sum(int(part) * 60**place for place, part in enumerate(reversed(match[2].split(":"))))
-            limits.append(int(match[1] or 0) * 86400 + seconds)
-    return min(limits)
-
-
-@functools.cache
-def architecture(partitions: str) -> str:
-    """The `uname -m` of their nodes, if all have the same and Slurm says so."""
-    nodes = ",".join(nodes for _, nodes in _partitions(partitions))
-    try:
-        found = set(re.findall(r"\bArch=(\w+)", call("scontrol", "show", "node", nodes, timeout_s=5) if nodes else ""))
-    except SlurmError:
-        return ""
-    return str(found.pop()) if len(found) == 1 else ""
-
-
-@functools.cache
-def _partitions(names: str) -> list[tuple[str, str]]:
-    """The time limit and nodes of each of these partitions, or of the default one."""
-    try:
-        listing = call("sinfo", "--noheader", "--all", "--format=%P %l %N", timeout_s=3)
-    except SlurmError:
-        return []
-    return [
-        (limit, nodes)
-        for name, default, limit, nodes in re.findall(r"^(\S+?)(\*?) (\S+) (\S+)$", listing, re.MULTILINE)
-        if name in names.split(",") or (default and not names)
-    ]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from srtslurm.errors import UserError
 from srtslurm.jobs import local
+from srtslurm.jobs.reasons import lasting_cause
 from srtslurm.jobs.slurm import ENDINGS, GONE
 from srtslurm.jobs.tracking import NO_ANSWER, OUT_OF_SIGHT, SUBMITTING, Sighting, SlurmWatcher
 from srtslurm.rundir.layout import PointDir, RunDir
@@ -290,7 +291,7 @@ def _judge(ledger: Ledger, submission: Submission, sighting: Sighting, points: d
         else:
             status = _after_end(ledger, job, state, last, withdrawn=not requested)
         if point.replaced:
-            status = replace(status, replaced=True)
+            status = replace(status, replaced=True, detail="replaced")
         elif point.outcome is None and not alive:
             status = replace(status, resumable=True)
         job.points[name] = status
@@ -318,7 +319,10 @@ def _while_alive(state: State | None, submission: Submission, sighting: Sighting
         return PointStatus(Status.UNKNOWN, submission.job_id, detail=sighting.reason)
     if sighting.state not in STARTED:
         reason = sighting.state.lower() if sighting.reason in ("", "None") else sighting.reason
-        return PointStatus(Status.QUEUED, submission.job_id, detail=reason)
+        cause = lasting_cause(reason)
+        return PointStatus(
+            Status.QUEUED, submission.job_id, cause, f"{reason}, which waiting will not clear" if cause else reason
+        )
     if state and state.held_until and not state.ended:
         until = time.strftime("%H:%M", time.localtime(state.held_until))
         return replace(_as_reported(state), detail=f"its nodes are held until {until}", held=True)

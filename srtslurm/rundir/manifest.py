@@ -31,6 +31,7 @@ class Batch:
     max_queued_jobs: Optional[int] = None
     environment: list[str] = field(default_factory=list)  # variables that the recipes take from the submitter's
     saved_environment: str = ""  # relative to the run: the file that holds the submitter's other variables
+    images: dict[str, str] = field(default_factory=dict)  # each image, to its digest or a file's size and time
     title: str = ""  # replaces the jobs' names in Slurm
     cwd: str = ""
     tools: str = ""
@@ -49,6 +50,7 @@ class Manifest(Batch):
     id: str = ""  # random, so that it tells this run from another at the same path
     launcher: str = "slurm"  # or local
     simulated: bool = False
+    simulate: bool = False  # as asked for; `simulated` is also true of an engine that only pretends
     dry_run: bool = False
     path: str = ""  # where its scripts expect it
     points: list[str] = field(default_factory=list)  # the first batch's, in the sweep's order

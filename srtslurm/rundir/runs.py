@@ -40,6 +40,10 @@ class StoredRun:
         """Whether the sweep, as it is now, wants nothing from this point."""
         return name in self._wanted and not self._wanted[name]
 
+    def wants(self, name: str, measurement_id: str) -> bool:
+        """Whether the sweep, as it is now, takes one of a point's measurements from that point."""
+        return name not in self._wanted or measurement_id in self._wanted[name]
+
     def as_listed(self, point: StoredPoint) -> StoredPoint:
         """The point as the sweep now wants it: owing nothing that was dropped, or given to a later point."""
         wanted = self._wanted.get(point.folder.path.name)

@@ -3,16 +3,11 @@ import sys
 
 import pytest
 
-from srtslurm.jobs import slurm
-
 
 @pytest.fixture(autouse=True)
 def fresh_site(tmp_path, monkeypatch):
-    """Nothing staged, and nothing remembered of another test's Slurm."""
+    """Nothing staged."""
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
-    slurm.knows_segment.cache_clear()
-    slurm.architecture.cache_clear()
-    slurm._partitions.cache_clear()
 
 
 @pytest.fixture

@@ -32,14 +32,6 @@ def test_the_script_asks_for_what_was_planned_and_invents_nothing(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("known", [True, False])
-def test_each_component_gets_a_segment_only_where_sbatch_knows_it(tmp_path, command, known):
-    command("sbatch", "echo --segment" if known else "echo --nodes")
-    lines = directives(bundle.write(tmp_path / "run", [point(nodes=(2, 8))], Cluster()))
-    shape = [line for line in lines if line.startswith(("--nodes", "--segment", "hetjob"))]
-    assert shape == ["--nodes=2", *["--segment=2"] * known, "hetjob", "--nodes=8", *["--segment=8"] * known]
-
-
 @pytest.mark.parametrize("options", [{"comment": "a\n#SBATCH --nodes=9"}, {"comment\n#SBATCH --nodes": "9"}])
 def test_a_bad_directive_is_refused_before_anything_is_written(tmp_path, options):
     with pytest.raises(UserError):

@@ -39,7 +39,12 @@ def test_serve(cli, tmp_path, request, where):
 
         # To another user it is just a URL.
         (tmp_path / "srtslurm.yaml").write_text(f"tools_dir: {tmp_path}/others")
-        cli("submit", "client.yaml", *options, "--server", url, "--wait", "-o", "remote")
+        assert "401" in cli("submit", "client.yaml", *options, "--server", url, status=1).stderr
+        key = (tmp_path / "server/api-key").read_text()
+        cli("submit", "client.yaml", *options, "--server", url, "--wait", "-o", "remote", env={"OPENAI_API_KEY": key})
+        holders = [path for path in tmp_path.rglob("*") if path.is_file() and key.encode() in path.read_bytes()]
+        assert {path.stat().st_mode & 0o777 for path in holders} == {0o600}
+        assert key not in started.stderr
         row = load_results(tmp_path / "remote").iloc[0]
         assert row.status == "ok"
         assert "unverified" in row.server
