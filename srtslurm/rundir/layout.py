@@ -13,7 +13,8 @@ points/POINT/state.json            the newest attempt's state.State
 points/POINT/measurements/ID.json  measurement.Measurement
 points/POINT/logs/                 STEP.log, metrics.jsonl, and every result
 points/POINT/attempts/N/           earlier attempts, laid out the same, less the measurements that they finished
-images/                            registry images, imported once for the whole run
+points/POINT/rerun/                what a client writes when its saved script is run by hand
+fetch/N/                           a small run that fills the site's cache before batch N's jobs start
 """
 
 from dataclasses import dataclass
@@ -125,10 +126,6 @@ class RunDir:
     @property
     def jobs(self) -> Path:
         return self.path / "jobs"
-
-    @property
-    def images(self) -> Path:
-        return self.path / "images"
 
     @property
     def fetch(self) -> Path:

@@ -56,7 +56,7 @@ class Allocation:
         self.scratch = f"{self.launcher.temporary}/srtslurm-{self.key}"
         self.runtime = containers.runtime_for(job)
         if self.runtime:
-            self.images = Images(self.runtime, self.run.images, self.agents)
+            self.images = Images(self.runtime, self.cache_dir, self.agents, job)
             self._named = NamedContainers(self.runtime, self.agents, self.key, self.scratch)
         self.processes: list[Process] = []  # until they have been stopped, even if they have exited
         self.versions: dict[str, dict[str, str | None]] = {}  # by versions_key
