@@ -9,6 +9,8 @@ from typing import Annotated, Any, ClassVar, TypeVar, cast, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
 
+_NO_TIME_LIMIT_S = 365 * 86400  # Slurm's own stand-in for it, when it plans
+
 M = TypeVar("M", bound="Model")
 
 
@@ -16,6 +18,7 @@ class Model(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
     nullable: ClassVar[tuple[str, ...]] = ()  # where null is a value; elsewhere it asks for the default
+    zero_is_default: ClassVar[tuple[str, ...]] = ()  # where srtctl takes 0 for no value
 
     @classmethod
     def default(cls: type[M]) -> M:
@@ -26,10 +29,12 @@ class Model(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, data: Any) -> Any:
+    def _without_absent_values(cls, data: Any) -> Any:
         if isinstance(data, dict) and None in data.values():
             optional = cls.model_fields.keys() - cls.nullable
-            return {key: value for key, value in data.items() if value is not None or key not in optional}
+            data = {key: value for key, value in data.items() if value is not None or key not in optional}
+        if isinstance(data, dict) and cls.zero_is_default:
+            data = {key: value for key, value in data.items() if value != 0 or key not in cls.zero_is_default}
         return data
 
 
@@ -52,20 +57,20 @@ def clock(seconds: int) -> str:
 
 
 def _seconds(value: Any) -> int:
-    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
-    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(value).strip())
+    """Reads Slurm's forms of a time: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S. Zero means no limit."""
+    if str(value).lower() in ("unlimited", "infinite"):
+        return _NO_TIME_LIMIT_S
+    match = re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})", str(value).strip())
     if not match:
         raise ValueError(f"{value!r} is not a Slurm time; write hours:minutes:seconds, such as 4:00:00")
     parts = [int(part) for part in match[2].split(":")]
     units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
     seconds = int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
-    if not seconds:
-        raise ValueError("the time limit is zero; write hours:minutes:seconds, such as 4:00:00")
-    return seconds
+    return seconds or _NO_TIME_LIMIT_S
 
 
 def _texts(value: Any) -> Any:
-    """Lists and mappings are left, to be refused."""
+    """Turns a mapping's values into text. Lists and mappings are left, to be refused."""
     if not isinstance(value, dict):
         return value
     return {key: item if type(item) in (str, list, dict) else as_text(item) for key, item in value.items()}
@@ -102,20 +107,33 @@ Pattern = Annotated[str, AfterValidator(_pattern)]
 Flags = dict[str, Any]
 
 
-def _concurrencies(value: Any) -> Any:
+def is_one_number(first: str, second: str) -> bool:
+    """Whether a bare comma between these is more likely to mark thousands, as in 1,024 and 8,192, than to part two."""
+    if not re.fullmatch(r"[1-9]\d{0,2},\d{3}", f"{first},{second}"):
+        return False
+    return second.startswith("0") or int(first + second).bit_count() == 1
+
+
+def parse_concurrencies(value: Any) -> tuple[int, ...]:
+    """Reads [4, 8], "4x8" or "4,8", from a recipe or a command line. Raises ValueError with a cause and a fix."""
     items = value if isinstance(value, list | tuple) else [value]
     if not items:
         return ()
     words = re.split(r"\s*[xX,]\s*|\s+", ",".join(map(as_text, items)).strip())
-    if not all(word.isdecimal() and word[0] != "0" for word in words):
+    if isinstance(value, str):
+        is_alone = bool(re.fullmatch(r"\d{1,2},(?!128|256|512)\d{3}", value))
+        for first, second in re.findall(r"(?<!\d)(\d{1,3}),(?=(\d{3})(?!\d))", value):
+            if is_alone or is_one_number(first, second):
+                raise ValueError(
+                    f"{first},{second} could be one number or two; write {first}{second}, or {first}x{int(second)}"
+                )
+    if not all(word.isdecimal() and word[0] != "0" and len(word) < 10 for word in words):
         raise ValueError(f"{as_text(value)!r} is not a list of positive whole numbers; write such as [4, 8]")
-    if isinstance(value, str) and re.fullmatch(r"\d{1,2},(?!128|256|512)\d{3}", value):
-        raise ValueError(f"{value!r} could be one number or two; write {''.join(words)} or [{', '.join(words)}]")
     return tuple(map(int, words))
 
 
 Concurrencies = Annotated[
-    tuple[int, ...], BeforeValidator(_concurrencies, json_schema_input_type=int | str | list[int | str])
+    tuple[int, ...], BeforeValidator(parse_concurrencies, json_schema_input_type=int | str | list[int | str])
 ]
 
 

@@ -2,38 +2,58 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from srtslurm.planning.checks.examine import ValidPoint
+from srtslurm.planning.checks.examine import Adjust, ValidPoint
 from srtslurm.planning.checks.review import Review
 from srtslurm.planning.facts import setting
 from srtslurm.planning.records import PlannedPoint
+from srtslurm.recipe import document
 from srtslurm.recipe import sources as recipe_sources
 from srtslurm.recipe.edits import Edit
 from srtslurm.recipe.findings import Finding, InvalidRecipeError
 from srtslurm.recipe.sources import RecipeSource, Selection
+from srtslurm.rundir.facts import Facts
 from srtslurm.site.cluster import Cluster
 from srtslurm.site.site import Site, inspect_site, read_cluster
 
 
 @dataclass(frozen=True, repr=False)
 class Sweep:
-    """Planned points, named as the run will name them."""
+    """Valid points, named as the run will name them. Their steps are planned when they are first asked for."""
 
-    points: list[PlannedPoint]
+    valid_points: list[ValidPoint]
     findings: list[Finding]  # notes and warnings
     site: Site  # what they were planned for: its cluster, and whether they are local or simulated
-    valid_points: list[ValidPoint]  # what each was planned from
     sources: list[Selection]  # as they were read: with `edits`, they plan the same sweep for another site
     edits: Sequence[Edit]
+    is_partial: bool = False  # a selector or a limit on GPUs may have left some of the files' points out
+
+    @cached_property
+    def facts(self) -> list[Facts]:
+        """The labels of each point, with a value for whatever any of them sweeps."""
+        own = [point.facts for point in self.valid_points]
+        swept = dict.fromkeys(name for facts in own for name in facts.settings)
+        completed = []
+        for facts in own:
+            if facts.settings.keys() != swept.keys():
+                settings = {name: facts.settings.get(name, setting(facts, name)) for name in swept}
+                facts = replace(facts, settings=settings)
+            completed.append(facts)
+        return completed
+
+    @cached_property
+    def points(self) -> list[PlannedPoint]:
+        return [replace(point.planned, facts=facts) for point, facts in zip(self.valid_points, self.facts, strict=True)]
 
     def __len__(self) -> int:
-        return len(self.points)
+        return len(self.valid_points)
 
     def __iter__(self) -> Iterator[PlannedPoint]:
         return iter(self.points)
 
     def __repr__(self) -> str:
-        return f"Sweep({', '.join(point.facts.name for point in self.points)})"
+        return f"Sweep({', '.join(facts.name for facts in self.facts)})"
 
 
 def plan(
@@ -44,10 +64,19 @@ def plan(
     simulate: bool = False,
     local: bool = False,
     server: str = "",
+    defaults: Sequence[str] = (),
+    max_gpus: int | None = None,
+    adjust: Adjust | None = None,
 ) -> Sweep:
-    """Plans every point, or raises InvalidRecipeError with all that was found. By default the cluster file is read."""
-    review = start_review(edits, cluster=cluster, simulate=simulate, local=local, server=server)
-    return collect(review, list(stream(review, sources)))
+    """Checks every point, and raises InvalidRecipeError with all that was found if any has an error.
+
+    Without `cluster`, the cluster file is read. `defaults` are files to merge beneath each recipe, the last strongest.
+    `adjust` may change each point's data, in schema 2, just before it is validated.
+    """
+    review = start_review(
+        edits, cluster=cluster, simulate=simulate, local=local, server=server, max_gpus=max_gpus, adjust=adjust
+    )
+    return collect(review, list(stream(review, sources, defaults)))
 
 
 def start_review(
@@ -57,39 +86,38 @@ def start_review(
     simulate: bool = False,
     local: bool = False,
     server: str = "",
+    max_gpus: int | None = None,
+    adjust: Adjust | None = None,
 ) -> Review:
     warnings: list[Finding] = []
     if cluster is None:
         cluster, warnings = read_cluster()
-    review = Review(inspect_site(cluster, simulate=simulate, local=local, server=server), edits)
+    review = Review(inspect_site(cluster, simulate=simulate, local=local, server=server), edits, max_gpus, adjust)
     review.add(warnings)
     return review
 
 
-def stream(review: Review, sources: Sequence[RecipeSource]) -> Iterator[ValidPoint]:
-    """Yields the valid points one at a time, so that a large sweep needs little memory. `review` keeps the rest."""
-    selections: list[Selection] = []
+def read_sources(review: Review, sources: Sequence[RecipeSource], defaults: Sequence[str] = ()) -> list[Selection]:
+    """The sources that can be read, each over the defaults. The review is told of the others."""
+    files = [*reversed(defaults), review.site.cluster.recipe_defaults]
+    beneath = [document.read(file) for file in files if file]
+    selections = []
     for number, source in enumerate(sources):
         try:
-            selections.append(recipe_sources.read(source, number))
+            selections.append(recipe_sources.read(source, number, beneath))
         except InvalidRecipeError as error:
             review.add(error.findings)
-    return review.run(selections)
+    return selections
+
+
+def stream(review: Review, sources: Sequence[RecipeSource], defaults: Sequence[str] = ()) -> Iterator[ValidPoint]:
+    """Yields the valid points one at a time, so that a large sweep needs little memory. `review` keeps the rest."""
+    return review.run(read_sources(review, sources, defaults))
 
 
 def collect(review: Review, points: list[ValidPoint]) -> Sweep:
     """The sweep of all that `stream` gave. Raises InvalidRecipeError if the review found an error."""
     if review.count("error"):
         raise InvalidRecipeError(review.findings)
-    planned = _with_common_settings([point.planned for point in points])
-    return Sweep(planned, review.findings, review.site, points, review.selections, review.edits)
-
-
-def _with_common_settings(points: list[PlannedPoint]) -> list[PlannedPoint]:
-    """Gives each point a value for whatever any of them sweeps."""
-    swept = dict.fromkeys(name for point in points for name in point.facts.settings)
-    completed = []
-    for point in points:
-        settings = {name: point.facts.settings.get(name, setting(point.facts, name)) for name in swept}
-        completed.append(replace(point, facts=replace(point.facts, settings=settings)))
-    return completed
+    is_partial = bool(review.too_large) or any(selection.selector for selection in review.selections)
+    return Sweep(points, review.findings, review.site, review.selections, review.edits, is_partial)

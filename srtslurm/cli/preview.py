@@ -16,7 +16,7 @@ _MOST_TO_PACK = 100  # points; the hint about --pack has to hold their plans in 
 _HEADINGS = ("point", "topology", "nodes", "GPUs", "GPU-h", "concurrency", "varies")
 _RIGHT = (2, 3, 4)
 _SHOWN = {f"{role}.{count}" for role in ROLES for count in ("workers", "nodes")}  # by the other columns
-_FACT_KEYS = ("group", "zip_index", "topology", "nodes", "backend", "frontend", "benchmark")
+_FACT_KEYS = ("group", "zip_index", "repeat", "topology", "nodes", "backend", "frontend", "benchmark")
 _STEP_KEYS = ("name", "role", "worker", "nodes", "gpus", "argv", "env", "files", "after")
 _ROOM = 72  # for the last column
 

@@ -7,7 +7,18 @@ from typing import Annotated
 
 import typer
 
-from srtslurm.cli.options import Files, Local, Pack, Sets, Simulate, Unsets, show_findings, typed_edits
+from srtslurm.cli.options import (
+    Defaults,
+    Files,
+    Local,
+    MaxGpus,
+    Pack,
+    Sets,
+    Simulate,
+    Unsets,
+    show_findings,
+    typed_edits,
+)
 from srtslurm.text import counted
 
 
@@ -16,6 +27,7 @@ def check(
     strict: Annotated[bool, typer.Option("--strict", help="Count warnings as errors.")] = False,
     sets: Sets = None,
     unsets: Unsets = None,
+    defaults: Defaults = None,
 ) -> None:
     """Find mistakes in recipes before they reach the queue.
 
@@ -31,7 +43,7 @@ def check(
     for file in filter(is_cluster_file, files):
         _, warnings = read_cluster(file)
         review.add(warnings)
-    for _ in sweep.stream(review, [file for file in files if not is_cluster_file(file)]):
+    for _ in sweep.stream(review, [file for file in files if not is_cluster_file(file)], defaults or ()):
         pass
     show_findings(review.findings)
     checked = f"{counted(len(files), 'file')}, {counted(review.valid, 'point')}"
@@ -48,11 +60,17 @@ def dry_run(
     files: Files = None,
     sets: Sets = None,
     unsets: Unsets = None,
+    defaults: Defaults = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each point.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the jobs' scripts here.")] = None,
     local: Local = False,
     simulate: Simulate = False,
     pack: Pack = False,
+    max_gpus: MaxGpus = None,
+    extend: Annotated[
+        Path | None,
+        typer.Option("--extend", metavar="RUN", help="Show what a run has already, and what would be added."),
+    ] = None,
 ) -> None:
     """Show what would be submitted.
 
@@ -66,10 +84,19 @@ def dry_run(
     sources = [*(targets or ()), *(files or ())]
     if not sources:
         raise typer.BadParameter("name a recipe file")
-    review = sweep.start_review(typed_edits(sets, unsets), simulate=simulate, local=local)
+    if extend:
+        if output:
+            raise typer.BadParameter("--extend shows what a run lacks; drop --output")
+        from srtslurm.cli.extend import preview as preview_growth
+
+        preview_growth(
+            sources, typed_edits(sets, unsets), extend, local=local, simulate=simulate, pack=pack, as_json=as_json
+        )
+        return
+    review = sweep.start_review(typed_edits(sets, unsets), simulate=simulate, local=local, max_gpus=max_gpus)
     table = preview.SweepTable(pack)
     kept = []
-    for point in sweep.stream(review, sources):
+    for point in sweep.stream(review, sources, defaults or ()):
         if as_json:
             print(preview.as_json(point))
         else:

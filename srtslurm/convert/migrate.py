@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import yaml
-
 from srtslurm import sweep
 from srtslurm.errors import UserError
 from srtslurm.planning.checks.examine import to_schema_2
@@ -24,7 +22,7 @@ def migrate(file: str, site: Site) -> tuple[str, int]:
     before = sweep.collect(review, list(sweep.stream(review, [file]))).points
     if names := sorted({name for point in before for name in point.secrets}):
         raise UserError(f"{file}: error: {names[0]} is a secret, and would be printed; write ${{env:{names[0]}}} there")
-    text = yaml.dump(_rewritten(document.read(file)), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+    text = document.dump(_rewritten(document.read(file)))
     after = [point.planned for point in Review(site).run([Selection(document.parse(text, file))])]
     outcomes = [[(point.plan, point.allocation, point.secrets) for point in side] for side in (before, after)]
     if outcomes[0] != outcomes[1]:
@@ -32,11 +30,6 @@ def migrate(file: str, site: Site) -> tuple[str, int]:
             f"{file}: error: no schema 2 form with the same plans was found; keep the file, which still works"
         )
     return text, len(before)
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
 
 
 def _translated(point: RawPoint) -> Data:

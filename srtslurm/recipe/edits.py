@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
-from srtslurm.recipe.document import Key, from_python, holds_text, parse
+from srtslurm.recipe.document import Document, Key, dotted, from_python, parse
 from srtslurm.recipe.findings import InvalidRecipeError, refusal
+from srtslurm.recipe.scalars import holds_text, pasted_slip
 from srtslurm.rundir import tokens
 
 T = TypeVar("T")
@@ -95,6 +96,8 @@ def parse_set(argument: str) -> Edit:
         raise refusal(f"--set {re.split('[ :]', path)[0]}", "no `=` follows the key", "write KEY=VALUE")
     if tokens.PATTERN.search(argument) or re.search("[\ud800-\udfff]", argument):
         raise refusal(f"--set {path}", "the value is not UTF-8 or holds a reserved <<name:...>>", "change it")
+    if not path.isascii() and (slip := pasted_slip(path, is_quoted=False)):
+        raise refusal(f"--set {path}", slip.cause, slip.fix)
     key = _parse_key(path)
     return Edit(key, _parse_value(key, text))
 
@@ -108,7 +111,11 @@ def from_mapping(values: Mapping[str, Any]) -> list[Edit]:
     """The edits that set dotted keys to Python values, in the mapping's order. None removes a key."""
     if not isinstance(values, Mapping):
         raise refusal("set", f"a {type(values).__name__} is not a mapping", 'write {"benchmark.isl": 1024}')
-    return [Edit(_parse_key(str(path)), from_python(value, f"--set {path}").data) for path, value in values.items()]
+    edits = []
+    for path, value in values.items():
+        key = _parse_key(str(path))
+        edits.append(Edit(key, _without_slips(from_python(value, f"--set {path}", key))))
+    return edits
 
 
 def _parse_key(path: str) -> Key:
@@ -120,18 +127,29 @@ def _parse_key(path: str) -> Key:
 
 
 def _parse_value(key: Key, text: str) -> Any:
-    """As in a file, except that a mapping stays text, so that JSON flags survive."""
+    """Reads a value as a file's would be read, except that a mapping stays text, so that JSON flags survive."""
     try:
-        value = parse(text, "--set").data
+        document = parse(text, f"--set {dotted(key)}", key)
     except InvalidRecipeError:
         return text
+    if isinstance(document.data, dict):
+        return text
+    value = _without_slips(document)
     if value is None:
         return None if text.strip() in ("null", "~") else text
-    if isinstance(value, str):  # unless it was quoted, YAML would only drop what looks like a comment, or fold lines
-        return value if text[0] in "\"'" else text
-    in_variables = any(holds_text(str(name)) for name in key[:-1])
-    as_typed = in_variables or (holds_text(str(key[-1])) and not isinstance(value, list))
-    return text if isinstance(value, dict) or as_typed else value
+    # Unless it was quoted, YAML would only drop what looks like a comment, or fold lines.
+    is_changed_text = isinstance(value, str) and value != text and text[0] not in "\"'"
+    is_variable = any(holds_text(str(name)) for name in key[:-1]) and key[0] != "sweep"
+    if is_changed_text or (is_variable and isinstance(value, list)):
+        return text
+    return value
+
+
+def _without_slips(document: Document) -> Any:
+    for _, slip in document.slips:
+        if slip.level == "error":
+            raise refusal(document.file, slip.cause, slip.fix)
+    return document.data
 
 
 def apply(data: T, key: Key, value: Any) -> T:

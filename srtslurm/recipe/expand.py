@@ -1,6 +1,5 @@
 """Expands a file into points: `override_*` and `zip_override_*` over a `base`, a grid `sweep`, and topology lists."""
 
-import fnmatch
 import itertools
 import math
 import re
@@ -8,19 +7,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from srtslurm.errors import did_you_mean, nearest
+from srtslurm.errors import nearest
 from srtslurm.fields import as_text
 from srtslurm.recipe import secrets
-from srtslurm.recipe.document import Document, Key, dotted, holds_text
+from srtslurm.recipe.document import MAX_CHARACTERS, Document, Key, dotted, entries
 from srtslurm.recipe.edits import ABSENT, Edit, apply, leaves, merge
 from srtslurm.recipe.findings import Finding, InvalidRecipeError, error, refusal
-from srtslurm.recipe.placeholders import Stray, fill, slots, strays
+from srtslurm.recipe.placeholders import Stray, as_label, fill, slots, strays
+from srtslurm.recipe.scalars import Spelt, holds_text, switch_slip
+from srtslurm.recipe.selector import Term, parse_selector
 from srtslurm.rundir.secrets import is_secret
 
 MAX_POINTS = 20_000
+MAX_SWEEP_CHARACTERS = 400_000_000  # of all its points together
 
 _VARIANT = re.compile(r"(zip_)?override_(.+)")
-_TOO_MANY = f"points are over the limit of {MAX_POINTS:,}"
 
 
 @dataclass(frozen=True)
@@ -35,61 +36,138 @@ class RawPoint:
     axes: tuple[Key, ...] = ()  # the keys that its section varies
     parameters: dict[str, Any] = field(default_factory=dict)  # its place in a grid
     unused: tuple[str, ...] = ()  # the parameters that have no placeholder
+    has_placeholders: bool = False  # it may have some, ours or another tool's
     strays: tuple[Stray, ...] = ()
+    tuning: "RawPoint | None" = None  # the recipe with a `tune` section, if this is one of its trials
 
     @property
     def name(self) -> str:
         return str(self.data.get("name") or "unnamed")
 
+    def find(self, *keys: Key) -> tuple[MAX_CHARACTERS, Document, Key, Key]:
+        """What comes closest to any of these spellings of a key: a file, a section of it, and the key in that."""
+        places = [(self.document, section) for section in self.sections]
+        places += [(defaults, ()) for defaults in self.document.defaults]
+        found = [
+            (document, section, document.nearest(section + key)[len(section) :])
+            for key in keys
+            for document, section in places
+        ]
+        return max(found, key=lambda each: len(each[2]))
+
     def where(self, *keys: Key) -> str:
-        """The place in the file that comes closest to any of these spellings of a key."""
-        candidates = [(section, key) for key in keys for section in self.sections]
-        section, key = max(candidates, key=lambda each: len(self.document.nearest(each[0] + each[1])) - len(each[0]))
-        return self.document.where(section + key)
+        document, section, key = self.find(*keys)
+        return document.where(section + key)
 
 
 @dataclass(frozen=True)
 class Expansion:
-    """The points of one file. A grid is crossed only as it is iterated."""
+    """The selected points of one file. A grid is crossed only as it is iterated."""
 
+    document: Document
     seeds: list[RawPoint]  # the points before their grids
-    may_have_placeholders: bool
-    errors: list[Finding]  # about zip groups that were left out; raised after the last point
+    terms: list[Term]  # of the selector
+    has_placeholders: bool
+    errors: list[Finding]  # about values, and zip groups that were left out; raised after the last point
 
     @property
     def groups(self) -> set[str]:
         return {seed.group for seed in self.seeds}
 
     def __iter__(self) -> Iterator[RawPoint]:
+        found: dict[Term, set[int]] = {term: set() for term in self.terms}
+        names = []
+        for point in self._all():
+            wanting = [term for term in self.terms if _selects(term, point)]
+            for term in wanting:
+                found[term].add(point.zip_index)
+            if wanting or not self.terms:
+                yield point
+            else:
+                names.append(point.name)
+        if self.errors:
+            raise InvalidRecipeError(self.errors)
+        for term, indices in found.items():
+            self._require_match(term, indices, names)
+
+    def _all(self) -> Iterator[RawPoint]:
         counters: dict[str, Iterator[int]] = {}
         for seed in self.seeds:
             grid = _grid(seed)
-            if self.may_have_placeholders:
-                seed = replace(seed, strays=tuple(strays(seed.data, grid)))
+            if self.has_placeholders:
+                seed = replace(seed, has_placeholders=True, strays=tuple(strays(seed.data, grid)))
             if grid:
                 yield from _crossed(seed, grid, counters.setdefault(seed.group, itertools.count()))
             else:
                 yield seed
-        if self.errors:
-            raise InvalidRecipeError(self.errors)
+
+    def _require_match(self, term: Term, indices: set[int], names: list[str]) -> None:
+        where = self.document.where()
+        is_known = indices or any(_matches_group(term, seed) for seed in self.seeds)
+        for span in term.spans if is_known else ():
+            for index in (span[0], span[-1]):
+                if index not in indices:
+                    raise refusal(where, f"{term.pattern} has no point {index}", "count from 0")
+        if indices:
+            return
+        variants = [name for name in self.document.data if name == "base" or is_variant(name)]
+        groups = [_group(name) for name in variants if name != "base"]
+        meant = nearest(term.pattern, [*variants, *groups, *names[:100]])
+        fix = f"did you mean {meant}?" if meant else "give GROUP, GROUP[0,2] or a name, as dry-run shows them"
+        raise refusal(where, f"no variant or point matches {term.text}", fix)
+
+
+def _matches_group(term: Term, point: RawPoint) -> bool:
+    if point.sections == (("base",),) and any(map(is_variant, point.document.data)):
+        return term.pattern == "base"  # a glob is for the variants
+    return any(term.matches(str(name)) for name in (point.group, *point.sections[0]))
+
+
+def _selects(term: Term, point: RawPoint) -> bool:
+    if point.name == term.text:
+        return True
+    if not term.has_index(point.zip_index):
+        return False
+    if _matches_group(term, point):
+        return True
+    return not _names_a_variant(term, point.document) and term.names(point.name)
+
+
+def _names_a_variant(term: Term, document: Document) -> bool:
+    variants = filter(is_variant, document.data)
+    return term.pattern == "base" or any(term.matches(name) or term.matches(_group(name)) for name in variants)
 
 
 def expand(document: Document, selector: str = "", edits: Sequence[Edit] = ()) -> Expansion:
     """Raises InvalidRecipeError for a fault in the file's structure."""
     if not document.data:
         raise refusal(document.where(), "the file is empty", "write a recipe in it")
-    errors: list[Finding] = []
+    errors = document.errors()
+    terms = parse_selector(selector)
     if "base" in document.data or any(map(is_variant, document.data)):
-        seeds = _variants(document, selector, edits, errors)
-    elif selector:
-        raise refusal(document.where(), f"the file has no variants to select {selector} from", "drop the selector")
+        seeds = _variants(document, terms, edits, errors)
     else:
         data = _edited(document.data, edits)
         seeds = [RawPoint(document, data, str(data.get("name") or "unnamed"))]
-    count = sum(math.prod(map(len, _grid(seed).values())) for seed in seeds)
-    if count > MAX_POINTS:
-        raise refusal(document.where(("sweep",)), f"{count:,} {_TOO_MANY}", "split the sweep")
-    return Expansion(seeds, document.has_placeholders or bool(edits), errors)
+    if seeds:
+        count = sum(math.prod(map(len, _grid(seed).values())) for seed in seeds)
+        _require_small(document.where(("sweep",)), count, {**seeds[0].data, "sweep": None})
+    return Expansion(document, seeds, terms, document.has_placeholders or bool(edits), errors)
+
+
+def _require_small(where: str, points: int, recipe: dict[str, Any]) -> None:
+    if points > MAX_POINTS:
+        raise refusal(where, f"{points:,} points are over the limit of {MAX_POINTS:,}", "split the sweep")
+    if points > 1 and points * _size(recipe) > MAX_SWEEP_CHARACTERS:
+        cause = f"{points:,} points of this size are over the limit of {MAX_SWEEP_CHARACTERS:,} characters in all"
+        raise refusal(where, cause, "split the sweep")
+
+
+def _size(value: Any) -> int:
+    """About how many characters a value takes to write."""
+    if isinstance(value, dict | list):
+        return sum(len(str(name)) + _size(item) + 4 for name, item in entries(value))
+    return len(str(value))
 
 
 def is_variant(name: str) -> bool:
@@ -142,7 +220,8 @@ def _section_errors(document: Document, name: str) -> Iterator[Finding]:
     yield error(where, f"{name} is not a section of a file with variants", fix)
 
 
-def _variants(document: Document, selector: str, edits: Sequence[Edit], errors: list[Finding]) -> list[RawPoint]:
+def _variants(document: Document, terms: list[Term], edits: Sequence[Edit], errors: list[Finding]) -> list[RawPoint]:
+    """The seeds of each variant that may hold a selected point."""
     names = _variant_names(document)
     for edit in edits:
         if edit.key[0] in ("base", *names):
@@ -154,37 +233,18 @@ def _variants(document: Document, selector: str, edits: Sequence[Edit], errors: 
     # A new name goes beneath the variants' suffixes; every other edit wins over the variants.
     base = _edited(base, [edit for edit in edits if edit.key == ("name",)])
     edits = [edit for edit in edits if edit.key != ("name",)]
-    if selector == "base" or not (names or selector):
-        return [RawPoint(document, _edited(base, edits), "base", sections=(("base",),))]
-    chosen, index = _select(document, names, selector)
-    points: list[RawPoint] = []
-    for name in chosen:
+    seeds = []
+    if not names or any(term.pattern == "base" for term in terms):
+        seeds.append(RawPoint(document, _edited(base, edits), "base", sections=(("base",),)))
+    if terms and all(_names_a_variant(term, document) for term in terms):
+        names = [name for name in names if any(term.matches(name) or term.matches(_group(name)) for term in terms)]
+    for name in names:
         faults = list(_zip_errors(document, name)) if name.startswith("zip_") else []
         errors += faults
         if not faults:
-            points += _variant_points(document, base, name, edits)
-    if index is None or errors:
-        return points
-    points = [point for point in points if point.zip_index == index]
-    if not points:
-        raise refusal(document.where((chosen[0],)), f"{chosen[0]} has no point {index}", "count from 0")
-    return points
-
-
-def _select(document: Document, names: list[str], selector: str) -> tuple[list[str], int | None]:
-    """The variants that a selector matches, and the index that it ends with."""
-    pattern = selector or "*"
-    index = None
-    if indexed := re.fullmatch(r"(.+)\[(\d+)\]", selector):
-        pattern = indexed[1]
-        index = int(indexed[2])
-    chosen = [name for name in names if any(fnmatch.fnmatchcase(word, pattern) for word in (name, _group(name)))]
-    if chosen:
-        return chosen, index
-    fix = did_you_mean(pattern, ["base", *names, *map(_group, names)])
-    if re.search(r"[\[,]", pattern):
-        fix = "name one group, or one point as GROUP[0], and repeat the file for more"
-    raise refusal(document.where(), f"no variant matches {selector}", fix)
+            seeds += _variant_points(document, base, name, edits)
+        _require_small(document.where((name,)), len(seeds), {})
+    return seeds
 
 
 def _group(variant: str) -> str:
@@ -204,6 +264,7 @@ def _variant_points(
         return
     lengths = _lengths(changes)
     axes = tuple(key for key, length in lengths.items() if length > 1)
+    _require_small(document.where((variant,)), max(lengths.values()), _slice(changes, 0))
     for index in range(max(lengths.values())):
         sliced = _slice(changes, index)
         if ("name",) not in lengths:
@@ -222,8 +283,6 @@ def _zip_errors(document: Document, variant: str) -> Iterator[Finding]:
         yield error(where, f"{variant} has no list to zip", f"add one, or name it {variant.removeprefix('zip_')}")
     sizes = [length for length in lengths.values() if length > 1] or [1]
     size = max(dict.fromkeys(sizes), key=sizes.count)  # the commonest is taken to be the one meant
-    if size > MAX_POINTS:
-        yield error(where, f"{size:,} {_TOO_MANY}", "split the sweep")
     example = next((key[-1] for key, length in lengths.items() if length == size), "a point")
     fix = f"give it {size} or 1; a list that is one value needs outer brackets, [[...]]"
     for key, length in lengths.items():
@@ -267,16 +326,32 @@ def _crossed(seed: RawPoint, grid: dict[str, list[Any]], indices: Iterator[int])
         data["topology"] = "{topology}"
     places = list(slots(data, grid))
     _refuse_secrets(seed, grid, places)
+    _refuse_misreadings(seed, grid, places)
     used = " ".join(text for _, text in places)
     seed = replace(seed, unused=tuple(name for name in grid if f"{{{name}}}" not in used))
-    for values in itertools.product(*grid.values()):
-        parameters = dict(zip(grid, values, strict=True))
+    choices = [[(value, as_label(name, value, places)) for value in values] for name, values in grid.items()]
+    for combination in itertools.product(*choices):
+        values = {name: value for name, (value, _) in zip(grid, combination, strict=True)}
+        labels = {name: label for name, (_, label) in zip(grid, combination, strict=True)}
         filled = data
         for key, text in places:
-            filled = apply(filled, key, fill(text, parameters))
-        suffix = "_".join(f"{name}{value}".removeprefix("topology") for name, value in parameters.items())
-        name = f"{fill(seed.name, parameters)}_{suffix}"
-        yield replace(seed, data={**filled, "name": name}, zip_index=next(indices), parameters=parameters)
+            filled = apply(filled, key, fill(text, values, key))
+        suffix = "_".join(f"{name}{label}".removeprefix("topology") for name, label in labels.items())
+        name = f"{fill(seed.name, values, ('name',))}_{suffix}"
+        yield replace(seed, data={**filled, "name": name}, zip_index=next(indices), parameters=labels)
+
+
+def _refuse_misreadings(seed: RawPoint, grid: dict[str, list[Any]], places: list[tuple[Key, str]]) -> None:
+    for name, values in grid.items():
+        where = seed.where(("sweep", name))
+        placeholder = f"{{{name}}}"
+        uses = sum(text.count(placeholder) for _, text in places)
+        if uses * max(map(_size, values)) > MAX_CHARACTERS:
+            raise refusal(where, f"{name} fills a point past the limit of {MAX_CHARACTERS:,} characters", "shorten it")
+        for key in (key for key, text in places if text == placeholder):
+            for value in values:
+                if isinstance(value, Spelt) and (slip := switch_slip(value, key)):
+                    raise refusal(where, slip.cause, slip.fix)
 
 
 def _refuse_secrets(seed: RawPoint, grid: dict[str, list[Any]], places: list[tuple[Key, str]]) -> None:

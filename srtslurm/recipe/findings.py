@@ -1,5 +1,6 @@
 """What is said about a recipe or a cluster file: errors, warnings and notes, each with its place."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ class Finding:
     where: str  # FILE:LINE, or the edit that it is about
     message: str  # the cause, then the fix
     points: list[str] = field(default_factory=list)  # the names of those that it holds for
+    key: str = ""  # the setting to change, as the file spells it
 
     def __str__(self) -> str:
         subject = ""
@@ -22,7 +24,10 @@ class Finding:
             subject = f"{self.points[0]} and {len(self.points) - 1} more: "
         elif self.points:
             subject = f"{self.points[0]}: "
-        return redact(f"{self.where}: {self.level}: {subject}{self.message}")
+        text = f"{self.where}: {self.level}: {subject}{self.message}"
+        if self.key and self.key not in re.split(r"[\s,:;]", f"{self.where} {self.message}"):
+            text += f" [{self.key}]"
+        return redact(text)
 
 
 class InvalidRecipeError(UserError):

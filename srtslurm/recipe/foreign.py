@@ -17,8 +17,6 @@ _REGISTRIES: dict[str | int, Mapping[str, type[Model]]] = {
     "benchmark": BENCHMARKS,
 }
 _TYPES = {
-    "atom": "ATOM",
-    "atomesh": "ATOM",
     "tilert": "TileRT",
     "tilert-router": "TileRT",
     "tokenspeed": "TokenSpeed",
@@ -28,7 +26,6 @@ _TYPES = {
     "none": "a job of node pools alone",
     "gms": "failover",
     "ray": "a Ray cluster",
-    "lmcache-server": "an LMCache server",
     "otel-collector": "an OpenTelemetry collector",
     "agentperf": "AgentPerf",
 }
@@ -37,7 +34,6 @@ _KEYS = {
     "sidecar": "the Dynamo sidecar",
     "epp_config": "llm-d",
     "worker_selection": "an inline worker_selection policy",
-    "mooncake_store_config": "Mooncake under TensorRT-LLM",
     "extends": "recipe inheritance",
 }
 _SERVICE_KEYS = _KEYS | {"nodes": "node pools", "source": "building a service", "build_command": "building a service"}
@@ -77,8 +73,6 @@ def strip(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
         kind = str(section.get("type"))
         if kind in _TYPES and kind not in _registry(key):
             refused[(*key, "type")] = _TYPES[kind]
-        if "lmcache-mp" in (section.get("connector"), get(section, ("args", "connector"))):
-            refused[(*key, "connector")] = _TYPES["lmcache-server"]
         if is_service:
             unused += [(*key, name) for name in _SERVICE_REPORTING if name in section]
             if get(section, ("placement", "pool")):

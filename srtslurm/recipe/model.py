@@ -16,6 +16,7 @@ from srtslurm.frontends import DEFAULT_FRONTEND, FRONTENDS
 from srtslurm.frontends.base import Frontend
 from srtslurm.recipe import sections
 from srtslurm.recipe.services import Service
+from srtslurm.recipe.tune import Tune
 
 if TYPE_CHECKING:  # The registries decide these unions at run time; all that callers need is the base class.
     AnyEngine = Engine
@@ -64,6 +65,9 @@ class Role(Model):
     engine: AnyEngine | None = Field(None, description="In place of the top-level `engine`, on every role.")
     container: str | None = Field(None, description="By default the model's.")
     srun_options: Options = Field({}, description="Merged over the top-level ones.")
+    mooncake_store_config: dict[str, Any] = Field(
+        {}, description="This role's Mooncake client settings, over the master's `store_config`."
+    )
 
 
 def parse_topology(text: str) -> dict[str, int]:
@@ -92,6 +96,11 @@ class Recipe(Model):
     dynamo: Dynamo = Dynamo.default()
     benchmark: AnyBenchmark = Field({}, validate_default=True)
     evaluations: tuple[AnyBenchmark, ...] = Field((), description="More benchmarks, run in turn on the same servers.")
+    repeat: Count = Field(1, le=100, description="Measure the point this many times, each on a fresh deployment.")
+    isolate: Literal["prefill", "decode"] | None = Field(
+        None, description="Run only this role, to time it alone, as `tune` does. Its rows are no deployment's results."
+    )
+    tune: Tune | None = Field(None, description="What `srtslurm tune` chooses among, and aims for.")
     services: tuple[Service, ...] = ()
     slurm: sections.SlurmSection = sections.SlurmSection.default()
     environment: Environment = Field({}, description="For workers, routers and clients; wins over a role's `env`.")
@@ -102,6 +111,7 @@ class Recipe(Model):
     setup_script: str | None = Field(None, description="A script under /configs, run once in each node's container.")
     host_setup: sections.HostSetup | None = None
     health_check: sections.HealthCheck | None = None
+    startup: sections.Startup = sections.Startup.default()
     identity: sections.Identity = sections.Identity.default()
     profiling: sections.Profiling = sections.Profiling.default()
     telemetry: sections.Telemetry = sections.Telemetry.default()

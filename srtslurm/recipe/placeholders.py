@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from srtslurm.fields import as_text
 from srtslurm.recipe.document import PLACEHOLDER, Key, entries
+from srtslurm.recipe.scalars import Spelt, meaning, read
 
 
 class Stray(NamedTuple):
@@ -31,16 +32,38 @@ def slots(data: Any, names: dict[str, Any], key: Key = ()) -> Iterator[tuple[Key
         yield key, data
 
 
-def fill(text: str, parameters: dict[str, Any]) -> Any:
-    """A placeholder that is the whole text keeps its value's type."""
+def fill(text: str, parameters: dict[str, Any], key: Key) -> Any:
+    """The value at a key. A placeholder that is the whole text is as if its value had been typed there."""
     if (whole := PLACEHOLDER.fullmatch(text)) and whole[1] in parameters:
-        return parameters[whole[1]]
+        return _as_typed_at(parameters[whole[1]], key)
 
     def spell(match: re.Match[str]) -> str:
         value = parameters.get(match[1], match[0])
-        return ",".join(map(as_text, value)) if isinstance(value, list) else as_text(value)
+        if isinstance(value, list):
+            return ",".join(map(as_text, value))
+        return as_text(_as_typed_at(value, ()) if isinstance(value, dict) else value)
 
     return PLACEHOLDER.sub(spell, text)
+
+
+def as_label(name: str, value: Any, places: list[tuple[Key, str]]) -> Any:
+    """A parameter's value as names and rows show it: as typed if any of its places has it so."""
+    if not isinstance(value, Spelt):
+        return _as_typed_at(value, ())
+    placeholder = f"{{{name}}}"
+    if any(isinstance(fill(text, {name: value}, key), str) for key, text in places if placeholder in text):
+        return str(value)
+    return meaning(value)
+
+
+def _as_typed_at(value: Any, key: Key) -> Any:
+    if isinstance(value, Spelt):
+        return read(str(value), key)
+    if isinstance(value, list):
+        return [_as_typed_at(item, (*key, index)) for index, item in enumerate(value)]
+    if isinstance(value, dict):
+        return {name: _as_typed_at(item, (*key, name)) for name, item in value.items()}
+    return value
 
 
 def strays(data: Any, names: dict[str, Any], key: Key = ()) -> Iterator[Stray]:

@@ -10,7 +10,7 @@ from srtslurm.engines import DEFAULT_ENGINE, ENGINES
 from srtslurm.errors import Problem, did_you_mean
 from srtslurm.frontends import DEFAULT_FRONTEND, FRONTENDS
 from srtslurm.recipe.document import Key
-from srtslurm.recipe.edits import Edit, apply, as_mapping, get, in_full
+from srtslurm.recipe.edits import Edit, apply, as_mapping, get, in_full, merge
 
 _MODES = {"prefill": "prefill", "decode": "decode", "aggregated": "agg"}
 _CONFIGS = [f"{name}_config" for name in (*ENGINES, "kv_events")]
@@ -61,7 +61,7 @@ def old_keys(key: Key) -> list[Key]:
 
 def spellings(key: Key) -> list[Key]:
     """A key as either schema has it."""
-    if len(key) == 1:
+    if len(key) == 1 and key != ("roles",):
         return [key]
     return list(dict.fromkeys([key, new_key(key), *old_keys(new_key(key))]))
 
@@ -69,7 +69,7 @@ def spellings(key: Key) -> list[Key]:
 def in_either_schema(edits: Iterable[Edit]) -> Iterator[Edit]:
     """Clears each edited key's other spellings, so that an edit acts whichever of them the file uses."""
     for key, value in edits:
-        if value is None or new_key(key) != key:
+        if value is None or isinstance(value, dict) or new_key(key) != key:
             yield from (Edit(other, None) for other in spellings(key)[1:])
         yield Edit(key, value)
 
@@ -136,7 +136,7 @@ def _move(data: dict[str, Any]) -> dict[str, Any]:
         given = in_full(str(section[-1]), get(data, section))
         for name, present in as_mapping(given).items():
             if isinstance(present, dict) and isinstance(values.get(name), dict):
-                values[name] = values[name] | present
+                values[name] = merge(values[name], present)
             elif present is not None:
                 values[name] = present
         data = apply(data, section, values)

@@ -24,6 +24,8 @@ def recipe_environments(data: dict[str, Any]) -> list[Key]:
     keys += [("roles", role, "env") for role in as_mapping(data.get("roles"))]
     for section in ("services", "evaluations"):
         keys += [(section, index, "env") for index in range(len(as_list(data.get(section))))]
+    for role in ("prefill", "decode"):
+        keys += [("tune", role, shape, "env") for shape in as_mapping(get(data, ("tune", role)))]
     return keys
 
 

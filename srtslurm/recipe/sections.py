@@ -26,6 +26,12 @@ class HostSetup(Model):
     timeout_seconds: PositiveFloat = Field(300, description="Deadline for the commands.")
 
 
+class Startup(Model):
+    kernel_cache: bool = Field(True, description="Reuse kernels that earlier jobs compiled.")
+    reuse_autotuning: bool = Field(False, description="Reuse their autotuning results too, which can move the figures.")
+    read_ahead: bool = Field(True, description="Read the weights in order while the containers start.")
+
+
 class ModelSection(Model):
     path: str = Field(min_length=1, description="A folder, an alias from the cluster file, or `hf:ORG/NAME`.")
     container: str = Field("", description="An image or its alias; by default the hardware table's for the engine.")
@@ -35,7 +41,9 @@ class ModelSection(Model):
 
 class Resources(Model):
     gpu_type: str = Field("", description="A row of the hardware table, or any label.")
-    gpus_per_node: Count | None = Field(None, description="By default the cluster file's, the hardware table's, or 4.")
+    gpus_per_node: Count | None = Field(
+        None, le=1024, description="By default the cluster file's, the hardware table's, or 4."
+    )
     spread_workers: bool = Field(False, description="Give each worker its own node, however few GPUs it uses.")
     het_jobs: bool | None = Field(None, description="Give prefill and decode a job component each.")
 

@@ -10,14 +10,16 @@ from srtslurm.fields import Count, Environment, Model, Options, Pattern, Port, W
 INFRASTRUCTURE = ("etcd", "nats", "mooncake-master")
 _OPTIONS = {
     "generic": (),
-    "etcd": (),
-    "nats": ("max_payload_mb",),
+    "etcd": ("authenticate",),
+    "nats": ("max_payload_mb", "authenticate"),
     "mooncake-master": ("store_config", "device_names_by_gpu"),
     "mooncake-store": (),
+    "lmcache-server": (),
     "dcgm-exporter": ("port", "collect_interval_ms"),
     "node-exporter": ("port",),
     "process-exporter": ("port", "binary"),
 }
+_OPTION_TYPES = {"store_config": dict, "device_names_by_gpu": list, "binary": str, "authenticate": bool}  # else int
 
 
 class TcpProbe(Model):
@@ -89,7 +91,7 @@ class Service(Model):
             if name not in _OPTIONS[self.type]:
                 fix = did_you_mean(name, _OPTIONS[self.type]) if _OPTIONS[self.type] else "remove it"
                 raise ValueError(f"{self.type} has no option {name}; {fix}")
-            kind = {"store_config": dict, "device_names_by_gpu": list, "binary": str}.get(name, int)
+            kind = _OPTION_TYPES.get(name, int)
             if not isinstance(value, kind):
                 raise ValueError(f"the option {name} is {value!r}; give a value of type {kind.__name__}")
         if self.enabled and not self.command and self.type in ("generic", "mooncake-store"):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from srtslurm.recipe import document
+from srtslurm.recipe.defaults import over_defaults
 from srtslurm.recipe.document import Document
 from srtslurm.recipe.findings import refusal
 
@@ -23,17 +24,23 @@ class Selection:
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Selection
 
 
-def read(source: RecipeSource, number: int = 0) -> Selection:
-    """`number` tells the mappings of one call apart."""
+def read(source: RecipeSource, number: int = 0, defaults: Iterable[Document] = ()) -> Selection:
+    """Reads a source, over defaults that come strongest first. `number` tells the mappings of one call apart."""
     if isinstance(source, Selection):
         return source
+    selector = ""
     if isinstance(source, Mapping):
-        name = f"dict{number + 1}" if number else "dict"
-        return Selection(document.from_python(source, name), identity=name)
-    if not isinstance(source, str | os.PathLike):
+        identity = f"dict{number + 1}" if number else "dict"
+        recipe = document.from_python(source, identity)
+    elif isinstance(source, str | os.PathLike):
+        file, selector = _split(os.fspath(source))
+        identity = os.path.abspath(file)  # noqa: PTH100 - pathlib is slow here
+        recipe = document.read(file)
+    else:
         raise refusal("recipe", f"a {type(source).__name__} is not a recipe", "give a path or a dict")
-    file, selector = _split(os.fspath(source))
-    return Selection(document.read(file), selector, os.path.abspath(file))  # noqa: PTH100 - pathlib is slow here
+    for beneath in defaults:
+        recipe = over_defaults(recipe, beneath)
+    return Selection(recipe, selector, identity)
 
 
 def _split(target: str) -> tuple[str, str]:

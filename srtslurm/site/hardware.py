@@ -17,7 +17,7 @@ class Hardware(Model):
     vendor: Literal["nvidia", "amd"] = Field("nvidia", description="Who makes the GPU.")
     arch: str = Field("", description="Its compiler target, such as `sm_100` or `gfx942`.")
     cpu: str = Field("", description="The node's `uname -m`.")
-    gpus_per_node: Count = Field(4, description="GPUs in a node.")
+    gpus_per_node: Count = Field(4, le=1024, description="GPUs in a node.")
     memory_gb: float | None = Field(None, description="Of one GPU.")
     visible_devices_env: str = Field("CUDA_VISIBLE_DEVICES", description="The variable that masks GPUs.")
     devices: Words = Field((), description="Device files that containers need.")

@@ -20,7 +20,7 @@ _REPLACED = {
     "launcher": "remove it, and submit with --local to run without Slurm",
     "docker_args": "name it container_args",
 }
-_PATHS = ("srtctl_root", "output_dir", "tools_dir", "templates")
+_PATHS = ("srtctl_root", "output_dir", "tools_dir", "templates", "cache_dir", "recipe_defaults")
 
 
 def load_cluster(file: str | None = None) -> Cluster:
@@ -41,13 +41,13 @@ def read_cluster(file: str | None = None) -> tuple[Cluster, list[Finding]]:
         cluster = validate(Cluster, {name: value for name, value in data.items() if name not in _REPLACED})
     except RecipeError as invalid:
         problems += invalid.problems
-    if problems:
+    if problems or source.errors():
         faults = sorted((source.line(tuple(each.key.split("."))), each.cause, each.fix) for each in problems)
         errors = [error(f"{file}:{line}", cause, fix) for line, cause, fix in faults]
-        raise InvalidRecipeError([*source.warnings(), *errors])
+        raise InvalidRecipeError([*source.findings(), *errors])
     site = Site(cluster, str(Path.cwd()), environ=dict(os.environ))
     paths = {name: site.path(str(data[name])) for name in _PATHS if data.get(name)}
-    return cluster.model_copy(update=paths), list(source.warnings())
+    return cluster.model_copy(update=paths), list(source.findings())
 
 
 def _find_cluster_file() -> str | None:

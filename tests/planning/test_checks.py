@@ -142,7 +142,6 @@ def test_a_misspelt_placeholder_inside_text_is_an_error(plan):
 @pytest.mark.parametrize(
     ("changes", "feature"),
     [
-        ({"engine": "atom"}, "ATOM"),
         ({"engine": "tokenspeed"}, "TokenSpeed"),
         ({"roles": {"decode": {"engine": "tilert"}}}, "TileRT"),
         ({"frontend": {"type": "llm-d"}}, "llm-d"),

@@ -21,7 +21,7 @@ def bundle(base=None, **variants):
     ("changes", "message"),
     [
         ({"sweep": {"isl": [1, 2]}}, "nothing uses the parameter isl"),
-        ({"sweep": {"a": [1]}, "environment": {"A": "${a}"}}, "nothing uses the parameter a"),
+        ({"sweep": {"a": [1]}, "environment": {"A": "{node}"}}, "nothing uses the parameter a"),
         ({"roles": {"agg": {"args": {"x": 1}}}}, "no agg workers"),
         ({"profiling": {"decode": {"start_step": 1}}}, "set profiling.type"),
         ({"telemetry": {"required": True}}, "set telemetry.enabled"),
@@ -57,7 +57,6 @@ def test_what_would_have_no_effect_is_a_warning(plan, changes, message):
         ({"benchmark": {"num_shots": 1}}, "belongs to another type"),
         ({"roles": {"aggregated": {"x": 1}}}, "unknown key roles.aggregated; did you mean agg"),
         ({"extends": "other.yaml"}, "inheritance: not supported"),
-        ({"engine": {"type": "vllm", "connector": "lmcache-mp"}}, "LMCache server: not supported"),
     ],
 )
 def test_a_slip_is_one_error_with_its_fix(plan, changes, message):

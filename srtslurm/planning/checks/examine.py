@@ -1,11 +1,12 @@
 """Takes one point from raw data to a plan, collecting every problem on the way."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from srtslurm.errors import Problem, RecipeError
-from srtslurm.planning.checks import flags, ignored, rules, wiring
+from srtslurm.planning.checks import flags, ignored, placeholders, rules, wiring
 from srtslurm.planning.checks.naming import RunName
 from srtslurm.planning.context import Context
 from srtslurm.planning.facts import SweepPosition, describe
@@ -19,7 +20,10 @@ from srtslurm.recipe.expand import RawPoint, is_scratch
 from srtslurm.recipe.model import Recipe
 from srtslurm.recipe.validation import validate
 from srtslurm.rundir.facts import Facts
+from srtslurm.site.references import fill_references
 from srtslurm.site.site import Site
+
+Adjust = Callable[[dict[str, Any]], dict[str, Any]]
 
 _KNOWN = {*Recipe.model_fields, "backend", "infra"}
 _SIZING = {"", "name", "model", "roles", "resources", "engine", "topology", "schema"}
@@ -33,22 +37,23 @@ class ValidPoint:
     raw: RawPoint
     resolved: dict[str, Any]
     run_name: RunName | None = None
+    repeat: int = 0
 
     @cached_property
     def facts(self) -> Facts:
         point = self.raw
-        axes = tuple(map(schema1.new_key, point.axes))
+        axes = tuple(schema1.new_key(key) for key in point.axes if key != ("repeat",))
         # A parameter that changes nothing must not label the results.
         labels = {name: value for name, value in point.parameters.items() if name not in point.unused}
-        facts = describe(self.context, SweepPosition(point.document.file, point.group, point.zip_index, axes, labels))
+        position = SweepPosition(point.document.file, point.group, point.zip_index, axes, labels, self.repeat)
+        facts = describe(self.context, position)
         if self.run_name:
             return replace(facts, name=self.run_name.folder, group=self.run_name.group)
         return facts
 
     @cached_property
     def planned(self) -> PlannedPoint:
-        planned = plan_point(self.context, self.facts, self.resolved)
-        return replace(planned, plan=replace(planned.plan, name=self.facts.name))
+        return plan_point(self.context, self.facts, self.resolved)
 
 
 @dataclass(frozen=True)
@@ -80,21 +85,29 @@ def to_schema_2(point: RawPoint, problems: list[Problem]) -> dict[str, Any]:
     return foreign.strip(schema1.translate(data, problems), problems)
 
 
-def examine(point: RawPoint, site: Site) -> Verdict:
-    problems = list(ignored.placeholders(point))
-    unfilled = [problem.key for problem in problems if problem.level == "error"]
+def examine(point: RawPoint, site: Site, adjust: Adjust | None = None) -> Verdict:
+    problems = list(placeholders.of_the_grid(point))
+    unfilled = list(problems)
     try:
         data = to_schema_2(point, problems)
+        if adjust:
+            data = adjust(data)
         environments = secrets.recipe_environments(data)
         hidden = dict(site.secrets)
         data = secrets.extract(data, environments, hidden)
         problems += secrets.misplaced(data, environments)
+        if point.has_placeholders:
+            foreign_ones: list[Problem] = list(placeholders.of_other_tools(data))
+            data = fill_references(data, site, foreign_ones)
+            problems += foreign_ones
+            unfilled += foreign_ones
         recipe = _validate(data, problems)
         roles = size_roles(recipe, site)
         for role in roles:
             problems += flags.review(role)
         problems += rules.review(recipe, roles)
         context = Context(recipe, site, roles, place(recipe, roles, site.cluster.use_het_jobs), hidden)
+        rules.require_few_nodes(roles, context.layout)
     except RecipeError as error:
         problems += [problem for problem in error.problems if not _follows_from(problem, unfilled)]
         return Verdict(point, problems)
@@ -107,9 +120,9 @@ def examine(point: RawPoint, site: Site) -> Verdict:
     return Verdict(point, problems, ValidPoint(context, point, data))
 
 
-def _follows_from(problem: Problem, unfilled: list[str]) -> bool:
+def _follows_from(problem: Problem, unfilled: list[Problem]) -> bool:
     """A placeholder left unfilled is the cause of whatever else its value then fails."""
-    keys = (dotted(schema1.new_key(undotted(key))).replace("_", "-") for key in unfilled)
+    keys = (dotted(schema1.new_key(undotted(each.key))).replace("_", "-") for each in unfilled if each.level == "error")
     return any(f"{key}.".startswith(problem.key.replace("_", "-") + ".") and "." in problem.key for key in keys)
 
 

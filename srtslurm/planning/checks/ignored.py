@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from srtslurm.errors import Problem, did_you_mean, nearest
+from srtslurm.errors import Problem, did_you_mean
 from srtslurm.planning.context import Context
 from srtslurm.recipe import schema1
 from srtslurm.recipe.document import dotted
@@ -12,29 +12,13 @@ from srtslurm.recipe.expand import RawPoint
 from srtslurm.recipe.model import ROLES
 from srtslurm.site.hardware import row_name
 
-_FILLED_LATER = ("node", "node_id", "job_id", "port")
 _ROLE_SETTINGS = {
     role: [key for part in ("args", "env") for key in schema1.spellings(("roles", role, part))] for role in ROLES
 }
 
 
-def placeholders(point: RawPoint) -> Iterator[Problem]:
-    for key, name, form in point.strays:
-        if form == "key" and name in point.parameters:
-            yield Problem(dotted(key), f"{{{name}}} is in a key, and only values are filled in", "use a zip group")
-        elif name not in _FILLED_LATER and key[0] not in ("services", "container_mounts"):
-            fix = "add it to a `sweep`, or write its value"
-            if point.parameters:
-                fix = did_you_mean(name, point.parameters)
-            if form == "whole" or nearest(name, point.parameters):
-                yield Problem(dotted(key), f"{{{name}}} is not a parameter of the sweep", fix)
-    for name in point.unused:
-        cause = f"nothing uses the parameter {name}, so its points are all the same"
-        yield Problem(f"sweep.{name}", cause, f'write "{{{name}}}" where its value belongs', "warning")
-
-
 def review(point: RawPoint, context: Context) -> Iterator[Problem]:
-    for key, cause, fix in (*_idle_roles(point, context), *_switched_off(context)):
+    for key, cause, fix in (*_idle_roles(point, context), *_switched_off(context), *_misread(point, context)):
         yield Problem(key, cause, fix, "warning")
     recipe = context.recipe
     roles = context.roles
@@ -77,3 +61,14 @@ def _switched_off(context: Context) -> Iterator[tuple[str, str, str]]:
             yield key, f"{key} is off, so its settings are not used", f"set {key}.{switch}"
     if recipe.model.stage_dir and not context.model_folder:
         yield "model.stage_dir", "a model from the hub is not staged", "remove stage_dir, or give a folder as the path"
+
+
+def _misread(point: RawPoint, context: Context) -> Iterator[tuple[str, str, str]]:
+    """Values that are accepted, as srtctl accepts them, and probably do not mean what their author thinks."""
+    for name in context.recipe.benchmark.zero_is_default:
+        if get(point.data, ("benchmark", name)) == 0:
+            yield f"benchmark.{name}", f"{name} is 0, which stands for its default", "remove it, or give a number"
+    limit = str(get(point.data, ("slurm", "time_limit")))
+    if re.fullmatch(r"[1-9]|\d?\d:\d\d", limit):
+        cause = f"Slurm reads the time_limit {limit} as {context.time_limit_s / 60:g} minutes, not as hours"
+        yield "slurm.time_limit", cause, "write hours:minutes:seconds"

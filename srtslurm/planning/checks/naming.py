@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from srtslurm.recipe.expand import RawPoint
+from srtslurm.recipe.selector import REPEAT_SUFFIX
 
 _MAX_FOLDER_BYTES = 200
 
@@ -28,11 +29,15 @@ class Namer:
         self._folders: dict[str, int] = {}
         self._places: dict[int, dict[str, int]] = defaultdict(dict)  # the groups taken at each zip index
 
-    def name(self, point: RawPoint) -> RunName:
+    def names(self, point: RawPoint, repeats: int) -> list[RunName]:
+        """A name for each repeat of a point. The first has the point's own, so that a run can be given more later."""
         group = point.group
         if len(self._files[group]) > 1:
             group = f"{PurePath(point.document.file).stem}/{group}"
-        return RunName(_unique(_folder_name(point.name), self._folders), _unique(group, self._places[point.zip_index]))
+        group = _unique(group, self._places[point.zip_index])
+        first = _unique(_folder_name(point.name), self._folders)
+        others = [_unique(f"{first}{REPEAT_SUFFIX}{repeat}", self._folders) for repeat in range(1, repeats)]
+        return [RunName(folder, group) for folder in (first, *others)]
 
 
 def _folder_name(name: str) -> str:

@@ -3,27 +3,31 @@
 import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 
 from srtslurm.errors import Problem
-from srtslurm.planning.checks.examine import ValidPoint, Verdict, examine
+from srtslurm.planning.checks.examine import Adjust, ValidPoint, Verdict, examine
 from srtslurm.planning.checks.naming import Namer
 from srtslurm.recipe import schema1
 from srtslurm.recipe.document import Document, Key, dotted, undotted
 from srtslurm.recipe.edits import Edit
-from srtslurm.recipe.expand import Expansion, RawPoint, expand
-from srtslurm.recipe.findings import Finding, InvalidRecipeError, by_severity
+from srtslurm.recipe.expand import MAX_POINTS, Expansion, RawPoint, expand
+from srtslurm.recipe.findings import Finding, InvalidRecipeError, by_severity, refusal
 from srtslurm.recipe.sources import Selection
 from srtslurm.site.site import Site
 
 
 class Review:
-    def __init__(self, site: Site, edits: Sequence[Edit] = ()) -> None:
+    def __init__(
+        self, site: Site, edits: Sequence[Edit] = (), max_gpus: int | None = None, adjust: Adjust | None = None
+    ) -> None:
         self.site = site
         self.edits = edits
         self.selections: list[Selection] = []
         self.valid = 0
-        self.skipped = 0
+        self.skipped = 0  # corners of a grid that cannot run
+        self.too_large = 0  # points that have more than `max_gpus`
+        self._max_gpus = max_gpus
+        self._adjust = adjust
         self._findings: dict[tuple[str, str], Finding] = {}
         self._seen: set[tuple[str, str, int, str]] = set()
 
@@ -46,17 +50,52 @@ class Review:
         for selection, expansion in expanded:
             self.add(expansion.errors)
             try:
-                for point in self._valid_points(selection, expansion):
+                for point in self._named(self._valid_points(selection, expansion), namer):
                     # The sound groups of a faulty file are examined, so that all its mistakes show at once.
                     if not expansion.errors:
-                        yield replace(point, run_name=namer.name(point.raw))
+                        self.valid += 1
+                        yield point
             except InvalidRecipeError as error:
                 self.add(error.findings)
+        if self.too_large:
+            self._report_too_large()
+
+    def examine_all(self, points: Iterable[RawPoint]) -> Iterator[ValidPoint]:
+        """Yields the valid ones among points that a program has made, under the names that they have."""
+        for point in points:
+            verdict = examine(point, self.site, self._adjust)
+            self._record(verdict)
+            if verdict.valid:
+                yield verdict.valid
+
+    def _named(self, points: Iterable[ValidPoint], namer: Namer) -> Iterator[ValidPoint]:
+        """Each repeat of each point that is not too large."""
+        count = 0
+        for point in points:
+            names = namer.names(point.raw, point.context.recipe.repeat)
+            gpus = sum(role.workers * role.working_gpus for role in point.context.roles)
+            if self._max_gpus is not None and gpus > self._max_gpus:
+                self.too_large += len(names)
+                continue
+            count += len(names)
+            if count > MAX_POINTS:
+                cause = f"with their repeats, the points are over the limit of {MAX_POINTS:,}"
+                raise refusal(point.raw.where(("repeat",)), cause, "split the sweep")
+            for repeat, name in enumerate(names):
+                yield ValidPoint(point.context, point.raw, point.resolved, name, repeat)
+
+    def _report_too_large(self) -> None:
+        limit = f"more than {self._max_gpus} GPUs"
+        if self.valid:
+            total = self.valid + self.too_large
+            self._add(Finding("note", "--max-gpus", f"left out {self.too_large} of {total} points, which have {limit}"))
+        else:
+            self._add(Finding("error", "--max-gpus", f"every point has {limit}; raise it"))
 
     def _expand(self, selections: Sequence[Selection]) -> Iterator[tuple[Selection, Expansion]]:
         edits = list(schema1.in_either_schema(self.edits))
         for selection in selections:
-            self.add(selection.document.warnings())
+            self.add(selection.document.findings())
             self._find_idle_removals(selection.document)
             try:
                 yield selection, expand(selection.document, selection.selector, edits)
@@ -72,7 +111,7 @@ class Review:
             if identity in self._seen:
                 continue  # two selectors matched it
             self._seen.add(identity)
-            verdict = examine(point, self.site)
+            verdict = examine(point, self.site, self._adjust)
             if verdict.skipped:
                 skipped += 1
                 first_skipped = first_skipped or verdict
@@ -81,7 +120,6 @@ class Review:
             if verdict.valid:
                 valid += 1
                 yield verdict.valid
-        self.valid += valid
         self.skipped += skipped
         if first_skipped and not valid:
             self._record(first_skipped)
@@ -92,7 +130,7 @@ class Review:
         problem = next(problem for problem in example.problems if problem.level == "unfit")
         summary = f"skipped {skipped} of {total} grid points that cannot run"
         message = f"{summary}, such as {example.point.name}: {problem.cause}"
-        self._add(Finding("note", self._where(example.point, problem), message))
+        self._add(self._located(example.point, problem, "note", message))
 
     def _record(self, verdict: Verdict) -> None:
         for problem in dict.fromkeys(verdict.problems):
@@ -104,7 +142,7 @@ class Review:
             message = f"{problem.cause}; {problem.fix}"
             if problem.is_list:
                 message += ", or to try each, move the list to a zip_override_NAME section"
-            finding = self._add(Finding(level, self._where(verdict.point, problem), message))
+            finding = self._add(self._located(verdict.point, problem, level, message))
             finding.points.append(verdict.point.name)
 
     def _find_idle_removals(self, document: Document) -> None:
@@ -119,16 +157,17 @@ class Review:
     def _add(self, finding: Finding) -> Finding:
         return self._findings.setdefault((finding.where, finding.message), finding)
 
-    def _where(self, point: RawPoint, problem: Problem) -> str:
-        """The edit that a problem comes from, or else its line."""
+    def _located(self, point: RawPoint, problem: Problem, level: str, message: str) -> Finding:
+        """The finding, at the edit that the problem comes from, or else at its line."""
         key = undotted(problem.key)
         spellings = _spellings(key)
-        in_file = any(section + spelt in point.document.lines for section in point.sections for spelt in spellings)
-        for edit in self.edits:
+        document, section, found = point.find(*spellings)
+        in_file = found in spellings
+        for edit in reversed(self.edits):
             is_within = edit.key[: len(key)] == key
             if edit.value is not None and (edit.key in spellings or (is_within and not in_file)):
-                return f"{point.document.file}: --set {dotted(edit.key)}"
-        return point.where(*spellings)
+                return Finding(level, f"{point.document.file}: --set {dotted(edit.key)}", message, key=dotted(edit.key))
+        return Finding(level, document.where(section + found), message, key=dotted(found if in_file else key))
 
 
 @functools.lru_cache(maxsize=1024)

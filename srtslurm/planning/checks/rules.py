@@ -4,14 +4,15 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 
-from srtslurm.errors import Problem
-from srtslurm.planning.placement import Layout
+from srtslurm.errors import Problem, RecipeError
+from srtslurm.planning.placement import MAX_NODES, Layout
 from srtslurm.planning.roles import Roles, SizedRole
 from srtslurm.recipe.edits import get
 from srtslurm.recipe.model import Recipe
 
 # Published sweeps overfill decode on purpose, to keep it busy while other requests are in prefill.
 OVERFILL = 2
+_GRAPH_EXCESS = 4
 _MOVING_TAGS = re.compile(r"(latest|nightly|main|master|dev|head)(-(cu|rocm)\w+|-x86_64|-aarch64|-arm64|-amd64)*")
 
 
@@ -40,6 +41,10 @@ def _flag(role: SizedRole, names: Iterable[str]) -> str:
 
 
 def _parallelism(role: SizedRole) -> Iterator[Problem]:
+    if role.shape.unreadable:
+        cause = f"{role.name}: {role.shape.unreadable}, so figures per GPU will be empty"
+        yield Problem(f"roles.{role.name}.args", cause, "state every parallel size in args", "warning")
+        return
     if not (needed := role.shape.gpus) or needed == role.gpus:
         return
     key = _flag(role, role.engine.flag_names.parallelism)
@@ -89,16 +94,26 @@ def _load(recipe: Recipe, role: SizedRole) -> Iterator[Problem]:
         cause = f"concurrency {most} is far beyond the {capacity} requests that {role.name} runs at once"
         yield Problem("benchmark.concurrencies", cause, "raise the batch cap; the rest only queue", "warning")
     per_rank = math.ceil(min(most, capacity or most) / (role.workers * shape.dp))
-    if shape.graph_max and per_rank > shape.graph_max:
+    if not shape.graph_max:
+        return
+    key = _flag(role, role.engine.flag_names.graph_max)
+    if per_rank > shape.graph_max:
         cause = (
             f"concurrency {most} puts {per_rank} requests on a rank, past its largest CUDA graph of {shape.graph_max}"
         )
-        yield Problem(
-            _flag(role, role.engine.flag_names.graph_max),
-            cause,
-            "raise that maximum; larger batches run without graphs",
-            "warning",
-        )
+        yield Problem(key, cause, "raise that maximum; larger batches run without graphs", "warning")
+    captured = min(shape.graph_max, (shape.max_batch or math.inf) / shape.dp)  # a batch cap bounds it too
+    if not recipe.evaluations and captured >= max(_GRAPH_EXCESS * per_rank, per_rank + 64):
+        cause = f"{role.name} captures CUDA graphs for {captured:.0f} requests, but no rank gets more than {per_rank}"
+        yield Problem(key, cause, "lower it, since capturing takes minutes", "warning")
+
+
+def require_few_nodes(roles: Roles, layout: Layout) -> None:
+    if layout.nodes > MAX_NODES:
+        largest = max(roles, key=lambda role: role.spec.nodes if isinstance(role.spec.nodes, int) else role.workers)
+        key = f"roles.{largest.name}.{'nodes' if isinstance(largest.spec.nodes, int) else 'workers'}"
+        cause = f"the point has {layout.nodes:,} nodes, over the limit of {MAX_NODES:,}"
+        raise RecipeError(Problem(key, cause, "check its counts"))
 
 
 def review_layout(roles: Roles, layout: Layout) -> Iterator[Problem]:

@@ -12,6 +12,7 @@ from srtslurm.planning.context import Context
 from srtslurm.planning.profiling import profiler_for
 from srtslurm.planning.roles import within_args
 from srtslurm.recipe.services import INFRASTRUCTURE
+from srtslurm.rundir import tokens
 
 _OUR_DIRECTIVES = {
     "nodes": "the roles decide it; remove it",
@@ -35,7 +36,7 @@ def _frontend(context: Context) -> Iterator[Problem]:
             able = [name for name, other in FRONTENDS.items() if other.default().serves(role.engine)]
             cause = f"the {frontend.type} frontend cannot serve {role.engine.type} workers"
             yield Problem("frontend.type", cause, f"use one of: {', '.join(able)}")
-    if direct and roles.topology != "1a":
+    if direct and sum(role.workers for role in roles) != 1:
         cause = f"{frontend.type} has no router here, so it serves one aggregated worker and not {roles.topology}"
         yield Problem("frontend.type", cause, "choose a frontend that routes")
     if direct and (frontend.args or frontend.placement.node != "head"):
@@ -57,7 +58,7 @@ def _site(context: Context) -> Iterator[Problem]:
     site = context.site
     roles = context.roles
     for key, mount in context.given_mounts:
-        if not re.fullmatch(r"(<<.*>>)?[^:]*:/.*", mount) or mount[0] == ":" or "," in mount.split(":")[0]:
+        if not re.fullmatch(r"[^:,]+:/.*", tokens.PATTERN.sub("x", mount)):
             yield Problem(key, f"{mount} is not a mount", "write HOST_PATH:/CONTAINER_PATH, with no comma in either")
     if site.server:
         if context.recipe.benchmark.holds:
