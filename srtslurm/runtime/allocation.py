@@ -54,13 +54,13 @@ class Allocation:
         self.agents = Agents(self.launcher, sum(job.nodes))
         self.key = os.urandom(6).hex()
         self.scratch = f"{self.launcher.temporary}/srtslurm-{self.key}"
+        self.cache_dir = Path(job.cache_dir) if job.cache_dir else self.run.cache
         self.runtime = containers.runtime_for(job)
         if self.runtime:
             self.images = Images(self.runtime, self.cache_dir, self.agents, job)
             self._named = NamedContainers(self.runtime, self.agents, self.key, self.scratch)
         self.processes: list[Process] = []  # until they have been stopped, even if they have exited
         self.versions: dict[str, dict[str, str | None]] = {}  # by versions_key
-        self.cache_dir = Path(job.cache_dir) if job.cache_dir else self.run.cache
         self._zipapp = self.run.path / job.zipapp
         self._secrets = JobSecrets(job, folder)
         self.masker = self._secrets.masker
