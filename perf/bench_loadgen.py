@@ -3,7 +3,8 @@
     python perf/bench_loadgen.py [job] [events] [prompts] [accuracy] [memory]
 
 CPU is user + system time of a client's whole process tree. The peers are installed into .tools/ unless VLLM_RS and
-AIPERF name them. BENCH_TOKENIZER names a tokenizer folder.
+AIPERF name them. BENCH_TOKENIZER names a tokenizer folder, BASELINE another srtslurm to compare with, and
+BENCH_REPEATS the number of runs that each median is of.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ TOOLS = ROOT / ".tools"
 BIN = Path(sys.executable).parent
 TOKENIZER = os.environ.get("BENCH_TOKENIZER", str(TOOLS / "tokenizer"))
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "PYTHONDONTWRITEBYTECODE": ""}
-REPEATS = 3
+REPEATS = int(os.environ.get("BENCH_REPEATS", 3))
 
 PREPARE = """
 import sys
@@ -52,6 +53,11 @@ def ours(url, isl, osl, concurrency, count):
     )
 
 
+def baseline():
+    program = os.environ.get("BASELINE")
+    return program and (lambda *load: (program, *ours(*load)[1:]))
+
+
 def rust_client():
     install = ["pip", "install", "--no-deps", "--only-binary", ":all:", "--target", TOOLS / "vllm-rs", "vllm==0.36.0"]
     path = peer("VLLM_RS", TOOLS / "vllm-rs/vllm/vllm-rs", install)
@@ -60,7 +66,14 @@ def rust_client():
             *(path, "bench", "serve", "--backend", "vllm", "--base-url", url, "--model", "mock-model"),
             *("--tokenizer", TOKENIZER, "--dataset-name", "random", "--random-input-len", isl),
             *("--random-output-len", osl, "--num-prompts", count, "--max-concurrency", concurrency, "--ignore-eos"),
-            *("--disable-tqdm", "--save-result", "--result-filename", "results.json"),
+            *(
+                "--disable-tqdm",
+                "--percentile-metrics",
+                "ttft,tpot,itl",
+                "--save-result",
+                "--result-filename",
+                "results.json",
+            ),
         )
     )
 
@@ -147,22 +160,34 @@ def compare(label, mine, name, theirs, unit, target, higher_is_better=False):
 
 
 def job():
-    for isl, osl, streams in ((8192, 1024, 256), (3000, 400, 700)):
-        cpu = lambda client: measure(client, 200, 10, isl, osl, streams, streams)["cpu_s"]  # noqa: B023, E731
-        mine, theirs = medians([ours, rust_client()], cpu)
-        compare(f"whole job, {streams} x {isl} in, {osl} out", mine, "Rust", theirs, "CPU s", 2)
+    for isl, osl, streams, target in ((8192, 1024, 256, 3), (8192, 1024, 2048, 10), (3000, 700, 1300, 10)):
+        cpu = lambda client: measure(client, 200, 20, isl, osl, streams, streams)["cpu_s"]  # noqa: B023, E731
+        mine, theirs, earlier = medians([ours, rust_client(), baseline()], cpu)
+        label = f"whole job, {streams} x {isl} in, {osl} out"
+        compare(label, mine, "Rust", theirs, "CPU s", target)
+        if earlier:
+            compare(label, mine, "the baseline", earlier, "CPU s", 1)
 
 
 def events():
-    def thousands_per_cpu_s(client):
-        short, long = (measure(client, 100, 20, 32, osl, 256, 256) for osl in (64, 1088))
-        return (long["truth"]["events"] - short["truth"]["events"]) / (long["cpu_s"] - short["cpu_s"]) / 1000
-
     if client := aiperf():
         measure(client, 1, 1, 8, 2, 1, 1)  # its first run compiles its modules
-    mine, rust, python = medians([ours, rust_client(), client], thousands_per_cpu_s, repeats=5)
-    compare("events", mine, "Rust", rust, "k per CPU s", 1.5, higher_is_better=True)
-    compare("events", mine, "aiperf", python, "k per CPU s", 6, higher_is_better=True)
+    for streams, longer, target in ((256, 1088, 1.3), (2048, 576, 4), (3100, 400, 4)):
+
+        def thousands_per_cpu_s(client, streams=streams, longer=longer):
+            itl_ms = max(20, streams / 100)  # the server has one thread
+            short, long = (measure(client, 100, itl_ms, 32, osl, streams, streams) for osl in (64, longer))
+            return (long["truth"]["events"] - short["truth"]["events"]) / (long["cpu_s"] - short["cpu_s"]) / 1000
+
+        peers = {"Rust": (rust_client(), target), "the baseline": (baseline(), 1)}
+        if streams == 256:
+            peers["aiperf"] = (client, 6)
+        mine, *others = medians([ours, *(peer for peer, _ in peers.values())], thousands_per_cpu_s)
+        for (name, (_, wanted)), theirs in zip(peers.items(), others, strict=True):
+            if theirs or name == "Rust":
+                compare(
+                    f"events at {streams} streams", mine, name, theirs, "k per CPU s", wanted, higher_is_better=True
+                )
 
 
 def prompts():
@@ -178,19 +203,32 @@ def prompts():
 
 
 def accuracy():
-    for name, client in (("ours", ours), ("Rust", rust_client())):
-        runs = [measure(client, 200, 20, 1024, 128, 2048, 4096) for _ in range(REPEATS if client else 0)]
-        ttft = [seen["result"]["mean_ttft_ms"] - seen["truth"]["mean_ttft_ms"] for seen in runs]
-        tpot = [seen["result"]["mean_tpot_ms"] / seen["truth"]["mean_tpot_ms"] - 1 for seen in runs]
-        if runs:
-            errors = f"TTFT {statistics.median(ttft):+.1f} ms (target 10), TPOT {statistics.median(tpot):+.2%} (1%)"
-            print(f"error of the mean at 2,048 streams, {name}: {errors}", flush=True)
+    for streams, itl_ms, osl in ((2048, 20, 256), (900, 12, 400)):
+        for name, client in (("ours", ours), ("Rust", rust_client())):
+            runs = [
+                measure(client, 200, itl_ms, 1024, osl, streams, 2 * streams) for _ in range(REPEATS if client else 0)
+            ]
+
+            def error(key, runs=runs):
+                return statistics.median(seen["result"][key] - seen["truth"][key] for seen in runs)
+
+            if runs:
+                statuses = ", ".join(seen["result"].get("status", "-") for seen in runs)
+                print(
+                    f"error at {streams} streams, {name} ({statuses}): "
+                    f"mean TTFT {error('mean_ttft_ms'):+.1f} ms (target 5), "
+                    f"mean TPOT {error('mean_tpot_ms') / itl_ms:+.2%} (0.5%), "
+                    f"median ITL {error('median_itl_ms'):+.2f} ms and p99 {error('p99_itl_ms'):+.2f} ms (1)",
+                    flush=True,
+                )
 
 
 def memory():
-    seen = measure(ours, 5000, 250, 8192, 40, 16500, 16500)
-    held, status = seen["truth"]["peak_concurrency"], seen["result"]["status"]
-    print(f"{held:,} streams held ({status}): {seen['mb']:.0f} MB (target 250)", flush=True)
+    core = max(os.sched_getaffinity(0))
+    seen = measure(lambda *load: ("taskset", "-c", core, *ours(*load)), 1000, 125, 8192, 160, 16500, 16500)
+    held, result = seen["truth"]["peak_concurrency"], seen["result"]
+    outcome = f"{result['status']}, {result['client_busy']:.0%} busy, {seen['mb']:.0f} MB (target 250)"
+    print(f"{held:,} streams at 8 tokens a second, on one core: {outcome}", flush=True)
 
 
 def main():

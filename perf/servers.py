@@ -67,3 +67,32 @@ def dynamo(*options):
     env = {"DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "DYN_LOG": "warn", **dict.fromkeys(hosts, "127.0.0.1")}
     with tempfile.TemporaryDirectory() as store, serving(commands, DYN_FILE_KV=store, **env) as url:
         yield url
+
+
+@contextlib.contextmanager
+def nginx(upstream, buffering):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)
+        paths = "".join(
+            f"{kind}_temp_path {folder}/{kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        )
+
+        def commands(port):
+            proxy = f"proxy_pass {upstream}; proxy_http_version 1.1; proxy_buffering {buffering};"
+            Path(folder, "conf").write_text(
+                f"daemon off; master_process off; pid {folder}/pid; error_log stderr;"
+                "events { worker_connections 4096; }"
+                f"http {{ access_log off; {paths} server {{ listen 127.0.0.1:{port}; location / {{ {proxy} }} }} }}"
+            )
+            return [["nginx", "-e", "stderr", "-c", f"{folder}/conf"]]
+
+        with serving(commands) as url:
+            yield url
+
+
+def uvicorn():
+    """A token every 50 ms, from the HTTP server that vLLM and SGLang use. The routers bring it."""
+    argv = [TOOLS / "routers/bin/python", "-m", "uvicorn", "--app-dir", Path(__file__).parent, "asgi_server:app"]
+    return serving(
+        lambda port: [[*argv, "--host", "127.0.0.1", "--port", port, "--lifespan", "off", "--no-access-log"]]
+    )

@@ -29,7 +29,7 @@ def bench(
     chat: Annotated[bool, Option("--chat", help="Use /v1/chat/completions.")] = False,
     no_chat_template: Annotated[bool, Option("--no-chat-template", help="Send prompts bare.")] = False,
     skip_length_check: Annotated[bool, Option("--skip-length-check", help="Ignore the server's count.")] = False,
-    dataset: Annotated[Path | None, Option(help="Prompts as JSON Lines, in place of random ones.")] = None,
+    dataset: Annotated[Path | None, Option(help="A file of prompts, in place of random ones.")] = None,
     prefix_ratio: Annotated[float, Option(help="The share of each prompt that all have in common.")] = 0,
     seed: Annotated[int | None, Option(help="Send a recorded run's prompts again.")] = None,
     slo: Annotated[
@@ -58,7 +58,7 @@ def bench(
         isl=isl or 0,
         osl=osl or 0,
         concurrencies=_concurrencies(concurrency),
-        tokenizer=None if dataset else tokenizer or model,
+        tokenizer=tokenizer or model,
         endpoint="/v1/chat/completions" if chat else Load.endpoint,
         request_rate=request_rate,
         range_ratio=range_ratio,

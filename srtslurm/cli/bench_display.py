@@ -29,12 +29,16 @@ class BenchDisplay(Observer):
     def progress(self, progress: Progress) -> None:
         share = progress.done / progress.planned
         line = f"{self._label}: {progress.done}/{progress.planned} ({share:.0%}), {progress.failed} failed"
+        if progress.tokens_per_s is not None:
+            line += f", {progress.tokens_per_s:,.0f} tokens/s"
+        if progress.left_s is not None:
+            line += f", about {progress.left_s:,.0f} s left"
         if self._on_terminal:
             print(CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
         elif time.monotonic() - self._logged_at > LOG_INTERVAL_S:
             self._log(line)
 
-    def result(self, result: Result) -> None:
+    def result(self, result: Result, requests: int, cached_share: float | None) -> None:
         if self._on_terminal:
             print(CLEAR_LINE, end="", file=sys.stderr, flush=True)
         print(output.describe(result), file=sys.stdout if result["status"] == Status.OK else sys.stderr, flush=True)

@@ -1,5 +1,6 @@
 """The server under test: where it is, and the bytes of a request to it."""
 
+import secrets
 import socket
 import ssl
 from urllib.parse import quote, urlsplit
@@ -9,6 +10,8 @@ import msgspec
 from srtslurm.errors import UserError
 from srtslurm.loadgen.spec import Load
 from srtslurm.web import api_key
+
+FAKE_PREFILL_HOST = b"2.2.2.2"  # SGLang takes this as a marker, and connects to nothing
 
 
 class CompletionsEndpoint:
@@ -30,7 +33,9 @@ class CompletionsEndpoint:
         if base.endswith("/completions"):
             raise UserError(f"the URL names another endpoint than {load.endpoint}; add or drop --chat")
         head = [f"POST {quote(base + load.endpoint, safe='/%:')} HTTP/1.1", f"Host: {url.netloc}"]
-        head += ["Content-Type: application/json", "Accept: */*", "User-Agent: srtslurm"]
+        head += ["Content-Type: application/json", "Accept: */*", "Accept-Encoding: identity", "User-Agent: srtslurm"]
+        if not load.reuse_connections:
+            head.append("Connection: close")
         if key := api_key():
             head.append(f"Authorization: Bearer {key}")
         self._head = "\r\n".join(head).encode()
@@ -38,6 +43,7 @@ class CompletionsEndpoint:
             b'{"model":%b,"temperature":0.0,"ignore_eos":true,"stream":true,"stream_options":{"include_usage":true},'
             % msgspec.json.encode(load.model)
         )
+        self._first_room = secrets.randbelow(1 << 62) if load.fake_prefill else None
         if load.chat:
             self._before_prompt = b'"messages":[{"role":"user","content":"'
             self._after_prompt = b'"}]}'
@@ -56,7 +62,10 @@ class CompletionsEndpoint:
         except (OSError, UnicodeError):
             pass  # requests will fail for the same reason, and be counted
 
-    def request(self, text: bytes, max_tokens: int) -> bytes:
-        start = b'%b"max_tokens":%d,%b' % (self._opening, max_tokens, self._before_prompt)
+    def request(self, text: bytes, max_tokens: int, index: int = 0) -> bytes:
+        fields = b'"max_tokens":%d,' % max_tokens
+        if self._first_room is not None:  # under attention DP, the room decides the rank
+            fields += b'"bootstrap_host":"%b","bootstrap_room":%d,' % (FAKE_PREFILL_HOST, self._first_room + index)
+        start = self._opening + fields + self._before_prompt
         size = len(start) + len(text) + len(self._after_prompt)
         return b"".join((self._head, b"\r\nContent-Length: %d\r\n\r\n" % size, start, text, self._after_prompt))

@@ -22,7 +22,7 @@ STATISTICS = ("mean", "std", *PERCENTILES)
 def latencies_ms(records: Records) -> dict[str, Floats]:
     """Each request's latencies. They are NaN where it failed, and for the TPOT of a single token."""
     to_ms = np.where(records["error"] == b"", 1000.0, np.nan)
-    steps = np.where(records["output_tokens"] > 1, records["output_tokens"] - 1, np.nan)
+    steps = np.where(records["output_tokens"] > 1, records["output_tokens"] - records["first_tokens"], np.nan)
     return {
         "ttft": (records["first"] - records["start"]) * to_ms,
         "tpot": (records["last"] - records["first"]) * to_ms / steps,
@@ -100,6 +100,14 @@ def summarize(log: TrafficLog) -> Result:
         "total_token_throughput": (tokens_in + tokens_out) / duration,
         "start_time": start + log.epoch,
         "end_time": end + log.epoch,
+        "benchmark_start_time_unix": start + log.epoch,
+        "benchmark_end_time_unix": end + log.epoch,
+        "achieved_request_rate": _rate(records["start"]),
+        "scheduled_request_rate": _rate(log.arrivals),
+        "timed_requests": int(records["timed"].sum()),
+        "close_lag_mean_ms": totals.close_lags.mean * 1000 if totals.close_lags.count else None,
+        "first_chunk_tokens": float(records["first_tokens"].mean()),
+        "tpot_error": float(records["tpot_error"].sum()) / max(completed, 1),
         "achieved_concurrency": float(held_s[whole].sum()) / duration,
         "failed_time_share": float(held_s[~whole].sum() / held_s.sum()),
         "peak_concurrency": _peak_concurrency(records),
@@ -113,6 +121,11 @@ def summarize(log: TrafficLog) -> Result:
     result = with_figures(result, latency_figures(records, np.ones(len(records))) | _itl_figures(totals.gaps))
     result["client_limited"] = verdict.client_limited(result) is not None
     return result
+
+
+def _rate(times: Floats) -> float | None:
+    span_s = float(np.ptp(times))
+    return (len(times) - 1) / span_s if span_s else None
 
 
 def _peak_concurrency(records: Records) -> int:

@@ -55,6 +55,7 @@ def _parquet(log: TrafficLog, weights: Floats | None) -> bytes:
     sizes = np.char.str_len(records["error"])
     letters = np.frombuffer(b"".join(records["error"][sizes > 0]), np.uint8)
     columns["error"] = column(pa.string(), sizes > 0, np.r_[0, np.cumsum(sizes)].astype(np.int32), letters)
+    columns["timed"] = column(pa.bool_(), np.ones(len(records), bool), np.packbits(records["timed"], bitorder="little"))
     sink = pa.BufferOutputStream()
     pq.write_table(pa.Table.from_arrays(list(columns.values()), names=list(columns)), sink)
     return bytes(sink.getvalue())
@@ -76,4 +77,5 @@ def describe(result: Result) -> str:
         parts.append(f"steady within {result['steady_interval']:.1%}")
     if result.get("search"):
         parts.append("meets the SLO" if result["slo_met"] else "misses the SLO")
-    return f"{label}: {', '.join(parts)}"
+    line = f"{label}: {', '.join(parts)}"
+    return f"{line}; {result['caveat']}" if result["caveat"] else line

@@ -10,17 +10,18 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from srtslurm.errors import UserError
 from srtslurm.loadgen.fork import in_children
 from srtslurm.loadgen.prompts import Ints
-from srtslurm.loadgen.sender import Sender, Traffic
+from srtslurm.loadgen.sender import MOST_CLOSING, Sender, Traffic
 from srtslurm.loadgen.table import Records, RequestTable
 from srtslurm.loadgen.totals import Totals
 from srtslurm.loadgen.verdict import FAILURE_SHARE
 
 MAX_PROCESSES = 64
-SPARE_FILES = 96
+SPARE_FILES = 32 + MOST_CLOSING
 GIVE_UP_FAILURES = 200  # past both this and FAILURE_SHARE, nothing more is sent
 
 
@@ -30,6 +31,7 @@ class TrafficLog:
 
     records: Records  # of the requests that were sent, in the batch's order
     input_lens: Ints  # as intended, for the same requests
+    arrivals: NDArray[np.float64]  # likewise
     planned: int
     totals: Totals
     processes: int
@@ -93,4 +95,6 @@ def send_traffic(traffic: Traffic, processes: int | None, watch: Callable[[Reque
         totals.merge(part)
     sent = np.flatnonzero(table.records["end"])
     epoch = time.time() - time.monotonic()
-    return TrafficLog(table.records[sent], traffic.batch.input_lens[sent], planned, totals, processes, epoch)
+    return TrafficLog(
+        table.records[sent], traffic.batch.input_lens[sent], traffic.arrivals[sent], planned, totals, processes, epoch
+    )

@@ -16,11 +16,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from srtslurm.errors import UserError
+from srtslurm.loadgen.datasets import DatasetPrompt, read_dataset, template_opening
 from srtslurm.loadgen.fork import in_children
-from srtslurm.loadgen.spec import MAX_TOKENS, Load
-from srtslurm.loadgen.tokenizer import Vocabulary, load_vocabulary, plain_words
+from srtslurm.loadgen.spec import Load
+from srtslurm.loadgen.tokenizer import Vocabulary, count_tokens, load_vocabulary, plain_words
 
 TAG_WORDS = 4
+DEFAULT_OSL = 128  # for a dataset
 
 Ints = NDArray[np.int64]
 
@@ -87,6 +89,9 @@ class RandomPrompts:
         self._token_at = np.cumsum([0, *vocabulary.counts * laps])
         self._shared_tag = self._tags.draw(rng)
         self._shared_word = int(rng.integers(self._words))
+        # Tags are spelt in few enough words for many to start alike.
+        shortest = max(1, int(self._longest * load.range_ratio)) + self._template_tokens
+        self.shared_share = min(1, load.prefix_ratio + (self._template_tokens + TAG_WORDS) / shortest)
 
     def batch(self, count: int, rng: np.random.Generator) -> PromptBatch:
         lengths = self._lengths(self._longest, count, rng)
@@ -135,70 +140,51 @@ class RandomPrompts:
         return np.searchsorted(self._token_at, tokens, side="right") - 1
 
 
-class _Message(msgspec.Struct):
-    role: str = "user"
-    content: str | None = None
-
-
-class _Input(msgspec.Struct):
-    messages: list[_Message]
-    max_tokens: int | None = None
-
-
-class _Line(msgspec.Struct):
-    prompt: str = ""
-    expected_output_len: int | None = None
-    max_tokens: int | None = None
-    input: _Input | None = None
-
-
 class FilePrompts:
-    """A JSON Lines file in either of sa-bench's two forms, shuffled, and gone through again if it is too short."""
+    """A dataset's prompts, shuffled, and gone through again if there are too few."""
 
-    def __init__(self, path: Path, default_osl: int) -> None:
+    shared_share = None  # there is no telling what its prompts have in common
+
+    def __init__(self, load: Load, path: Path, rng: np.random.Generator) -> None:
+        entries = read_dataset(path)
+        if load.osl or all(entry.output_len or not entry.reply for entry in entries):
+            lengths = [entry.output_len or load.osl or DEFAULT_OSL for entry in entries]
+        else:
+            # Counting tokens is slow, so only the entries that a measurement can use are kept.
+            most = load.measured_requests(max(load.concurrencies))
+            entries = [entries[index] for index in rng.permutation(len(entries))[:most]]
+            counts = _count_replies(load, entries)
+            lengths = [entry.output_len or count or DEFAULT_OSL for entry, count in zip(entries, counts, strict=True)]
+        self._entries = entries
+        self._output_lens = np.array(lengths)
         self._tags = Tags(plain_words())
-        self._texts: list[bytes] = []
-        self._output_lens: list[int] = []
-        try:
-            with path.open(encoding="utf-8-sig") as lines:
-                for number, line in enumerate(lines, 1):
-                    if line.strip():
-                        self._add(line, default_osl, f"{path}:{number}")
-        except (OSError, UnicodeError) as error:
-            raise UserError(f"cannot read the dataset {path}: {error}") from None
-        if not self._texts:
-            raise UserError(f"the dataset {path} holds no prompts")
-
-    def _add(self, line: str, default_osl: int, where: str) -> None:
-        try:
-            entry = msgspec.json.decode(line, type=_Line, strict=False)
-        except msgspec.DecodeError as error:
-            raise UserError(f'{where}: {error}; each line is like {{"prompt": "...", "max_tokens": 128}}') from None
-        prompt = entry.prompt
-        osl = entry.expected_output_len or entry.max_tokens or default_osl
-        if entry.input:
-            said = [message.content for message in entry.input.messages if message.role == "user" and message.content]
-            prompt = said[-1] if said else ""
-            osl = entry.input.max_tokens or default_osl
-        if not prompt:
-            raise UserError(f'{where}: no prompt; give "prompt", or "input" with a user\'s message in "messages"')
-        if not 1 <= osl <= MAX_TOKENS:
-            raise UserError(f"{where}: the output length must be from 1 to {MAX_TOKENS:,}, not {osl}")
-        self._texts.append(escape("\n" + prompt))
-        self._output_lens.append(osl)
 
     def batch(self, count: int, rng: np.random.Generator) -> PromptBatch:
-        order = np.resize(rng.permutation(len(self._texts)), count)
+        order = np.resize(rng.permutation(len(self._entries)), count)
         tag = self._tags.draw(rng)
-        output_lens = np.array(self._output_lens)[order]
-        return PromptBatch(
-            np.zeros_like(order), output_lens, lambda i: self._tags.spell(tag + i) + self._texts[order[i]]
-        )
+
+        def text(i: int) -> bytes:
+            prompt = self._entries[order[i]].text
+            opening = template_opening(prompt)
+            return escape(prompt[:opening]) + self._tags.spell(tag + i) + escape("\n" + prompt[opening:])
+
+        return PromptBatch(np.zeros_like(order), self._output_lens[order], text)
+
+
+def _count_replies(load: Load, entries: list[DatasetPrompt]) -> list[int]:
+    replies = [entry.reply for entry in entries]
+    if load.tokenizer is None:
+        return [len(reply.split()) for reply in replies]
+    try:
+        (counts,) = in_children([partial(count_tokens, load.tokenizer, replies)])
+    except UserError as error:
+        raise UserError(f"give osl, or a tokenizer to count the dataset's answers with: {error}") from None
+    return counts
 
 
 def prepare(load: Load, rng: np.random.Generator) -> RandomPrompts | FilePrompts:
     if load.dataset_path:
-        return FilePrompts(Path(load.dataset_path), load.osl or 128)
+        return FilePrompts(load, Path(load.dataset_path), rng)
     if load.tokenizer is None:
         return RandomPrompts(load, plain_words(), rng)
     # A tokenizer takes hundreds of megabytes that are never given back, and starts threads.

@@ -11,6 +11,7 @@ class Result(TypedDict, total=False):
 
     status: Status
     reason: str | None
+    caveat: str | None  # what a reader should know of figures that are right
 
     # The load, with sa-bench's keys first.
     date: str
@@ -33,6 +34,8 @@ class Result(TypedDict, total=False):
     # The requests.
     start_time: float
     end_time: float
+    benchmark_start_time_unix: float  # sa-bench's names for those two
+    benchmark_end_time_unix: float
     duration: float
     completed: int
     failed: int
@@ -41,6 +44,15 @@ class Result(TypedDict, total=False):
     failed_time_share: float
     achieved_concurrency: float
     peak_concurrency: int
+    achieved_request_rate: float | None
+    scheduled_request_rate: float | None  # of the arrivals that were drawn
+
+    # How well the streams were timed.
+    timed_requests: int  # token by token
+    close_lag_mean_ms: float | None
+    all_timed_because: str | None
+    first_chunk_tokens: float
+    tpot_error: float
 
     # The server.
     total_input_tokens: int

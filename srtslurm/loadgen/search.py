@@ -56,7 +56,9 @@ def conclusion(probes: Probes, limits: Limits) -> str:
     return text
 
 
-def next_probe(probes: Probes, limits: Limits, bound: int, capacity: int | None = None) -> int | None:
+def next_probe(
+    probes: Probes, limits: Limits, bound: int, capacity: int | None = None, first: int | None = None
+) -> int | None:
     """The concurrency to measure next, or None when the search is over."""
     low = answer(probes, limits) or 0
     high = min((concurrency for concurrency in probes if concurrency > low), default=bound + 1)
@@ -64,7 +66,7 @@ def next_probe(probes: Probes, limits: Limits, bound: int, capacity: int | None 
     if low >= bound or bracket_closed:
         return None
     if not probes:
-        return min(capacity or math.ceil(bound / 4), bound)
+        return min(first or capacity or math.ceil(bound / 4), bound)
     guess = _between(low, high) if _creeping(probes, low, high) else _guess(probes, limits, low, high, capacity)
     if high not in probes and guess * RESOLUTION >= bound:
         return bound

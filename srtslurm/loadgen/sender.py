@@ -12,9 +12,11 @@ import numpy as np
 import uvloop
 from numpy.typing import NDArray
 
+from srtslurm.loadgen import sampling
+from srtslurm.loadgen.answer import Answer, ChunkLog
 from srtslurm.loadgen.endpoint import CompletionsEndpoint
 from srtslurm.loadgen.prompts import PromptBatch
-from srtslurm.loadgen.stream import DETAIL_BYTES, Stream
+from srtslurm.loadgen.stream import CLOSE_GRACE_S, Stream
 from srtslurm.loadgen.table import RequestTable
 from srtslurm.loadgen.totals import Totals
 from srtslurm.web import api_key
@@ -23,6 +25,9 @@ TICK_S = 0.05
 # Opening thousands of connections in one turn of the loop would keep it from timing the streams that are open.
 LAUNCHES_PER_TURN = 16
 LAUNCHES_PER_S = 4000  # but while turns are long, at least this many
+LONGEST_UNREAD_S = 5  # an untimed stream is read at least this often, in case it has failed without closing
+MOST_CLOSING = 64  # connections kept open after their answers, to see when the server closes them
+DETAIL_LENGTH = 400
 
 
 @dataclass(frozen=True)
@@ -33,11 +38,12 @@ class Traffic:
     batch: PromptBatch
     concurrency: int
     arrivals: NDArray[np.float64]  # the earliest start of each request, from the start of the phase
+    timed: NDArray[np.bool_]  # whether each request is timed token by token
     reuse_connections: bool
     stall_s: float
 
     def request(self, index: int) -> bytes:
-        return self.endpoint.request(self.batch.text(index), self.batch.output_lens[index])
+        return self.endpoint.request(self.batch.text(index), self.batch.output_lens[index], index)
 
 
 class Sender:
@@ -48,11 +54,19 @@ class Sender:
         self._parent = parent
         self._loop = uvloop.new_event_loop()
         self._totals = Totals()
-        self._gaps: list[float] = []
+        self._chunks = ChunkLog()
         self._gaps_seen = 0
+        self._completed_chunks = 0  # this and the next are since the last tick
+        self._completed_tokens = 0
+        self._sampled = not traffic.timed.all()
+        self._gather_bytes = sampling.gather_bytes(traffic.concurrency)
+        self._close_lags: list[float] = []
+        self._closing: dict[Stream, float] = {}  # to when it ended
         self._lags: list[float] = []
         self._waiting: list[tuple[int, float]] = []  # a heap of claimed requests, and when each may start
-        self._launched = self._next_tick = 0.0
+        self._launched = 0.0
+        self._next_tick = 0.0
+        self._next_wake = 0.0
         self._active: dict[Stream, float] = {}  # to when it was due
         self._idle: list[Stream] = []
         self._reused: set[Stream] = set()
@@ -72,6 +86,7 @@ class Sender:
         signal.setitimer(signal.ITIMER_REAL, 0)
         if self._crash:
             raise self._crash
+        self._publish_progress()
         self._fold()
         self._totals.cpu_s = self._totals.busiest_cpu_s = process_time() - cpu
         return self._totals
@@ -112,7 +127,7 @@ class Sender:
     def _send(self, index: int, due: float, fresh: bool = False) -> None:
         while self._idle and not self._idle[-1].transport:
             self._idle.pop()
-        stream = self._idle.pop() if self._idle and not fresh else Stream(self._gaps, self._on_end)
+        stream = self._idle.pop() if self._idle and not fresh else Stream(self, self._gather_bytes)
         if stream.transport:
             self._reused.add(stream)
         else:
@@ -120,7 +135,9 @@ class Sender:
         if not self._active:
             self._table.counts.last_token_time = monotonic()  # a pause between arrivals is no stall
         self._active[stream] = due
-        stream.begin(index, self._traffic.request, int(self._traffic.batch.output_lens[index]))
+        traffic = self._traffic
+        answer = Answer(self._chunks, int(traffic.batch.output_lens[index]), bool(traffic.timed[index]))
+        stream.begin(index, traffic.request, answer)
 
     async def _connect(self, stream: Stream) -> None:
         endpoint = self._traffic.endpoint
@@ -134,44 +151,69 @@ class Sender:
         finally:
             del self._connecting[stream]
 
-    def _on_end(self, stream: Stream) -> None:
+    def stream_ended(self, stream: Stream) -> None:
+        now = monotonic()
         due = self._active.pop(stream)
         was_reused = stream in self._reused
         self._reused.discard(stream)
-        if stream.transport and stream.reusable and self._traffic.reuse_connections and not stream.error:
+        failure = stream.failure
+        if self._traffic.reuse_connections and stream.reusable:
             self._idle.append(stream)
+        elif self._sampled and stream.answer.timed and not stream.keeps_alive and not failure:
+            self._await_close(stream, now)
         else:
             self._hang_up(stream)
-        if was_reused and stream.error == "cut_stream" and not stream.answered:
+        if was_reused and failure and failure.kind == "cut_stream" and not stream.answered:
             self._send(stream.index, due, fresh=True)  # the server closed an idle connection just as it was taken
             return
-        self._record(stream)
+        self._record(stream, now)
         self._totals.late_starts_s += max(stream.start - due, 0)
-        index = self._table.claim(after_failure=bool(stream.error))
+        index = self._table.claim(after_failure=bool(failure))
         if index is not None:
-            heapq.heappush(self._waiting, (index, max(self._due(index), monotonic())))
+            heapq.heappush(self._waiting, (index, max(self._due(index), now)))
             self._launcher = self._launcher or self._loop.call_soon(self._launch)
-        elif not self._active and not self._waiting:
-            self._loop.stop()
+        self._stop_if_done()
+
+    def stream_closed(self, stream: Stream) -> None:
+        if self._closing.pop(stream, None):
+            self._close_lags.append(monotonic() - stream.answer.last)
+            self._stop_if_done()
+
+    def _await_close(self, stream: Stream, now: float) -> None:
+        if stream.closed_by_server:
+            self._close_lags.append(now - stream.answer.last)
+            self._hang_up(stream)
+        elif len(self._closing) < MOST_CLOSING:
+            self._closing[stream] = now
+        else:
+            self._hang_up(stream)
 
     def _hang_up(self, stream: Stream) -> None:
         if stream.transport:
             stream.transport.abort()
-        elif stream.error == "stalled" and stream in self._connecting:
+        elif stream.failure and stream.failure.kind == "stalled" and stream in self._connecting:
             self._connecting[stream].cancel()
 
-    def _record(self, stream: Stream) -> None:
-        now = monotonic()
+    def _stop_if_done(self) -> None:
+        if not (self._active or self._waiting or self._closing):
+            self._loop.stop()
+
+    def _record(self, stream: Stream, now: float) -> None:
+        answer = stream.answer
+        times = (stream.start, answer.first, answer.last, 0)
         records = self._table.records
-        tokens = (0, 0) if stream.error else (stream.prompt_tokens, stream.output_tokens)
-        records[stream.index] = (stream.start, stream.first, stream.last, 0, *tokens, stream.error)
-        records["end"][stream.index] = now
-        if not stream.error:
+        if failure := stream.failure:
+            records[stream.index] = (*times, 0, 0, failure.kind, 1, 0, answer.timed)
+            if failure.kind not in self._totals.examples:
+                self._totals.examples[failure.kind] = _printable(failure.detail)
+        else:
+            tokens = answer.output_tokens or 0
+            timing = (answer.first_tokens(tokens), answer.tpot_error(tokens, stream.start), answer.timed)
+            records[stream.index] = (*times, answer.prompt_tokens, tokens, "", *timing)
+            self._completed_chunks += answer.chunks
+            self._completed_tokens += tokens
             self._table.counts.last_token_time = now
-        elif stream.error not in self._totals.examples:
-            detail = stream.detail.replace(key, "***") if (key := api_key()) else stream.detail  # servers echo it
-            printable = "".join(c if c.isprintable() else " " for c in detail[:DETAIL_BYTES])
-            self._totals.examples[stream.error] = " ".join(printable.split())
+        records["end"][stream.index] = now  # last, since it tells other processes that the row is complete
 
     def _tick(self, pipe: int) -> None:
         os.read(pipe, 4096)
@@ -182,29 +224,58 @@ class Sender:
             self._next_tick += TICK_S
         if os.getppid() != self._parent:
             os._exit(1)
-        if len(self._gaps) > self._gaps_seen or lag > 1:  # after a pause of our own, tokens may be waiting unread
-            self._table.counts.last_token_time = now
-        if len(self._gaps) > 4096 or len(self._lags) > 4096:
+        counts = self._table.counts
+        if self._publish_progress() or lag > 1:  # after a pause of our own, tokens may be waiting unread
+            counts.last_token_time = now
+        if len(self._chunks.gaps) > 4096 or len(self._lags) > 4096:
             self._fold()
-        self._gaps_seen = len(self._gaps)
-        if self._active and now - self._table.counts.last_token_time > self._traffic.stall_s:
-            self._check_stall(now)
-        if self._table.counts.closed:
+        if self._sampled:
+            self._attend_to_silent_streams(now)
+        if self._active and now - counts.last_token_time > self._traffic.stall_s:
+            # One stream may rightly wait for minutes in the server's queue, so only silence on all of them counts.
+            self._table.close()
+            for stream in list(self._active):
+                stream.fail("stalled", f"no token on any stream for {self._traffic.stall_s:g} s")
+        if counts.closed:
             self._waiting.clear()
-        if not (self._active or self._waiting):
-            self._loop.stop()
+        self._stop_if_done()
 
-    def _check_stall(self, now: float) -> None:
-        """One stream may rightly wait for minutes in the server's queue, so only silence on all of them counts."""
-        latest = max(stream.last for stream in self._active)  # first tokens leave no gap
-        if now - latest < self._traffic.stall_s:
-            self._table.counts.last_token_time = latest
+    def _publish_progress(self) -> int:
+        """Return the number of chunks that have come since the last call."""
+        chunks = len(self._chunks.gaps) - self._gaps_seen + self._chunks.untimed
+        self._table.add_progress(chunks, self._completed_chunks, self._completed_tokens)
+        self._gaps_seen = len(self._chunks.gaps)
+        self._chunks.untimed = 0
+        self._completed_chunks = 0
+        self._completed_tokens = 0
+        return chunks
+
+    def _attend_to_silent_streams(self, now: float) -> None:
+        for stream, ended in list(self._closing.items()):
+            if now - ended > CLOSE_GRACE_S and not stream.closed_by_server:
+                self._totals.never_closed += 1
+                self.stream_closed(stream)
+                self._hang_up(stream)
+        if now < self._next_wake:
             return
-        self._table.close()
-        for stream in list(self._active):
-            stream.fail("stalled", f"no token on any stream for {self._traffic.stall_s:g} s")
+        longest_s = min(LONGEST_UNREAD_S, self._traffic.stall_s / 4)
+        self._next_wake = now + longest_s / 4
+        for stream in self._active:
+            if now - stream.answer.last > longest_s:
+                stream.wake()
 
     def _fold(self) -> None:
-        for values, histogram in ((self._gaps, self._totals.gaps), (self._lags, self._totals.lag)):
+        """Move the durations that have been noted into the histograms."""
+        totals = self._totals
+        pairs = ((self._chunks.gaps, totals.gaps), (self._lags, totals.lag), (self._close_lags, totals.close_lags))
+        for values, histogram in pairs:
             histogram.add(np.fromiter(values, float, len(values)))
             values.clear()
+        self._gaps_seen = 0
+
+
+def _printable(detail: str) -> str:
+    if key := api_key():
+        detail = detail.replace(key, "***")  # servers echo it
+    text = "".join(letter if letter.isprintable() else " " for letter in detail[:DETAIL_LENGTH])
+    return " ".join(text.split())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -10,11 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from srtslurm.errors import UserError
-from srtslurm.loadgen import metrics, output, prompts, search, verdict
+from srtslurm.loadgen import metrics, output, prompts, sampling, search, verdict
 from srtslurm.loadgen.endpoint import CompletionsEndpoint
 from srtslurm.loadgen.hooks import Hook, Hooks
 from srtslurm.loadgen.metrics import Floats
 from srtslurm.loadgen.pool import TrafficLog, count_processes, send_traffic
+from srtslurm.loadgen.progress import ProgressMeter
 from srtslurm.loadgen.result import Result
 from srtslurm.loadgen.sender import Traffic
 from srtslurm.loadgen.spec import STEADY_METRICS, Load, check_load
@@ -25,7 +27,10 @@ from srtslurm.rundir.files import read_json
 from srtslurm.rundir.state import Phase, Progress
 from srtslurm.rundir.status import Status
 
-WARMUP_PATIENCE = 5  # times the stall timeout: an engine may compile kernels on its first requests
+# An engine may compile kernels as it meets new batch sizes, and most on its first requests. These multiply the stall
+# timeout.
+WARMUP_PATIENCE = 5
+FIRST_WARMUP_PATIENCE = 20
 CHECK_TOKENS = 8
 
 
@@ -38,8 +43,8 @@ class Observer:
     def progress(self, progress: Progress) -> None:
         pass
 
-    def result(self, result: Result) -> None:
-        pass
+    def result(self, result: Result, requests: int, cached_share: float | None) -> None:
+        """`requests` were sent since the last result. A cache may rightly serve `cached_share` of their prompts."""
 
 
 class Session:
@@ -63,6 +68,9 @@ class Session:
         _make_output_folder(Path(load.output), parents=assignment is None)
         self._lengths_checked = not load.checks_lengths
         self._given_up = False
+        self._warmed_up = load.simulated
+        self._requests_sent = 0
+        self._all_timed_because = _why_time_all(load, self._endpoint)
 
     def run(self) -> dict[int, Result]:
         """Return every measurement, by concurrency. It ends early if the server is dead or miscounts prompts."""
@@ -73,14 +81,16 @@ class Session:
             self._observer.phase(Phase.WARMUP, concurrency)
             result = self._check_lengths(concurrency) or self._warm_up(concurrency) or self._measure(concurrency)
             results[concurrency] = result
-            self._observer.result(result)
+            self._observer.result(result, self._requests_sent, self._prompts.shared_share)
+            self._requests_sent = 0
+            self._warmed_up = True
             self._observer.phase(Phase.IDLE, concurrency)
         return results
 
     def _next(self, results: dict[int, Result]) -> int | None:
         load = self._load
         if load.slo:
-            return search.next_probe(results, load.slo, load.concurrencies[0], load.capacity)
+            return search.next_probe(results, load.slo, load.concurrencies[0], load.capacity, load.first_probe)
         return next((concurrency for concurrency in self._concurrencies if concurrency not in results), None)
 
     def _check_lengths(self, concurrency: int) -> Result | None:
@@ -101,10 +111,17 @@ class Session:
         if not count:
             return None
         log = self._send(self._traffic("warmup", concurrency, count, self._load.warmup_rate, self._warmup_stall_s()))
+        # Stricter than after the measurement, so that a server near the limit does not cost one.
+        self._stop_sampling_if_unsound(log, sampling.TOLERANCE / 2)
         return self._save_if_stalled(concurrency, log, metrics.summarize(log))
 
     def _warmup_stall_s(self) -> float:
-        return self._load.stall_s * WARMUP_PATIENCE
+        return self._load.stall_s * (WARMUP_PATIENCE if self._warmed_up else FIRST_WARMUP_PATIENCE)
+
+    def _stop_sampling_if_unsound(self, log: TrafficLog, tolerance: float) -> bool:
+        objection = sampling.objection(log.records, log.totals, tolerance)
+        self._all_timed_because = self._all_timed_because or objection
+        return objection is not None
 
     def _save_if_stalled(self, concurrency: int, log: TrafficLog, figures: Result) -> Result | None:
         """Other failures before a measurement are left for it to count. Waiting out a stall again costs minutes."""
@@ -115,10 +132,10 @@ class Session:
         self._given_up = not figures["completed"] or not self._worth_going_on(concurrency)
         return result
 
-    def _measure(self, concurrency: int) -> Result:
+    def _measure(self, concurrency: int, purpose: str = "measure") -> Result:
         load = self._load
         count = load.measured_requests(concurrency)
-        traffic = self._traffic("measure", concurrency, count, load.request_rate, load.stall_s)
+        traffic = self._traffic(purpose, concurrency, count, load.request_rate, load.stall_s)
         steady = self._steady_stop(traffic)
         hooks = Hooks(Hook(**fields) for fields in load.before)
         hooks.begin()
@@ -137,7 +154,10 @@ class Session:
             figures = steady.estimate(log.records, figures)
             if figures["steady"]:
                 weights = steady.weights(len(log.records))
-        status, reason = self._judge(figures, hooks.errors)
+        status, reason = self._judge(concurrency, figures, hooks.errors)
+        if status is Status.OK and not load.simulated and self._stop_sampling_if_unsound(log, sampling.TOLERANCE):
+            self._observer.phase(Phase.WARMUP, concurrency)
+            return self._measure(concurrency, "measure again")
         result = self._save(concurrency, log, figures, status, reason, weights)
         if status is Status.FAILED_REQUESTS:
             self._given_up = not self._worth_going_on(concurrency)
@@ -145,7 +165,7 @@ class Session:
             self._given_up = True
         return result
 
-    def _judge(self, figures: Result, hook_errors: list[str]) -> tuple[Status, str | None]:
+    def _judge(self, concurrency: int, figures: Result, hook_errors: list[str]) -> tuple[Status, str | None]:
         load = self._load
         if reason := verdict.failed_requests(figures):
             return Status.FAILED_REQUESTS, reason
@@ -153,8 +173,14 @@ class Session:
             return Status.LENGTH_MISMATCH, reason
         if hook_errors:
             return Status.HOOK_FAILED, "; ".join(hook_errors)
-        if not load.simulated and (reason := verdict.client_limited(figures)):
+        if reason := verdict.too_few_requests(figures, concurrency):
+            return Status.TOO_FEW_REQUESTS, reason
+        if load.simulated:
+            return Status.OK, None
+        if reason := verdict.client_limited(figures):  # first, since a late client finds tokens bunched too
             return Status.CLIENT_LIMITED, reason
+        if reason := verdict.unreliable_tpot(figures):
+            return Status.UNRELIABLE_TPOT, reason
         return Status.OK, None
 
     def _worth_going_on(self, concurrency: int) -> bool:
@@ -182,7 +208,10 @@ class Session:
         if rate:
             gaps = rng.exponential(1 / rate, count)  # a Poisson process
             arrivals = np.cumsum(gaps) - gaps[0]
-        return Traffic(self._endpoint, batch, concurrency, arrivals, self._load.reuse_connections, stall_s)
+        timed = np.ones(count, bool)
+        if not self._all_timed_because:
+            timed = sampling.choose_timed(batch.output_lens, concurrency, rng)
+        return Traffic(self._endpoint, batch, concurrency, arrivals, timed, self._load.reuse_connections, stall_s)
 
     def _short_request(self, purpose: str, concurrency: int, stall_s: float) -> Traffic:
         traffic = self._traffic(purpose, concurrency, 1, None, stall_s)
@@ -198,12 +227,16 @@ class Session:
         return SteadyStop(load.steady_tolerance, names, traffic.concurrency, output_lens, traffic.arrivals)
 
     def _send(self, traffic: Traffic, also: Callable[[RequestTable], None] | None = None) -> TrafficLog:
+        meter = ProgressMeter(traffic.batch.output_lens)
+
         def watch(table: RequestTable) -> None:
-            self._observer.progress(Progress(table.counts.ended, table.counts.failed, table.counts.limit))
+            self._observer.progress(meter.read(table.counts))
             if also:
                 also(table)
 
-        return send_traffic(traffic, self._load.processes, watch)
+        log = send_traffic(traffic, self._load.processes, watch)
+        self._requests_sent += len(log.records)
+        return log
 
     def _save(
         self,
@@ -218,6 +251,7 @@ class Session:
         result: Result = {
             "status": status,
             "reason": reason,
+            "caveat": verdict.caveat(figures, load.request_rate),
             "date": time.strftime("%Y%m%d-%H%M%S"),
             "backend": "openai-chat" if load.chat else "openai",
             "model_id": load.model,
@@ -233,12 +267,24 @@ class Session:
             "dataset_path": load.dataset_path,
             "seed": self._seed,
             "simulated": load.simulated,
+            "all_timed_because": self._all_timed_because,
         }
         result.update(figures)
         if load.slo:
             result.update({"search": True, "slo": load.slo, "slo_met": search.meets(result, load.slo)})
         output.save(load, result, log, weights)
         return result
+
+
+def _why_time_all(load: Load, endpoint: CompletionsEndpoint) -> str | None:
+    """Say why no close would mark the end of an untimed stream, if that is known beforehand."""
+    if load.reuse_connections:
+        return "connections are reused"
+    if endpoint.tls:
+        return "under TLS a server may wait for the client to close"
+    if sys.platform != "linux":
+        return "only Linux gathers a stream's tokens"
+    return None
 
 
 def _make_output_folder(folder: Path, parents: bool) -> None:

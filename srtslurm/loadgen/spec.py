@@ -39,6 +39,7 @@ class Load:
     reuse_connections: bool = False
     dataset_path: str | None = None
     prefix_ratio: float = 0  # the share of each prompt that all have in common
+    fake_prefill: bool = False  # ask an SGLang decode worker to invent each prompt's KV cache
     seed: int | None = None  # None draws one; it is recorded either way
     prompt_salt: str = ""  # differs between loads that share a server, so that one seed gives each its own prompts
     wait_for_go: bool = False  # prepare, then wait for a line on standard input before the first request
@@ -46,10 +47,11 @@ class Load:
     before: list[dict[str, Any]] = field(default_factory=list)
     slo: dict[str, float] = field(default_factory=dict)  # metric to limit: search for the highest concurrency within
     capacity: int | None = None  # the deployment's batch cap, where the curve is likely to bend
+    first_probe: int | None = None  # where the search starts, if its answer can be predicted
     steady_tolerance: float | None = None  # stop once the figures are known within this share
     steady_metrics: list[str] = field(default_factory=list)  # latencies that must be known too
     simulated: bool = False  # the server shares the client's cores, so a slow client is recorded but fails nothing
-    stall_s: float = 120  # give up when no stream has had a token for this long; five times as long in warm-up
+    stall_s: float = 120  # give up when no stream has had a token for this long; longer in warm-up
     processes: int | None = None  # None sizes them to the load and the cores
 
     @property

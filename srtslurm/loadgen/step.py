@@ -2,24 +2,33 @@
 
 import importlib
 import sys
+import time
 
 from srtslurm.loadgen import output, search
 from srtslurm.loadgen.result import Result
 from srtslurm.loadgen.session import Observer, Session
 from srtslurm.loadgen.spec import Load
 from srtslurm.rundir import control
-from srtslurm.rundir.state import Phase
+from srtslurm.rundir.state import Phase, Progress
 from srtslurm.rundir.status import Status
+
+REPORT_INTERVAL_S = 2
 
 
 class StepObserver(Observer):
     def __init__(self, load: Load) -> None:
         self._load = load
+        self._next_report = 0.0
 
     def phase(self, phase: Phase, concurrency: int) -> None:
         control.send(control.PhaseChange(phase, concurrency))
 
-    def result(self, result: Result) -> None:
+    def progress(self, progress: Progress) -> None:
+        if time.monotonic() >= self._next_report:
+            self._next_report = time.monotonic() + REPORT_INTERVAL_S
+            control.send(progress)
+
+    def result(self, result: Result, requests: int, cached_share: float | None) -> None:
         prefix = "" if result["status"] == Status.OK else "error: "
         print(prefix + output.describe(result), flush=True)
         concurrency = result["max_concurrency"]
@@ -29,7 +38,8 @@ class StepObserver(Observer):
             results=(str(output.result_file(self._load, concurrency)),),
             attachments=(str(output.requests_file(self._load, concurrency)),),
             error=result["reason"] or "",
-            requests=result["completed"] + result["failed"],
+            requests=requests,
+            cached_share=cached_share,
         )
         control.send(measured)
 

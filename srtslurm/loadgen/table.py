@@ -17,7 +17,11 @@ RECORD = np.dtype(
         ("prompt_tokens", "i8"),
         ("output_tokens", "i8"),
         ("error", "S16"),
-    ]
+        ("first_tokens", "i4"),  # see Answer for this and the next two
+        ("tpot_error", "f4"),
+        ("timed", "?"),
+    ],
+    align=True,
 )
 
 Records = NDArray[np.void]
@@ -28,6 +32,9 @@ class Counts(ctypes.Structure):
     claimed: int
     ended: int
     failed: int
+    chunks: int  # of all answers, ended or not
+    completed_chunks: int
+    completed_tokens: int
     closed: bool
     last_token_time: float  # when any stream last made progress
 
@@ -36,6 +43,9 @@ class Counts(ctypes.Structure):
         ("claimed", ctypes.c_int64),
         ("ended", ctypes.c_int64),
         ("failed", ctypes.c_int64),
+        ("chunks", ctypes.c_int64),
+        ("completed_chunks", ctypes.c_int64),
+        ("completed_tokens", ctypes.c_int64),
         ("closed", ctypes.c_bool),
         ("last_token_time", ctypes.c_double),
     )
@@ -62,6 +72,12 @@ class RequestTable:
                 return None
             counts.claimed += 1
             return counts.claimed - 1
+
+    def add_progress(self, chunks: int, completed_chunks: int, completed_tokens: int) -> None:
+        with self._lock:
+            self.counts.chunks += chunks
+            self.counts.completed_chunks += completed_chunks
+            self.counts.completed_tokens += completed_tokens
 
     def shorten(self, wave: int) -> None:
         """Drop as many whole waves of requests from the end as have not been begun."""

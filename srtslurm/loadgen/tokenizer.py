@@ -71,6 +71,11 @@ def load_vocabulary(name: str, with_template: bool) -> Vocabulary:
     return count_words(text, lambda text: len(tokenizer.encode(text, add_special_tokens=False)), template)
 
 
+def count_tokens(name: str, texts: list[str]) -> list[int]:
+    tokenizer = _open_tokenizer(locate(name))
+    return [len(tokenizer.encode(text, add_special_tokens=False)) for text in texts]
+
+
 def locate(name: str) -> Path:
     """The folder of a tokenizer given by path or by hub name."""
     path = Path(name).expanduser()

@@ -56,6 +56,8 @@ class Totals:
 
     gaps: Histogram = field(default_factory=Histogram)  # between a stream's chunks
     lag: Histogram = field(default_factory=Histogram)  # how late the event loop ran
+    close_lags: Histogram = field(default_factory=Histogram)  # from a sampled stream's last token to its close
+    never_closed: int = 0  # the sampled streams whose close was not waited for any longer
     late_starts_s: float = 0  # in all, from when a request was due and had a slot to when it was sent
     cpu_s: float = 0
     busiest_cpu_s: float = 0
@@ -64,6 +66,8 @@ class Totals:
     def merge(self, other: "Totals") -> None:
         self.gaps.merge(other.gaps)
         self.lag.merge(other.lag)
+        self.close_lags.merge(other.close_lags)
+        self.never_closed += other.never_closed
         self.late_starts_s += other.late_starts_s
         self.cpu_s += other.cpu_s
         self.busiest_cpu_s = max(self.busiest_cpu_s, other.busiest_cpu_s)

@@ -6,6 +6,8 @@ from srtslurm.loadgen.result import Result
 
 FAILURE_SHARE = 0.01  # of the requests; past this, a measurement is not ok
 FAILED_TIME_SHARE = 0.03  # one stream that hangs is one failure, but it takes a slot out of the whole measurement
+TPOT_ERROR = 0.05
+RATE_SHORTFALL = 0.05
 
 
 def failed_requests(result: Result) -> str | None:
@@ -34,6 +36,34 @@ def length_mismatch(result: Result) -> str | None:
         f"prompts were meant to have {intended:.0f} tokens, but {found}; "
         "use the served model's tokenizer and chat template, or skip the length check"
     )
+
+
+def too_few_requests(result: Result, concurrency: int) -> str | None:
+    if result["num_prompts"] >= concurrency:
+        return None
+    return f"{result['num_prompts']} requests cannot fill a concurrency of {concurrency}; send more, or lower it"
+
+
+def unreliable_tpot(result: Result) -> str | None:
+    """The streams do not say when their tokens were made."""
+    if result["tpot_error"] <= TPOT_ERROR:
+        return None
+    return (
+        f"about {result['tpot_error']:.0%} of each answer came with its first token, so TPOT is too low and TTFT too "
+        "high; turn off any proxy's buffering and any parser that holds text back, or lower the stream interval"
+    )
+
+
+def caveat(result: Result, request_rate: float | None) -> str | None:
+    """What a reader should know of figures that are right."""
+    notes = []
+    achieved = result["achieved_request_rate"]
+    scheduled = result["scheduled_request_rate"]
+    if request_rate and achieved and scheduled and achieved < (1 - RATE_SHORTFALL) * scheduled:
+        notes.append(f"the request rate of {request_rate:g} a second was not reached: {achieved:.3g} were sent")
+    if result["first_chunk_tokens"] >= 2:
+        notes.append(f"the first chunk held {result['first_chunk_tokens']:.0f} tokens, which TTFT waited for")
+    return "; ".join(notes) or None
 
 
 def client_limited(result: Result) -> str | None:

@@ -19,7 +19,7 @@ from srtslurm.errors import UserError
 from srtslurm.simulator.api import ApiServer
 from srtslurm.simulator.faults import NAMES, Faults, parse_fault
 from srtslurm.simulator.router import RouterServer
-from srtslurm.simulator.scheduler import TimingModel
+from srtslurm.simulator.scheduler import HANDOFF_S, TimingModel
 from srtslurm.simulator.worker import WorkerServer
 
 BATCH_PER_GPU = 256
@@ -56,6 +56,7 @@ def make_parser() -> argparse.ArgumentParser:
         command.add_argument("--fault", action="append", default=[], metavar="NAME[:AFTER]", help=", ".join(NAMES))
         command.add_argument("--fault-once", type=Path, metavar="FILE", help="no faults if it exists; they create it")
     worker.add_argument("--role", choices=("prefill", "decode", "agg"), required=True)
+    worker.add_argument("--alone", action="store_true", help="measured without the other role, so with no handoff")
     worker.add_argument("--gpus", type=count, default=1)
     worker.add_argument("--max-batch", type=count, help=f"over all ranks (default: {BATCH_PER_GPU} a GPU)")
     worker.add_argument("--graph-max", type=int, help="larger batches step more slowly (default: the batch cap)")
@@ -88,6 +89,7 @@ def make_server(options: argparse.Namespace) -> ApiServer:
         stream_interval=options.stream_interval,
         speed=options.speed,
         seed=options.seed,
+        handoff_s=0 if options.alone else HANDOFF_S,
     )
     return WorkerServer(options.model, faults, timing, options.load_time_s, options.context_length)
 

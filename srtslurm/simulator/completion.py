@@ -9,7 +9,7 @@ import msgspec
 from srtslurm.simulator.wire import Connection
 
 WORD = " sim"
-STREAM_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+STREAM_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n"
 
 
 class ContentPart(msgspec.Struct):
@@ -94,7 +94,7 @@ class Reply:
                 events += _event({**self.envelope, "choices": [], "usage": self._usage()})
             if last:
                 events += b"data: [DONE]\n\n"
-            head = b"" if self.sent else STREAM_HEAD
+            head = b"" if self.sent else STREAM_HEAD + self.connection.end_of_head
             tail = b"0\r\n\r\n" if last else b""
             self.connection.write(b"%b%x\r\n%b\r\n%b" % (head, len(events), events, tail), last)
             self.sent = tokens

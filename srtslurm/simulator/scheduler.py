@@ -34,6 +34,7 @@ class TimingModel:
     stream_interval: int = 1
     speed: float = 1
     seed: int = 0
+    handoff_s: float = HANDOFF_S
 
     def prefill_s(self, tokens: int) -> float:
         return tokens / (PREFILL_TOKENS_PER_GPU_S * self.gpus)
@@ -125,7 +126,9 @@ class DecodeScheduler(Scheduler):
         self.due: defaultdict[int, list[tuple[Generation, int]]] = defaultdict(list)
 
     def submit(self, generation: Generation) -> None:
-        heapq.heappush(self.arriving, (generation.at + HANDOFF_S / self.timing.speed, next(self.order), generation))
+        heapq.heappush(
+            self.arriving, (generation.at + self.timing.handoff_s / self.timing.speed, next(self.order), generation)
+        )
         if not self.active:
             self._advance()
 

@@ -68,6 +68,10 @@ class Connection(asyncio.Protocol):
         self.keep_alive = self.parser.should_keep_alive()
         self.handle(self, route, body)
 
+    @property
+    def end_of_head(self) -> bytes:
+        return b"\r\n" if self.keep_alive else b"Connection: close\r\n\r\n"
+
     def write(self, data: bytes, last: bool) -> None:
         if self.transport.is_closing():
             return
@@ -86,7 +90,7 @@ class Connection(asyncio.Protocol):
             kind = "application/json"
             body = json.dumps(content).encode()
         head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nContent-Type: {kind}\r\nContent-Length: {len(body)}"
-        self.write(head.encode() + b"\r\n\r\n" + body, last=True)
+        self.write(head.encode() + b"\r\n" + self.end_of_head + body, last=True)
 
     def refuse(self, status: int, message: str) -> None:
         self.respond({"error": {"message": message, "code": status}}, status)

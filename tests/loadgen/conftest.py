@@ -20,7 +20,10 @@ TEMPLATE = (
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
+
+    @property
+    def disable_nagle_algorithm(self):
+        return not self.server.nagle
 
     def log_message(self, *args):
         pass
@@ -53,7 +56,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def stream(self, body, fault):
         server = self.server
-        self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+        closes = self.headers["Connection"] == "close" and server.close_lag_s is not None
+        self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n")
+        self.wfile.write(b"Connection: close\r\n\r\n" if closes else b"\r\n")
         if "messages" in body:
             self.event({"choices": [{"delta": {"role": "assistant", "content": ""}}]})
         time.sleep(server.ttft_s)
@@ -65,7 +70,7 @@ class Handler(BaseHTTPRequestHandler):
             server.in_flight -= 1
         if fault == "stall":
             server.over.wait()
-        self.close_connection = fault in ("cut", "stall") or server.drops_idle
+        self.close_connection = fault in ("cut", "stall") or server.drops_idle or closes
         if fault in ("cut", "stall"):
             return
         if fault in ("error", "garbage"):
@@ -76,6 +81,8 @@ class Handler(BaseHTTPRequestHandler):
         if fault == "linger":
             server.over.wait()
         self.wfile.write(b"0\r\n\r\n")
+        if closes and server.close_lag_s:
+            server.over.wait(server.close_lag_s)
 
 
 class Server(ThreadingHTTPServer):
@@ -83,6 +90,8 @@ class Server(ThreadingHTTPServer):
     ttft_s = itl_s = connections = in_flight = peak = 0
     tokens_per_chunk = 1
     drops_idle = False
+    close_lag_s = 0  # None keeps a connection open, and says so
+    nagle = False
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)

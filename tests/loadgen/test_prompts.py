@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -69,6 +70,50 @@ def test_a_dataset_takes_both_forms_as_saved_on_windows(tmp_path):
         ("two", 50),
     }
     assert len({text[:16] for text in texts}) == 6
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [
+        "",
+        "<s><user>",
+        "<|im_start|>system\nYou are helpful.<|im_end|>\n<|im_start|>user\n",
+        "<|begin_of_text|><|start_header_id|>user<|end_header_id|>\n\n",
+        "<｜begin▁of▁sentence｜><｜User｜>",
+        "[gMASK]<sop><|user|>",
+        "<bos><start_of_turn>user\n",
+        "<s>[INST]",
+    ],
+)
+def test_a_prompt_that_holds_its_template_is_tagged_inside_it(tmp_path, opening):
+    (tmp_path / "d").write_text(json.dumps({"prompt": opening + "users ask<|end|>"}))
+    _, texts = make(3, dataset_path=str(tmp_path / "d"))
+    assert len(set(texts)) == 3
+    assert all(re.fullmatch(re.escape(opening) + r"( [a-p]{3}){4}\nusers ask<\|end\|>", text) for text in texts)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_dataset_may_give_lengths_as_vllm_does(tmp_path, encoding):
+    (tmp_path / "d").write_text('{"prompt": "é", "output_tokens": 7}\n', encoding)
+    batch, (text,) = make(1, dataset_path=str(tmp_path / "d"))
+    assert list(batch.output_lens) == [7] and text.endswith("\né")
+
+
+def test_sharegpt_asks_for_answers_as_long_as_its_own(tmp_path, tokenizer_dir):
+    turns = [
+        {"from": "human", "value": "why?"},
+        {"from": "gpt", "value": "that is so"},
+        {"from": "human", "value": "x"},
+    ]
+    entries = [{"id": "a", "conversations": turns}, {"conversations": []}, {"conversations": turns[1:]}]
+    (tmp_path / "d").write_text(json.dumps(entries, indent=1))
+    dataset = {"dataset_path": str(tmp_path / "d"), "tokenizer": str(tokenizer_dir)}
+    batch, texts = make(2, osl=0, **dataset)
+    assert all(text.endswith("\nwhy?") for text in texts)
+    assert set(batch.output_lens) == {len(encoder(tokenizer_dir)("that is so"))}
+    assert set(make(2, osl=9, **dataset)[0].output_lens) == {9}
+    with pytest.raises(UserError, match="give osl, or a tokenizer"):
+        make(osl=0, **dataset | {"tokenizer": str(tmp_path)})
 
 
 @pytest.mark.parametrize("line", ["{", '{"text": "a"}', '{"prompt": 3}', '{"prompt": "a", "max_tokens": -1}'])

@@ -54,6 +54,11 @@ def test_a_plateau_at_the_limit_or_sheer_noise_cannot_keep_it_going():
         assert run(lambda c: rng.choice([None, *[rng.gauss(20, 2)] * 9]), 16384, rng.choice([None, 500]))[1] <= 21  # noqa: B023
 
 
+def test_a_prediction_is_probed_first():
+    assert search.next_probe({}, LIMIT, 1000, capacity=256, first=90) == 90
+    assert search.next_probe({}, LIMIT, 50, first=90) == 50
+
+
 def test_interactivity_is_a_floor():
     result = {"status": "ok", "median_tpot_ms": 20}
     assert search.meets(result, {"interactivity": 50}) and not search.meets(result, {"interactivity": 51})

@@ -6,11 +6,13 @@ import os
 import signal
 import socket
 import ssl
+import struct
 import subprocess
 import sys
 import time
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -19,7 +21,8 @@ import uvloop
 
 import srtslurm
 from srtslurm.errors import UserError
-from srtslurm.loadgen import pool, verdict
+from srtslurm.loadgen import pool, progress, sampling, session, tcp, verdict
+from srtslurm.loadgen.table import Counts
 from srtslurm.loadgen.totals import Histogram
 from srtslurm.rundir import control
 from srtslurm.rundir.files import read_json, write_json
@@ -68,11 +71,14 @@ def test_chat_waits_for_a_real_token_and_counts_by_usage(server, measure):
         "stall": "stalled",
     }.items(),
 )
-def test_each_kind_of_failure_is_counted_and_saved(server, measure, tmp_path, fault, reason):
+@pytest.mark.parametrize("timed", [True, False])
+def test_each_kind_of_failure_is_counted_and_saved(server, measure, tmp_path, monkeypatch, fault, reason, timed):
+    monkeypatch.setattr(sampling, "choose_timed", lambda lengths, *_: np.full(len(lengths), timed))
     server.fault = lambda number: fault if number in (3, 9) else None
     measure(stall_s=1.5)
     result = read_json(tmp_path / "out/results_concurrency_4.json")
     assert (result["status"], result["completed"], result["errors"]) == ("failed_requests", 18, {reason: 2})
+    assert timed or result["timed_requests"] <= 2  # a refusal does not say that it closes
     assert pq.read_table(tmp_path / "out/requests_concurrency_4.parquet")["error"].to_pylist().count(reason) == 2
 
 
@@ -136,8 +142,62 @@ def test_processes_share_one_limit(server, measure):
 
 
 def test_a_rate_spaces_requests_and_a_pause_is_no_stall(measure):
-    result = measure(request_rate=0.9, num_prompts=2, seed=6, stall_s=1)[4]  # this seed draws a gap above 1.2 s
+    result = measure(request_rate=0.9, concurrencies=[2], num_prompts=2, seed=11, stall_s=1)[2]  # a gap above 1.2 s
     assert result["status"] == "ok" and result["duration"] > 1 and result["request_rate"] == 0.9
+
+
+def test_a_rate_that_was_not_reached_is_named(server, measure):
+    server.ttft_s = 0.1
+    result = measure(request_rate=500, concurrencies=[2], num_prompts=6)[2]
+    assert result["status"] == "ok" and result["achieved_request_rate"] < 25
+    assert result["caveat"].startswith("the request rate of 500 a second was not reached")
+    assert measure(concurrencies=[2], num_prompts=2)[2]["caveat"] is None
+    by_chance = {"achieved_request_rate": 39.5, "scheduled_request_rate": 40, "first_chunk_tokens": 1}
+    assert verdict.caveat(by_chance, 50) is None
+
+
+def test_too_few_requests_for_the_concurrency_are_not_ok(measure):
+    results = measure(concurrencies=[8, 4], num_prompts=4)
+    assert [result["status"] for result in results.values()] == ["too_few_requests", "ok"]
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """A busy test machine does not make the client count as limited."""
+    monkeypatch.setattr(verdict, "client_limited", lambda result: None)
+
+
+def test_an_answer_that_comes_all_at_once_is_not_ok_and_meets_no_limit(server, measure, patient):
+    server.ttft_s, server.tokens_per_chunk = 0.05, 8
+    results = measure(simulated=False, slo={"median_tpot_ms": 20}, num_prompts=4)
+    assert {(result["status"], result["slo_met"]) for result in results.values()} == {("unreliable_tpot", False)}
+
+
+def test_one_token_is_ok_and_has_no_tpot(server, measure, patient):
+    server.ttft_s = 0.01
+    result = measure(simulated=False, osl=1, fake_prefill=True, length_check=False)[4]
+    assert (result["status"], result["total_output_tokens"], result["median_tpot_ms"]) == ("ok", 20, None)
+    assert len({request["bootstrap_room"] for request in server.requests}) == 20
+
+
+def test_a_kernel_that_gives_a_short_tcp_info_is_done_without(measure, monkeypatch):
+    monkeypatch.setattr(tcp, "_TCP_INFO", struct.Struct("B51xI12xI4000xI"))  # more than any kernel gives
+    assert measure()[4]["completed"] == 20
+
+
+def test_the_first_warm_up_may_compile_for_far_longer_than_a_stall(server, measure, patient):
+    server.fault = lambda number: time.sleep(0.2 * session.WARMUP_PATIENCE + 0.5) if number == 1 else None
+    result = measure(simulated=False, concurrencies=[1], num_warmup=1, num_prompts=1, stall_s=0.2)[1]
+    assert len(server.requests) == 3 and "warm-up" not in (result["reason"] or "")
+
+
+def test_progress_gives_tokens_a_second_and_the_time_left(monkeypatch):
+    clock = iter([0, 1, 2])
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    meter, counts = progress.ProgressMeter(np.full(10, 100)), Counts(limit=10, chunks=5)
+    assert meter.read(counts) == control.Progress(0, 0, 10)
+    counts = Counts(limit=10, ended=2, failed=1, chunks=30, completed_chunks=10, completed_tokens=100)
+    assert meter.read(counts) == control.Progress(2, 1, 10, tokens_per_s=150, left_s=4)
 
 
 @pytest.mark.parametrize("drops_idle", [False, True])
@@ -253,9 +313,10 @@ def test_the_step_waits_for_go_and_reports_what_it_was_assigned(server, step, tm
     assert [message for message in messages if not isinstance(message, control.Progress)] == [
         control.PhaseChange("warmup", 2),
         control.PhaseChange("measure", 2),
-        control.Measured(2, "ok", (str(result),), (str(requests),), requests=20),
+        control.Measured(2, "ok", (str(result),), (str(requests),), requests=21, cached_share=4 / 32),
         control.PhaseChange("idle", 2),
     ]
+    assert any(isinstance(message, control.Progress) for message in messages)
     assert process.returncode == 0 and set(tmp_path.glob("out/*")) == {result, requests}
 
 

@@ -26,7 +26,7 @@ def model(seed, slots, rate=None, noise=0.03, drift=0.0, tolerance=None):
             prefill_free = max(prefill_free, start) + 3 / slots * rng.uniform(0.8, 1)
             first = prefill_free + 0.2
             end = first + lengths[sent] * 0.02 * rng.lognormal(0, noise) * (1 + drift * sent / slots)
-            heapq.heappush(flying, (end, sent, (start, first, end, end, 1, lengths[sent], b"")))
+            heapq.heappush(flying, (end, sent, (start, first, end, end, 1, lengths[sent], b"", 1, 0, True)))
             sent, free = sent + 1, free - 1
         else:
             now, index, table.records[index] = heapq.heappop(flying)

@@ -50,6 +50,13 @@ def submit(clock, worker, prompt_tokens=100, max_tokens=10):
     return generation, chunks
 
 
+def test_a_decode_worker_alone_waits_for_no_handoff(clock):
+    _, usual = submit(clock, DecodeScheduler(timing("decode")))
+    _, alone = submit(clock, DecodeScheduler(timing("decode", handoff_s=0)))
+    clock.run()
+    assert usual[0][1] - alone[0][1] == pytest.approx(scheduler.HANDOFF_S)
+
+
 def closed_loop(clock, prefills, decodes, decode_gpus, max_batch, concurrency, isl=8192, osl=1024):
     load = shorten(isl, osl, [concurrency])
     prefill = [PrefillScheduler(timing("prefill", seed=n)) for n in range(prefills)]
