@@ -9,7 +9,7 @@ from srtslurm.fields import as_text
 from srtslurm.planning.checks.examine import ValidPoint
 from srtslurm.recipe.model import ROLES
 from srtslurm.rundir.facts import Facts, LoadKind
-from srtslurm.rundir.steps import Step
+from srtslurm.rundir.steps import Job, Step
 from srtslurm.text import counted, table
 
 _MOST_TO_PACK = 100  # points; the hint about --pack has to hold their plans in memory
@@ -18,6 +18,8 @@ _RIGHT = (2, 3, 4)
 _SHOWN = {f"{role}.{count}" for role in ROLES for count in ("workers", "nodes")}  # by the other columns
 _FACT_KEYS = ("group", "zip_index", "repeat", "topology", "nodes", "backend", "frontend", "benchmark")
 _STEP_KEYS = ("name", "role", "worker", "nodes", "gpus", "argv", "env", "files", "after")
+# Ports are shown as they will be under Slurm. Addresses are not known yet, and stay as named tokens.
+_PORT = re.compile(r"<<port:(\d+)>>")
 _ROOM = 72  # for the last column
 
 
@@ -31,13 +33,45 @@ def as_json(point: ValidPoint) -> str:
         role = getattr(facts, name)
         line[name] = {"workers": role.workers, "gpus_per_worker": role.held_gpus}
     line["steps"] = [_step_as_json(step) for step in point.planned.plan.steps]
-    # Ports are what they will be under Slurm. Addresses are not known yet, and stay as named tokens.
-    return re.sub(r"<<port:(\d+)>>", r"\1", json.dumps(line))
+    return _PORT.sub(r"\1", json.dumps(line))
 
 
 def _step_as_json(step: Step) -> dict[str, Any]:
     image = step.container.image if step.container else None
     return {key: getattr(step, key) for key in _STEP_KEYS} | {"image": image, "wrapper": step.wrapper}
+
+
+def as_commands(point: ValidPoint) -> str:
+    """A point's steps as scripts, each under a heading, with the files that it is given."""
+    from srtslurm.runtime import scripts
+
+    site = point.context.site
+    planned = point.planned
+    job = Job(
+        name=point.facts.name,
+        plans=(planned.plan,),
+        nodes=planned.allocation.nodes,
+        launcher="local" if site.local else "slurm",
+        container_runtime=_container_runtime(point),
+        container_args=site.cluster.container_args,
+    )
+    parts = [f"#### {point.facts.name}: {point.facts.topology} on {counted(point.facts.nodes, 'node')}\n"]
+    for step in (*planned.plan.steps, *planned.plan.teardown):
+        if not step.argv:
+            continue  # the supervisor makes this check itself
+        heading = f"## {step.name}"
+        if step.after:
+            heading += f", after {textwrap.shorten(', '.join(step.after), 100, placeholder=' ...')}"
+        files = [f"# {name}:\n{textwrap.indent(text.rstrip(), '#   ')}\n" for name, text in step.files.items()]
+        parts.append("".join([heading, "\n", *files, scripts.preview(step, job)]))
+    return _PORT.sub(r"\1", "\n".join(parts))
+
+
+def _container_runtime(point: ValidPoint) -> str:
+    from srtslurm.jobs import bundle
+
+    site = point.context.site
+    return bundle.container_runtime([point.planned], site.cluster, site.local)
 
 
 class SweepTable:

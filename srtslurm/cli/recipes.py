@@ -62,6 +62,7 @@ def dry_run(
     unsets: Unsets = None,
     defaults: Defaults = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each point.")] = False,
+    commands: Annotated[bool, typer.Option("--commands", help="Show each step as a person would type it.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the jobs' scripts here.")] = None,
     local: Local = False,
     simulate: Simulate = False,
@@ -84,9 +85,11 @@ def dry_run(
     sources = [*(targets or ()), *(files or ())]
     if not sources:
         raise typer.BadParameter("name a recipe file")
+    if as_json and commands:
+        raise typer.BadParameter("--json and --commands are two forms of one thing; choose one")
     if extend:
-        if output:
-            raise typer.BadParameter("--extend shows what a run lacks; drop --output")
+        if output or commands:
+            raise typer.BadParameter("--extend shows what a run lacks; drop --output and --commands")
         from srtslurm.cli.extend import preview as preview_growth
 
         preview_growth(
@@ -99,6 +102,8 @@ def dry_run(
     for point in sweep.stream(review, sources, defaults or ()):
         if as_json:
             print(preview.as_json(point))
+        elif commands:
+            print(preview.as_commands(point))
         else:
             table.add(point)
         if output:
@@ -135,6 +140,36 @@ def migrate(
     print(f"{file}: the plans are equal ({counted(points, 'point')}). Comments are not carried over.", file=sys.stderr)
 
 
+def resolve_override(
+    file: Annotated[str, typer.Option("--file", "-f", metavar="FILE[:SELECTOR]", help="A recipe with variants.")],
+    stdout: Annotated[bool, typer.Option("--stdout", help="Print the recipes, and write no file.")] = False,
+    sets: Sets = None,
+    unsets: Unsets = None,
+    defaults: Defaults = None,
+) -> None:
+    """Write each point of a sweep as a recipe of its own, beside the file.
+
+    \b
+      srtslurm resolve-override -f 'sweep.yaml:lowlat[0]' --stdout
+    """
+    from srtslurm import sweep
+    from srtslurm.convert.resolve import resolve, write_beside
+    from srtslurm.recipe.findings import InvalidRecipeError
+
+    review = sweep.start_review(typed_edits(sets, unsets))
+    selections = sweep.read_sources(review, [file], defaults or ())
+    if not selections:
+        raise InvalidRecipeError(review.findings)
+    points = resolve(selections[0], review.edits)
+    if not stdout:
+        for path in write_beside(selections[0].document.file, points):
+            print(f"Wrote: {path}")
+    elif len(points) == 1:
+        print(points[0].text, end="")
+    else:
+        print("\n".join(f"# --- {point.suffix} ---\n{point.text}" for point in points), end="")
+
+
 def schema(cluster: Annotated[bool, typer.Option("--cluster", help="Describe srtslurm.yaml instead.")] = False) -> None:
     """Print the JSON Schema of a recipe file, for editors.
 
@@ -146,4 +181,4 @@ def schema(cluster: Annotated[bool, typer.Option("--cluster", help="Describe srt
     print(json.dumps(cluster_schema() if cluster else recipe_schema(), indent=1))
 
 
-COMMANDS = [check, dry_run, migrate, schema]
+COMMANDS = [check, dry_run, migrate, resolve_override, schema]

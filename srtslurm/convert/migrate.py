@@ -6,7 +6,7 @@ from srtslurm import sweep
 from srtslurm.errors import UserError
 from srtslurm.planning.checks.examine import to_schema_2
 from srtslurm.planning.checks.review import Review
-from srtslurm.recipe import document
+from srtslurm.recipe import document, secrets
 from srtslurm.recipe.document import Document
 from srtslurm.recipe.expand import RawPoint, expand, is_variant
 from srtslurm.recipe.model import Recipe
@@ -18,11 +18,11 @@ Data = dict[str, Any]
 
 def migrate(file: str, site: Site) -> tuple[str, int]:
     """Gives the new text, and how many points it was proved on."""
+    source = document.read(file)
     review = Review(site)
-    before = sweep.collect(review, list(sweep.stream(review, [file]))).points
-    if names := sorted({name for point in before for name in point.secrets}):
-        raise UserError(f"{file}: error: {names[0]} is a secret, and would be printed; write ${{env:{names[0]}}} there")
-    text = document.dump(_rewritten(document.read(file)))
+    before = sweep.collect(review, list(review.run([Selection(source)]))).points
+    secrets.refuse_to_print(source.data, file)
+    text = document.dump(_rewritten(source))
     after = [point.planned for point in Review(site).run([Selection(document.parse(text, file))])]
     outcomes = [[(point.plan, point.allocation, point.secrets) for point in side] for side in (before, after)]
     if outcomes[0] != outcomes[1]:

@@ -9,6 +9,8 @@ from srtslurm.errors import Problem
 from srtslurm.fields import as_text
 from srtslurm.recipe.document import Key, dotted, entries
 from srtslurm.recipe.edits import apply, as_list, as_mapping, get
+from srtslurm.recipe.findings import refusal
+from srtslurm.recipe.scalars import is_text
 from srtslurm.rundir import secrets
 from srtslurm.rundir.secrets import is_secret as is_secret
 from srtslurm.rundir.secrets import redact as redact
@@ -83,6 +85,19 @@ def misplaced(data: Any, environments: Container[Key], key: Key = ()) -> Iterato
                 path = dotted((*key, name))
                 fix = "put it in the recipe's `environment`; a command can read it from there as $NAME"
                 yield Problem(path, f"{path} holds a secret, which other users could read", fix)
+
+
+def refuse_to_print(data: Any, file: str, key: Key = ()) -> None:
+    """Raises InvalidRecipeError if a recipe that is about to be written out holds a secret."""
+    for name, value in entries(data):
+        if isinstance(value, dict | list):
+            refuse_to_print(value, file, (*key, name))
+            continue
+        text = as_text(value)
+        label = str(name).upper() if is_text(key) else str(name)
+        if secrets.is_credential(label, text) or secrets.find(text):
+            cause = f"{dotted((*key, name))} holds a secret, which would be printed"
+            raise refusal(file, cause, "write ${env:NAME} in its place, in an environment")
 
 
 @functools.lru_cache(maxsize=4096)

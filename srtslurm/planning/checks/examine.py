@@ -77,8 +77,13 @@ class Verdict:
         return self.optional and "unfit" in levels and "error" not in levels
 
 
+def without_scratch(point: RawPoint) -> dict[str, Any]:
+    """A copy of the point's data without the top-level keys that only hold anchors."""
+    return {name: value for name, value in point.data.items() if name in _KNOWN or not is_scratch(point.document, name)}
+
+
 def to_schema_2(point: RawPoint, problems: list[Problem]) -> dict[str, Any]:
-    data = {name: value for name, value in point.data.items() if name in _KNOWN or not is_scratch(point.document, name)}
+    data = without_scratch(point)
     if (version := str(data.get("schema", 1))) not in ("1", "2"):
         raise RecipeError(Problem("schema", f"there is no schema {version}", "write schema: 2"))
     data["schema"] = int(version)
