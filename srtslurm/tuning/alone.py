@@ -53,11 +53,11 @@ def _widening_has_stopped(forecast: Forecast, role: Role, gpus: int) -> str | No
     if not width:
         return None
     widest = [name for name in timed if shapes[name] == width]
+    needed = LEVEL
     if width <= _narrow_width(forecast.space, role):
-        # A narrow shape says little of the first wide one, which may split the model in another way.
-        needed = 0.0 if role == "decode" else IN_REACH
-    else:
-        needed = LEVEL
+        if role == "decode":
+            return None  # narrow shapes say little of the first wide one, which may split the model in another way
+        needed = IN_REACH
     if any(_standing(forecast, role, name, target) >= needed for name in widest for target in forecast.targets):
         return None
     return f"at {width} GPUs, {role} workers had already fallen behind narrower ones"

@@ -39,6 +39,7 @@ class Trial:
     interactivity: float | None = None
     saturates_prefill: bool = False  # its concurrency is meant to overload its one prefill worker
     max_batch: int | None = field(default=None, compare=False)  # what to cap each decode worker's batch at
+    expected_concurrency: int | None = field(default=None, compare=False)  # where a search should start
 
     @property
     def isolated(self) -> bool:

@@ -36,9 +36,16 @@ def propose(space: Space, outcomes: Sequence[Outcome]) -> list[Trial]:
     tried = [each.trial for each in outcomes]
     checks = [each for each in (*_decode_checks(forecast), *_prefill_checks(forecast)) if each.trial not in tried]
     in_doubt = {target for each in checks for target in each.targets}
-    searches = [_next_search(forecast, target) for target in forecast.targets if target not in in_doubt]
-    trials = [*filter(None, searches), *(each.trial for each in checks), *alone_trials(forecast)]
+    trials = searches(forecast, [target for target in forecast.targets if target not in in_doubt])
+    trials += [each.trial for each in checks]
+    trials += alone_trials(forecast)
     return [trial for trial in dict.fromkeys(trials) if trial not in tried]
+
+
+def searches(forecast: Forecast, targets: Sequence[float]) -> list[Trial]:
+    """The full searches that are worth their price on what is known now, those for unanswered targets first."""
+    ordered = sorted(targets, key=lambda target: answer(forecast.space, forecast.outcomes, target) is not None)
+    return [trial for target in ordered if (trial := _next_search(forecast, target))]
 
 
 def answer(space: Space, outcomes: Sequence[Outcome], target: float) -> Outcome | None:
@@ -87,6 +94,7 @@ def _search(space: Space, candidate: Candidate, target: float) -> Trial:
         decode_workers=candidate.match.decode_workers,
         interactivity=target,
         max_batch=_batch_cap(space, candidate.decode, candidate.batch),
+        expected_concurrency=max(1, round(candidate.batch * candidate.match.decode_workers)),
     )
 
 
