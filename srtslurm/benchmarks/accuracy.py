@@ -8,12 +8,14 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from srtslurm.benchmarks.base import Benchmark, Target
-from srtslurm.benchmarks.client import Listed, destination, evaluation_steps, seen_by_client
+from srtslurm.benchmarks.client import EVAL_RESULTS, Listed, destination, evaluation_steps, seen_by_client, tool
 from srtslurm.errors import Problem
 from srtslurm.evals.spec import Evaluation, Questions, TaskChoice
 from srtslurm.fields import Count
 from srtslurm.rundir.facts import LoadKind
 from srtslurm.rundir.steps import Step
+
+_PACKAGES = ("lm-eval[api]>=0.4.13,<0.5", "transformers")
 
 Category = Literal[
     "single_document_qa",
@@ -41,14 +43,16 @@ class _Accuracy(Benchmark):
     num_threads: Count | None = Field(None, description="Requests in flight.")
     repeat: Count | None = Field(None, le=1000, description="Passes over the questions, whose scores are averaged.")
     temperature: NonNegativeFloat | None = Field(None, description="By default the task's, which is usually 0.")
-    top_p: float | None = Field(None, gt=0, le=1, description="Sent with each request.")
+    top_p: float | None = Field(None, ge=0, le=1, description="Sent with each request.")
     top_k: int | None = Field(None, ge=-1, description="Sent with each request.")
     use_chat_template: bool = Field(True, description="Ask through /v1/chat/completions.")
     metric: str | None = Field(None, description="The headline, such as `exact_match,flexible-extract`.")
     min_score: float | None = Field(None, ge=0, le=1, description="From 0 to 1. Below it, the point fails.")
     lm_eval_package: str | None = Field(None, description="Install this, even if lm_eval is on the PATH.")
     container_image: str | None = Field(None, description="Where lm-eval runs; by default the model's image.")
+    eval_results: bool = Field(False, description="Copy lm-eval's files to logs/eval_results/, as InferenceX expects.")
 
+    zero_is_default = ("isl", "osl", "num_examples", "max_tokens", "num_threads", "repeat", "max_context_length")
     usual: ClassVar[_Defaults] = _Defaults()
     only_generates: ClassVar[bool] = True  # no task of it scores by log-probability, or needs a stop word in a chat
 
@@ -61,6 +65,7 @@ class _Accuracy(Benchmark):
         return LoadKind.SCORE
 
     def problems(self, target: Target) -> Iterator[Problem]:
+        yield from forced_acceptance_problems(target)
         if len(self.concurrencies) > 1 or (self.concurrencies and self.num_threads):
             cause = f"{self.type} runs once, with {self._concurrency} requests in flight"
             yield Problem("benchmark.concurrencies", cause, "give only num_threads", "warning")
@@ -72,12 +77,13 @@ class _Accuracy(Benchmark):
         sampling = self.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
         if self.use_chat_template and self.only_generates:
             sampling["until"] = []  # a turn ends by itself, and a stop word could come up while reasoning
+        lm_eval, fetch = tool("lm_eval", _PACKAGES, self.lm_eval_package, target)
         spec = Evaluation(
-            to=destination(target),
+            to=replace(destination(target), export=EVAL_RESULTS if self.eval_results else ""),
             tasks=self._tasks(target),
             tokenizer=None if self.use_chat_template or self.only_generates else target.model,
             context=target.shape.context,
-            package=self.lm_eval_package,
+            tool=lm_eval,
             concurrency=self._concurrency,
             chat=self.use_chat_template,
             repeat=self.repeat or self.usual.repeat,
@@ -86,7 +92,7 @@ class _Accuracy(Benchmark):
             metric=self.metric,
             min_score=self.min_score,
         )
-        return evaluation_steps("accuracy", spec, target)
+        return evaluation_steps("accuracy", spec, target, fetch)
 
     @property
     def _concurrency(self) -> int:
@@ -102,6 +108,14 @@ class _Accuracy(Benchmark):
 
     @abstractmethod
     def _tasks(self, target: Target) -> TaskChoice: ...
+
+
+def forced_acceptance_problems(target: Target) -> Iterator[Problem]:
+    if target.forced_acceptance:
+        cause = (
+            f"the workers accept {target.forced_acceptance:g} tokens a step whatever was drafted, so no score stands"
+        )
+        yield Problem("benchmark.type", cause, "evaluate a deployment without a forced acceptance length")
 
 
 def _options(**values: object) -> tuple[str, ...]:

@@ -10,10 +10,11 @@ from pydantic import Field
 
 from srtslurm.engines.base import ServerProcess, Shape
 from srtslurm.errors import Problem
+from srtslurm.evals.spec import PromptCache
 from srtslurm.fields import Concurrencies, Count, Environment, Model
 from srtslurm.rundir import tokens
 from srtslurm.rundir.facts import LoadFacts, LoadKind, content_id
-from srtslurm.rundir.steps import Container, Scrape, Step
+from srtslurm.rundir.steps import Call, Container, Scrape, Step
 
 READY = "ready"  # the step that ends once the deployment has generated a token
 _NOT_THE_LOAD = {"concurrencies", "placement", "colocate_with_frontend"}
@@ -41,6 +42,15 @@ class Target:
     srun_options: dict[str, str] = field(default_factory=dict)
     before: list[dict[str, Any]] = field(default_factory=list)  # requests that start profilers; see loadgen.spec.Load
     point: str = ""  # its name
+    standing: bool = False  # the server was up before this job, and others may have used it
+    architecture: str = ""  # of the nodes' CPUs
+    own_env: dict[str, str] = field(default_factory=dict)  # the part of `env` that the recipe gives
+    session_header: str = ""  # the router sends requests with one value of it to one worker
+    prompt_cache: PromptCache = field(default_factory=PromptCache)
+    cache_reset: tuple[Call, ...] | None = None  # empties every tier of every worker's cache, if anything can
+    meters: list[Step] = field(default_factory=list)  # the steps that expose the GPUs' power
+    forced_acceptance: float | None = None  # the speculative acceptance length that the workers fake
+    evaluation: bool = False  # the load comes from the recipe's `evaluations`
     # Each of these is unique in the point.
     load: str = ""  # the id of the load to send
     name: str = ""  # for the client's step, and for the file that it reads
@@ -105,6 +115,8 @@ class Benchmark(Model):
     holds: ClassVar[bool] = False  # the deployment stays up until it is cancelled
     local_clients: ClassVar[bool] = False  # its clients may use localhost, so the endpoint listens on every address
     sends_lengths: ClassVar[bool] = False  # isl and osl are what it sends, rather than labels
+    sessions: ClassVar[bool] = False  # its requests are turns of long conversations, which routers should follow
+    zero_is_default: ClassVar[tuple[str, ...]] = ("isl", "osl")
 
     @abstractmethod
     def steps(self, target: Target) -> list[Step]:
@@ -166,6 +178,11 @@ class Benchmark(Model):
     @property
     def fresh_prompts(self) -> bool:
         """Whether no earlier point can have left its prompts in a worker's cache."""
+        return False
+
+    @property
+    def fresh_workers(self) -> bool:
+        """Whether each of its measurements needs workers that have served nothing else."""
         return False
 
     @property

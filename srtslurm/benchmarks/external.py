@@ -1,22 +1,24 @@
 """Loads that another project's client sends: traces through aiperf, and SGLang's own benchmark."""
 
 import math
+import re
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 from pydantic import Field, PositiveFloat, model_validator
 
 from srtslurm.benchmarks.base import Benchmark, Target
-from srtslurm.benchmarks.client import client_steps, destination, seen_by_client
+from srtslurm.benchmarks.client import client_steps, destination, profile_calls, seen_by_client, tool
 from srtslurm.benchmarks.sa_bench import Rate, SaBench
 from srtslurm.engines.flags import flags, kebab
 from srtslurm.errors import Problem
-from srtslurm.evals.spec import Invocation, Replay, Trace
+from srtslurm.evals.spec import Invocation, Replay, Tool, Trace
 from srtslurm.fields import Count, Flags
 from srtslurm.rundir import tokens
 from srtslurm.rundir.facts import LoadKind
-from srtslurm.rundir.steps import Call, Step
+from srtslurm.rundir.steps import Step
 
 _MOONCAKE = "https://raw.githubusercontent.com/kvcache-ai/Mooncake/main/FAST25-release"
 _WIRING = ("url", "concurrency", "artifact-dir", "output-artifact-dir", "profile-export-prefix", "input-file")
@@ -30,6 +32,7 @@ _ENDINGS = (
     "num-conversations",
     "num-sessions",
 )
+_HIDES_REQUESTS = re.compile("(num-)?warmup|benchmark-duration|request-cancellation|num-profile-runs")
 
 
 class _External(Benchmark):
@@ -51,14 +54,15 @@ class _External(Benchmark):
         if target.simulated:  # the tool needs a tokenizer and an install, so a short load of ours stands in
             bench = SaBench(isl=self.isl or 1024, osl=self.osl or 128, concurrencies=self.measured or (8,))
             return bench.steps(target)
-        return client_steps("replay", self._replay(target), target)
+        spec = self._replay(target)
+        installed, fetch = self._tool(target)
+        return client_steps("replay", replace(spec, tool=installed), target, fetch)
+
+    def _tool(self, target: Target) -> tuple[Tool | None, list[Step]]:
+        return None, []
 
     @abstractmethod
     def _replay(self, target: Target) -> Replay: ...
-
-
-def _calls(target: Target) -> list[Call]:
-    return [Call(call["url"], call.get("body")) for call in target.before]
 
 
 class _Aiperf(_External):
@@ -79,6 +83,9 @@ class _Aiperf(_External):
     def problems(self, target: Target) -> Iterator[Problem]:
         for name in kebab(self.aiperf_args).keys() & {*_WIRING}:
             yield Problem("benchmark.aiperf_args", f"{name} is set from the recipe's other keys", "remove it")
+        if target.standing and "random-seed" in kebab(self.aiperf_args):
+            cause = "under a fixed seed, a standing server finds the prompts in its cache"
+            yield Problem("benchmark.aiperf_args", cause, "remove random-seed")
 
     def _flags(self, target: Target, own: Flags) -> list[str]:
         metrics = target.env.get("AIPERF_SERVER_METRICS_URLS")
@@ -92,17 +99,23 @@ class _Aiperf(_External):
             "goodput": f"time_to_first_token:{self.ttft_threshold_ms:g} inter_token_latency:{self.itl_threshold_ms:g}",
             "server-metrics": metrics.split(",") if metrics else None,
         }
-        return flags(usual | own | kebab(self.aiperf_args), skip=("tokenizer",))
+        given = usual | own | kebab(self.aiperf_args)
+        if target.standing:
+            del given["random-seed"]
+        return flags(given, skip=("tokenizer",))
+
+    def _tool(self, target: Target) -> tuple[Tool | None, list[Step]]:
+        return tool("aiperf", ("aiperf>=0.13,<0.14", "tiktoken"), self.aiperf_package, target)
 
     def _replay_of(self, trace: Trace, invocations: list[Invocation], target: Target) -> Replay:
         return Replay(
             to=destination(target),
-            tool="aiperf",
+            client="aiperf",
             invocations=invocations,
-            before=_calls(target),
-            package=self.aiperf_package,
+            before=profile_calls(target),
             tokenizer=str(kebab(self.aiperf_args).get("tokenizer") or target.model),
-            trace=trace,
+            trace=replace(trace, exports_all=not any(map(_HIDES_REQUESTS.match, kebab(self.aiperf_args)))),
+            seed_flag="--random-seed" if target.standing else "",
         )
 
 
@@ -182,7 +195,8 @@ class SglangBench(_External):
 
     def _replay(self, target: Target) -> Replay:
         invocations = [Invocation(f"concurrency_{each}", each, self._flags(target, each)) for each in self.measured]
-        return Replay(destination(target), "sglang", invocations, _calls(target))
+        seed_flag = "--seed" if target.standing else ""
+        return Replay(destination(target), "sglang", invocations, profile_calls(target), seed_flag=seed_flag)
 
     def _flags(self, target: Target, concurrency: int) -> list[str]:
         return flags(
@@ -192,12 +206,12 @@ class SglangBench(_External):
                 "model": target.served_name,
                 "tokenizer": target.model,
                 "dataset-name": self.dataset_name,
-                "seed": concurrency,
+                "seed": None if target.standing else concurrency,
                 "random-input-len": self.isl,
                 "random-output-len": self.osl,
                 "random-range-ratio": 1,
                 "max-concurrency": concurrency,
-                "request-rate": self.req_rate,
+                "request-rate": self.req_rate or math.inf,
                 "warmup-requests": 0,
                 "num-prompts": self.num_requests or max(128, 2 * concurrency),
                 "output-details": True,

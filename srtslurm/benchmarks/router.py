@@ -26,6 +26,7 @@ class RouterBench(Benchmark):
     )
 
     sends_lengths = True
+    zero_is_default = ("isl", "osl", "num_requests", "concurrency")
 
     @model_validator(mode="after")
     def _one_spelling(self) -> "RouterBench":

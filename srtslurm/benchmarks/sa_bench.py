@@ -20,10 +20,12 @@ from srtslurm.simulator.load import shorten
 
 
 def _infinity(value: Any) -> Any:
-    return math.inf if value == ".inf" else value
+    if isinstance(value, str) and value.lower() in (".inf", "inf", "infinity"):
+        return math.inf
+    return value
 
 
-Rate = Annotated[PositiveFloat, BeforeValidator(_infinity, json_schema_input_type=float | str)]
+Rate = Annotated[NonNegativeFloat, BeforeValidator(_infinity, json_schema_input_type=float | str)]
 
 
 class SteadyState(Model):
@@ -34,9 +36,10 @@ class SteadyState(Model):
 class SaBench(Benchmark):
     type: Literal["sa-bench"] = "sa-bench"
     req_rate: Rate = Field(math.inf, description="Requests a second; fractions too.")
-    random_range_ratio: float = Field(0.8, gt=0, le=1, description="Lengths are uniform from this share upward.")
+    random_range_ratio: float = Field(0.8, ge=0, le=1, description="Lengths are uniform from this share upward.")
     num_prompts_mult: PositiveFloat = Field(10, description="Measured requests for each unit of concurrency.")
-    num_warmup_mult: NonNegativeFloat = Field(2, description="Warm-up requests, likewise.")
+    num_warmup_mult: float = Field(2, description="Warm-up requests, likewise.")
+    warmup_req_rate: Rate = Field(250, description="Requests a second during the warm-up.")
     use_chat_template: bool = Field(True, description="Wrap prompts in the model's chat template.")
     custom_tokenizer: str | None = Field(None, description="A tokenizer class in the engine's image.")
     tokenizer_mode: str | None = Field(None, description="A tokenizer mode of the engine's image.")
@@ -46,8 +49,8 @@ class SaBench(Benchmark):
     prefix_ratio: float = Field(0, ge=0, lt=1, description="The share of each prompt that all have in common.")
     reuse_http_connections: bool = Field(False, description="Keep connections open between requests.")
     seed: NonNegativeInt | None = Field(None, description="Repeats an earlier run's prompts; by default a new one.")
-    slow_down_sleep_time: PositiveFloat | None = Field(None, description="Stall decode steps by this long at first.")
-    slow_down_wait_time: PositiveFloat | None = Field(None, description="Seconds until that stops.")
+    slow_down_sleep_time: float | None = Field(None, description="Stall decode steps by this long at first.")
+    slow_down_wait_time: float | None = Field(None, description="Seconds until that stops.")
     stall_timeout_seconds: PositiveFloat = Field(Load.stall_s, description="Give up after this long with no token.")
     slo: dict[str, PositiveFloat] = Field({}, description="Limits to search within, in place of `concurrencies`.")
     max_concurrency: int | None = Field(None, gt=0, description="The search's bound; by default twice the batch caps.")
@@ -67,8 +70,6 @@ class SaBench(Benchmark):
             raise ValueError("an slo search takes one upper bound; give max_concurrency and no concurrencies")
         if self.max_concurrency and not self.slo:
             raise ValueError("max_concurrency bounds a search; add slo, or list concurrencies")
-        if bool(self.slow_down_sleep_time) != bool(self.slow_down_wait_time):
-            raise ValueError("slow_down_sleep_time and slow_down_wait_time go together; give both or neither")
         return self
 
     @property
@@ -97,7 +98,7 @@ class SaBench(Benchmark):
     @property
     def estimate_s(self) -> float:
         request_s = 0.02 * (self.osl or 1024) + 0.0002 * (self.isl or 1024)
-        return (len(self.measured) or 6) * (self.num_prompts_mult + self.num_warmup_mult) * request_s
+        return (len(self.measured) or 6) * (self.num_prompts_mult + max(self.num_warmup_mult, 0)) * request_s
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -115,7 +116,18 @@ class SaBench(Benchmark):
             except UserError as error:
                 cause, _, fix = str(error).partition("; ")
                 yield Problem("benchmark.slo" if self.slo else "benchmark.steady", cause, fix or "change it")
-        if self.slow_down_sleep_time and not target.direct_workers:
+        if self.num_prompts_mult < 1 and not self.slo:
+            cause = "fewer requests than the concurrency can never reach it"
+            yield Problem("benchmark.num_prompts_mult", cause, "give 1 or more")
+        if self.random_range_ratio == 0:
+            cause = "0 draws lengths from 1 up to isl and osl, though in vLLM's own client it means fixed lengths"
+            yield Problem("benchmark.random_range_ratio", cause, "write 1 for fixed lengths", "warning")
+        if self.req_rate == 0:
+            yield Problem("benchmark.req_rate", "0 sets no limit on the rate", "write inf, or a rate", "warning")
+        if (self.slow_down_sleep_time or self.slow_down_wait_time) and not self._slows_down:
+            cause = "nothing is slowed down unless slow_down_sleep_time and slow_down_wait_time are both above 0"
+            yield Problem("benchmark.slow_down_sleep_time", cause, "give both or neither", "warning")
+        if self._slows_down and not target.direct_workers:
             cause = "slow_down needs decode workers with their own HTTP server"
             yield Problem(
                 "benchmark.slow_down_sleep_time", cause, "use the engine's own router, or remove it", "warning"
@@ -157,16 +169,17 @@ class SaBench(Benchmark):
             osl=self.osl or 0,
             concurrencies=[self._bound(target)] if self.slo else list(self.measured),
             endpoint=self.endpoint,
-            request_rate=self.req_rate if math.isfinite(self.req_rate) else None,
+            request_rate=_limit(self.req_rate),
             range_ratio=self.random_range_ratio,
             num_prompts_mult=self.num_prompts_mult,
-            num_warmup_mult=self.num_warmup_mult,
+            num_warmup_mult=max(self.num_warmup_mult, 0),
+            warmup_rate=_limit(self.warmup_req_rate),
             chat_template=self.use_chat_template,
             reuse_connections=self.reuse_http_connections,
             dataset_path=self.dataset_path and target.on_host(self.dataset_path),
             prefix_ratio=self.prefix_ratio,
             seed=self.seed,
-            prompt_salt=f"{target.point}/{target.name}",
+            prompt_salt=_salt(target),
             wait_for_go=True,
             before=target.before + self._slow_down(target),
             stall_s=self.stall_timeout_seconds,
@@ -176,8 +189,12 @@ class SaBench(Benchmark):
             steady_metrics=list(self.steady.metrics) if self.steady else [],
         )
 
+    @property
+    def _slows_down(self) -> bool:
+        return (self.slow_down_sleep_time or 0) > 0 and (self.slow_down_wait_time or 0) > 0
+
     def _slow_down(self, target: Target) -> list[dict[str, Any]]:
-        if target.simulated or not self.slow_down_sleep_time:
+        if target.simulated or not self._slows_down:
             return []
         return [
             {"url": f"http://{worker.address}/slow_down", "body": {"forward_sleep_time": sleep}, "delay_s": delay}
@@ -199,6 +216,17 @@ class SaBench(Benchmark):
         # It belongs to no load, so that all those with this tokenizer can share it.
         step = replace(target.setup("tokenizer", argv), container=target.container, env=target.env, load="")
         return replace(load, tokenizer=folder), step
+
+
+def _limit(rate: float) -> float | None:
+    return rate if 0 < rate < math.inf else None
+
+
+def _salt(target: Target) -> str:
+    """A standing server may still hold the prompts of an earlier job that had the same seed."""
+    if target.standing:
+        return f"{target.point}/{target.name}/{tokens.JOB_ID}"
+    return f"{target.point}/{target.name}"
 
 
 def _file_suffix(gpus: dict[str, int]) -> str:

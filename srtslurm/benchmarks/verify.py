@@ -5,6 +5,7 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
+from srtslurm.benchmarks.accuracy import forced_acceptance_problems
 from srtslurm.benchmarks.base import Benchmark, Target
 from srtslurm.benchmarks.client import Listed, destination, evaluation_steps
 from srtslurm.errors import Problem
@@ -34,6 +35,7 @@ class Verify(Benchmark):
         return 300
 
     def problems(self, target: Target) -> Iterator[Problem]:
+        yield from forced_acceptance_problems(target)
         if self.concurrencies:
             yield Problem("benchmark.concurrencies", "verify sends one request at a time", "remove it", "warning")
 

@@ -16,11 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from srtslurm.errors import UserError, did_you_mean
-from srtslurm.evals import common, report
+from srtslurm.evals import common, report, tools
 from srtslurm.evals.spec import Evaluation
 from srtslurm.rundir.files import read_json
 
-_PACKAGES = ["lm-eval[api]>=0.4.13,<0.5", "transformers"]
 _HEADLINES = (  # in Magpie's order
     *("exact_match,strict-match", "exact_match,flexible-extract", "exact_match,extract_abcd"),
     *("acc_norm,none", "acc,none", "acc_norm", "acc", "pass@1,create_test", "pass@1,none", "pass@1"),
@@ -80,7 +79,7 @@ def prepare(spec: Evaluation) -> None:
             file = _lm_eval(rehearsal, Path(output), 0, fix, quiet=True)
         finally:
             server.shutdown()
-        _headline(spec, _tasks([file]))
+        _headline(_tasks([file]), spec.tasks.names, spec.metric)
 
 
 def evaluate(spec: Evaluation) -> report.Score:
@@ -88,22 +87,29 @@ def evaluate(spec: Evaluation) -> report.Score:
     files = []
     for number in range(spec.repeat):
         files.append(_lm_eval(spec, Path(spec.to.output, "lm_eval", str(number + 1)), number, fix))
+    return score_of(files, Path(spec.to.output), spec.tasks.names, spec.metric, spec.min_score)
+
+
+def score_of(
+    files: list[Path], output: Path, names: tuple[str, ...], chosen_metric: str | None, min_score: float | None
+) -> report.Score:
+    """Average lm-eval's results, one file for each pass. The first of `names` that has a score is the headline."""
     tasks = _tasks(files)
-    task, metric = _headline(spec, tasks)
+    task, metric = _headline(tasks, names, chosen_metric)
     score = tasks[task]["metrics"][metric]
-    print(f"{task}: {metric} is {score:.4f}, over {tasks[task]['samples']} questions and {spec.repeat} pass(es)")
+    print(f"{task}: {metric} is {score:.4f}, over {tasks[task]['samples']} questions and {len(files)} pass(es)")
     error = None
-    if spec.min_score is not None and score < spec.min_score:
-        error = f"{task} scored {score:.4f} ({metric}), below the min_score of {spec.min_score:g}"
+    if min_score is not None and score < min_score:
+        error = f"{task} scored {score:.4f} ({metric}), below the min_score of {min_score:g}"
     return report.Score(
         task=task,
         metric=metric,
         score=score,
         samples=tasks[task]["samples"],
-        source_result=str(files[-1].relative_to(spec.to.output)),
+        source_result=str(files[-1].relative_to(output)),
         tasks=tasks,
         error=error,
-        min_score=spec.min_score,
+        min_score=min_score,
         scores=[_tasks([file])[task]["metrics"][metric] for file in files],
     )
 
@@ -115,7 +121,7 @@ def _task_folder(spec: Evaluation) -> Path:
 
 def _lm_eval(spec: Evaluation, output: Path, number: int, fix: str, quiet: bool = False) -> Path:
     """Make one pass over the questions, and return its results file."""
-    argv = [common.program("lm_eval", spec.package, _PACKAGES, spec.to.scratch)]
+    argv = list(tools.provide(spec.tool, spec.to.scratch).command)
     argv += ["--tasks", ",".join(spec.tasks.names)]
     argv += ["--model", "local-chat-completions" if spec.chat else "local-completions"]
     argv += ["--model_args", json.dumps(_model_arguments(spec, number))]
@@ -167,14 +173,14 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, (int, float)) and math.isfinite(value)
 
 
-def _headline(spec: Evaluation, tasks: dict[str, Any]) -> tuple[str, str]:
+def _headline(tasks: dict[str, Any], names: tuple[str, ...], chosen_metric: str | None) -> tuple[str, str]:
     if not tasks:
-        raise UserError(f"lm-eval has no score for {', '.join(spec.tasks.names)}; choose a task that has a metric")
-    task = next(name for name in (*spec.tasks.names, *tasks) if name in tasks)
-    names = [name for name in tasks[task]["metrics"] if "_stderr" not in name]
-    if spec.metric and spec.metric not in names:
-        raise UserError(f"{task} has no metric {spec.metric}; {did_you_mean(spec.metric, names)}")
-    return task, spec.metric or next(name for name in (*_HEADLINES, *names) if name in names)
+        raise UserError(f"lm-eval has no score for {', '.join(names) or 'its task'}; choose a task that has a metric")
+    task = next(name for name in (*names, *tasks) if name in tasks)
+    metrics = [name for name in tasks[task]["metrics"] if "_stderr" not in name]
+    if chosen_metric and chosen_metric not in metrics:
+        raise UserError(f"{task} has no metric {chosen_metric}; {did_you_mean(chosen_metric, metrics)}")
+    return task, chosen_metric or next(name for name in (*_HEADLINES, *metrics) if name in metrics)
 
 
 if __name__ == "__main__":

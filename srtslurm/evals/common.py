@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import fcntl
-import importlib.util
+import contextlib
 import json
 import os
 import re
-import shutil
+import resource
 import subprocess
 import sys
 import time
-import zlib
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -20,9 +20,11 @@ from urllib.parse import urlsplit
 from srtslurm.errors import UserError
 from srtslurm.evals.spec import Destination, Spec
 from srtslurm.rundir import records
+from srtslurm.rundir.steps import Call
 from srtslurm.web import Refused, request
 
 S = TypeVar("S", bound=Spec)
+_KEPT_LINES = 2000
 _ERROR = re.compile(r"\w(Error|Exception): \S|\berror:|^ERROR", re.I)
 
 
@@ -57,47 +59,44 @@ def execute(argv: list[str], goal: str, fix: str, quiet: bool = False, cue: str 
 
     Returns the time at which it printed `cue`, if it did.
     """
-    complaint = ""
-    held = []
+    output: deque[str] = deque(maxlen=_KEPT_LINES)
     cued = None
-    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace") as child:
+    with subprocess.Popen(
+        argv,
+        stdin=subprocess.DEVNULL,  # ours carries the supervisor's answers
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    ) as child:
         for line in child.stdout or ():
             if cue and cue in line:
                 cued = time.time()
-            if quiet:
-                held.append(line)
-            else:
+            output.append(line)
+            if not quiet:
                 print(line, end="", flush=True)
-            if line.strip() and (_ERROR.search(line) or not _ERROR.search(complaint)):
-                complaint = line.strip("│ \n")
     if child.returncode:
-        print("".join(held), end="", flush=True)
-        cause = complaint[:400] or f"exit status {child.returncode}"
+        if quiet:
+            print("".join(output), end="", flush=True)
+        cause = last_complaint(output) or f"exit status {child.returncode}"
         raise UserError(f"cannot {goal} ({cause}); {fix}")
     return cued
 
 
-def program(name: str, chosen: str | None, usual: list[str], scratch: str) -> str:
-    """Find a program on the PATH, unless a package was chosen; or else install it on this node, once for the job."""
-    if not chosen and (found := shutil.which(name)):
-        return found
-    packages = [chosen, *usual[1:]] if chosen else usual
-    home = Path(scratch, f"{name}-{zlib.crc32(repr((packages, sys.executable, sys.version)).encode()):08x}")
-    home.mkdir(parents=True, exist_ok=True)
-    with (home / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (home / "installed").exists():
-            goal = f"install {' and '.join(packages)}"
-            fix = f"without a package index, put {name} on the PATH, or name a container_image that has it"
-            # Images often lack ensurepip, so the installer works from outside the environment.
-            execute([sys.executable, "-m", "venv", "--without-pip", str(home)], goal, fix)
-            execute([*_installer(str(home / "bin/python")), "--quiet", "--", *packages], goal, fix)
-            (home / "installed").touch()
-    return str(home / "bin" / name)
+def last_complaint(output: Iterable[str]) -> str:
+    """The last line that reads like an error, or else the last of all."""
+    lines = [line.strip("│ \n") for line in output if line.strip()]
+    complaints = [line for line in lines if _ERROR.search(line)] or lines
+    return complaints[-1][:400] if complaints else ""
 
 
-def _installer(python: str) -> list[str]:
-    if importlib.util.find_spec("pip"):  # first, as a site's index is usually set up for it alone
-        return [sys.executable, "-m", "pip", "--python", python, "install", "--no-compile"]
-    uv = ["uv"] if shutil.which("uv") else [sys.executable, "-m", "uv"]
-    return [*uv, "pip", "install", "--python", python]
+def post_all(calls: list[Call]) -> None:
+    with ThreadPoolExecutor(len(calls) or 1) as pool:  # at once, so that every profiler covers the same time
+        list(pool.map(lambda call: request(call.url, call.body or {}), calls))
+
+
+def raise_file_limit() -> None:
+    """Each request in flight holds a file."""
+    with contextlib.suppress(ValueError, OSError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

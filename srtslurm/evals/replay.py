@@ -2,37 +2,37 @@
 
 from __future__ import annotations
 
-import contextlib
 import http.client
 import importlib.util
 import json
 import os
-import resource
+import random
+import re
 import sys
 import tempfile
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 from srtslurm import web
 from srtslurm.errors import UserError
-from srtslurm.evals import common
+from srtslurm.evals import common, tools
 from srtslurm.evals.spec import Invocation, Replay, Trace
 from srtslurm.rundir import control
 from srtslurm.rundir.files import publish, read_json
 from srtslurm.rundir.state import Phase
 from srtslurm.rundir.status import Status
-from srtslurm.rundir.steps import Call
 
 _WARMUP_REQUESTS = 5
+_LITERAL_PROMPT = re.compile(rb'"(text_input|messages|payload)"\s*:\s*["\[{]')
 
 
 @dataclass(frozen=True)
 class ToolResult:
     file: Path
     failed: int  # requests
+    sent: int | None  # None if the export may leave some out
     # When its requests ran. The servers idle while a tool starts up and exports, which would dilute load and power.
     start_time: float | None = None
     end_time: float | None = None
@@ -40,12 +40,13 @@ class ToolResult:
 
 class AiperfTool:
     def __init__(self, spec: Replay) -> None:
-        assert spec.trace
-        program = common.program("aiperf", spec.package, ["aiperf>=0.13,<0.14", "tiktoken"], spec.to.scratch)
+        assert spec.trace and spec.tool
+        program = tools.provide(spec.tool, spec.to.scratch)
         tokenizer = spec.tokenizer
         if Path(tokenizer).is_dir():
             tokenizer = _as_cached(Path(tokenizer), spec.to.scratch)
-        self.command = [program, "profile", "--tokenizer", tokenizer, "--input-file", spec.trace.path]
+        self.command = [*program.command, "profile", "--tokenizer", tokenizer, "--input-file", spec.trace.path]
+        self._counts_all = spec.trace.exports_all
         if spec.trace.send_all:  # left alone, it sends only the first ten or so
             sessions = _count_sessions(Path(spec.trace.path))
             most = max(invocation.concurrency or 0 for invocation in spec.invocations)
@@ -59,7 +60,10 @@ class AiperfTool:
         file = folder / "profile_export_aiperf.json"
         export = read_json(file)
         failed = sum(error.get("count", 1) for error in export.get("error_summary") or ())
-        return ToolResult(file, failed, _timestamp(export.get("start_time")), _timestamp(export.get("end_time")))
+        sent = None
+        if self._counts_all and export.get("request_count") and not export.get("warmup_metrics"):
+            sent = round(export["request_count"]["avg"]) + failed
+        return ToolResult(file, failed, sent, _timestamp(export.get("start_time")), _timestamp(export.get("end_time")))
 
 
 def _timestamp(text: str | None) -> float | None:
@@ -106,10 +110,11 @@ class SglangTool:
         announced = common.execute(argv, "run SGLang's benchmark", fix, cue="Starting main benchmark run")
         export = read_json(file)
         failed = sum(map(bool, export["errors"]))
+        sent = len(export["errors"])
         if not announced:
-            return ToolResult(file, failed)
+            return ToolResult(file, failed, sent)
         start_time = announced + 1  # it sleeps for a second first
-        return ToolResult(file, failed, start_time, start_time + export["duration"])
+        return ToolResult(file, failed, sent, start_time, start_time + export["duration"])
 
 
 _TOOLS: dict[str, type[AiperfTool | SglangTool]] = {"aiperf": AiperfTool, "sglang": SglangTool}
@@ -118,8 +123,10 @@ _TOOLS: dict[str, type[AiperfTool | SglangTool]] = {"aiperf": AiperfTool, "sglan
 def setup(spec: Replay) -> None:
     if spec.trace:
         _provide(spec.trace)
-    command = _TOOLS[spec.tool](spec).command
-    common.execute([*command, "--help"], f"start {spec.tool}", "mend its installation", quiet=True)
+        if spec.seed_flag:
+            _require_generated_prompts(Path(spec.trace.path))
+    command = _TOOLS[spec.client](spec).command
+    common.execute([*command, "--help"], f"start {spec.client}", "mend its installation", quiet=True)
 
 
 def _provide(trace: Trace) -> None:
@@ -133,19 +140,30 @@ def _provide(trace: Trace) -> None:
         raise UserError(f"the client cannot see {trace.path}; mount its folder with container_mounts")
 
 
+def _require_generated_prompts(trace: Path) -> None:
+    """A new seed gives new prompts only where the trace has lengths and hashes, rather than text."""
+    with trace.open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            if _LITERAL_PROMPT.search(line):
+                raise UserError(
+                    f"{trace}:{number}: a prompt given as text may be in the standing server's cache; "
+                    "replay this trace on a deployment of its own"
+                )
+
+
 def run(spec: Replay) -> None:
     pending = _assigned(spec.invocations)
     if not pending:
         return
-    tool = _TOOLS[spec.tool](spec)
-    _raise_file_limit()
+    tool = _TOOLS[spec.client](spec)
+    common.raise_file_limit()
     control.send(control.PhaseChange(Phase.WARMUP, pending[0].concurrency))
     for number in range(_WARMUP_REQUESTS):  # not from the trace, whose prompts would then be cached
         body = {"model": spec.to.model, "prompt": f"{number} warm " * 16, "max_tokens": 8}
         web.request(f"{spec.to.url}/v1/completions", body)
     failures = []
     for invocation in pending:
-        failed = _measure(spec, tool, invocation)
+        failed = _measure(spec, tool, invocation, _WARMUP_REQUESTS if invocation is pending[0] else 0)
         if failed:
             failures.append(f"{failed} in {invocation.folder}")
     if failures:
@@ -159,23 +177,19 @@ def _assigned(invocations: list[Invocation]) -> list[Invocation]:
     return [each for each in invocations if each.concurrency is None or each.concurrency in assignment.concurrencies]
 
 
-def _raise_file_limit() -> None:
-    """Each request in flight holds a file."""
-    with contextlib.suppress(ValueError, OSError):
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
-def _measure(spec: Replay, tool: AiperfTool | SglangTool, invocation: Invocation) -> int:
+def _measure(spec: Replay, tool: AiperfTool | SglangTool, invocation: Invocation, sent_before: int) -> int:
     """Make and report one measurement, and return how many of its requests failed."""
     concurrency = invocation.concurrency
     folder = Path(spec.to.output, invocation.folder)
     folder.parent.mkdir(exist_ok=True)
     folder.mkdir(exist_ok=True)
-    _post(spec.before)
+    common.post_all(spec.before)
     control.send(control.PhaseChange(Phase.MEASURE, concurrency))
+    argv = list(invocation.argv)
+    if spec.seed_flag:
+        argv.append(f"{spec.seed_flag}={random.randrange(1 << 31)}")
     try:
-        result = tool.measure(invocation.argv, folder)
+        result = tool.measure(argv, folder)
     except (UserError, OSError) as error:
         control.send(control.Measured(concurrency, Status.FAILED, (), (str(folder),), str(error)))
         raise
@@ -189,14 +203,10 @@ def _measure(spec: Replay, tool: AiperfTool | SglangTool, invocation: Invocation
             error=f"{result.failed} requests failed" if result.failed else "",
             start_time=result.start_time,
             end_time=result.end_time,
+            requests=None if result.sent is None else sent_before + result.sent,
         )
     )
     return result.failed
-
-
-def _post(calls: list[Call]) -> None:
-    with ThreadPoolExecutor(len(calls) or 1) as pool:  # at once, so that every profiler covers the same time
-        list(pool.map(lambda call: web.request(call.url, call.body or {}), calls))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -88,14 +89,25 @@ def _write(spec: Spec, provider: str, status: str, score: Score) -> None:
 
 
 def _announce(spec: Spec, status: Status, error: str, start_time: float) -> None:
+    attachments = [spec.to.output]
+    if spec.to.export:
+        _export(Path(spec.to.output), Path(spec.to.export))
+        attachments.append(spec.to.export)
     control.send(
         control.Measured(
             concurrency=None,
             status=status,
             results=(f"{spec.to.output}/{ACCURACY_REPORT}",),
-            attachments=(spec.to.output,),
+            attachments=tuple(attachments),
             error=error,
             start_time=start_time,
             end_time=time.time(),
         )
     )
+
+
+def _export(output: Path, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for pattern in ("results*.json", "sample*.jsonl", "meta_env.json"):
+        for path in output.rglob(pattern):
+            shutil.copyfile(path, folder / path.name)

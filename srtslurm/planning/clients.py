@@ -5,7 +5,9 @@ from dataclasses import replace
 from srtslurm.benchmarks import loads
 from srtslurm.benchmarks.base import Benchmark, Target
 from srtslurm.engines.ports import PUBLIC_PORT
+from srtslurm.evals.spec import PromptCache
 from srtslurm.planning.context import Context, slurm_options
+from srtslurm.planning.power_log import power_log_steps
 from srtslurm.planning.servers import Servers, metrics_url
 from srtslurm.rundir import tokens
 from srtslurm.rundir.facts import LoadFacts
@@ -15,6 +17,9 @@ from srtslurm.rundir.steps import Step
 def base_target(context: Context) -> Target:
     """What clients can be told before any step is planned."""
     decoding = context.roles.decoding
+    gpus = {}
+    if not context.undescribed and all(role.gpus_known for role in context.roles):
+        gpus = {role.name: role.workers * role.working_gpus for role in context.roles}
     return Target(
         url=context.site.server,
         served_name=context.served_name,
@@ -23,7 +28,7 @@ def base_target(context: Context) -> Target:
         container=None,
         prepared=(),
         env={"SRT_LOG_DIR": tokens.LOGS, "SRTCTL_FRONTEND_TYPE": context.recipe.frontend.type},
-        gpus={role.name: role.workers * role.working_gpus for role in context.roles if not context.undescribed},
+        gpus=gpus,
         shape=decoding.shape,
         capacity=decoding.capacity,
         workers=[],
@@ -32,7 +37,18 @@ def base_target(context: Context) -> Target:
         simulated=context.site.simulate,
         srun_options=slurm_options(context.recipe.srun_options),
         point=context.recipe.name,
+        standing=bool(context.site.server),
+        architecture=context.site.cluster.architecture or context.roles.hardware.cpu,
+        prompt_cache=_prompt_cache(context),
     )
+
+
+def _prompt_cache(context: Context) -> PromptCache:
+    if context.undescribed:
+        return PromptCache()
+    role = context.roles.by_name.get("prefill") or context.roles.decoding
+    stated = role.shape.kv_cache_tokens
+    return PromptCache(role.name, role.workers * role.shape.dp, stated and stated * role.workers)
 
 
 def addresses(servers: Servers) -> dict[str, str]:
@@ -59,11 +75,15 @@ def addresses(servers: Servers) -> dict[str, str]:
 def client_steps(context: Context, target: Target) -> list[Step]:
     def target_of(benchmark: Benchmark, load: LoadFacts) -> Target:
         image = benchmark.client_image
+        own_env = context.env(context.recipe.environment | benchmark.env)
         return replace(
             target,
             container=context.container(context.image_or_models(image), prepared=not image),
-            env=target.env | context.env(context.recipe.environment | benchmark.env),
+            env=target.env | own_env,
+            own_env=own_env,
+            evaluation=load.evaluation,
             before=[] if load.evaluation else target.before,
         )
 
-    return loads.load_steps(context.recipe.benchmarks, target_of)
+    steps = loads.load_steps(context.recipe.benchmarks, target_of)
+    return steps + power_log_steps(context, target, steps)

@@ -68,6 +68,8 @@ class Job:
             tokens.POINT: self.point.path,
             tokens.FILES: folder / "files",
             tokens.SCRATCH: folder / "scratch",
+            tokens.CACHE: folder / "cache",
+            tokens.JOB_ID: "7",
             tokens.ZIPAPP: zipapp,
             tokens.PYTHON: OLDEST_PYTHON if OLDEST_PYTHON.exists() else sys.executable,
         }
@@ -94,7 +96,9 @@ class Job:
         for step in steps:
             for name, text in step.files.items():
                 (self.values[tokens.FILES] / name).write_text(self.fill(text))
-            done = subprocess.run(list(map(self.fill, step.argv)), env=env | step.env, capture_output=True, text=True)
+            done = subprocess.run(
+                list(map(self.fill, step.argv)), env=env | step.env, input="\n", capture_output=True, text=True
+            )
             assert "Traceback" not in done.stderr, done.stderr
             marked = [line.removeprefix(control.MARK) for line in done.stdout.splitlines() if control.MARK in line]
             self.measured += [each for each in map(control.parse, marked) if isinstance(each, control.Measured)]

@@ -1,0 +1,1 @@
+"""The `agentx` benchmark on a compute node: running its official client, and reading what that leaves."""
