@@ -111,8 +111,10 @@ class Queue:
     """The jobs that one cluster lists for the users who made these submissions."""
 
     def __init__(self, submissions: Sequence[Submission], cluster: str) -> None:
-        users = ",".join({str(each.uid) for each in submissions})
-        options = ["--noheader", "--all", "--states=all", "--sort=i", f"--user={users}", f"--format={_QUEUE_FORMAT}"]
+        options = ["--noheader", "--all", "--states=all", "--sort=i", f"--format={_QUEUE_FORMAT}"]
+        users = {each.uid for each in submissions}
+        if 0 not in users:  # sites seldom let root's jobs run as root
+            options.append("--user=" + ",".join(map(str, users)))
         listing = slurm.call("squeue", *slurm.cluster_option(cluster), *options)
         self._cluster = cluster
         self._index: dict[str, list[QueueRow]] = {}  # by id, by script and by token

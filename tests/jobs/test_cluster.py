@@ -166,3 +166,16 @@ def test_packing_halves_the_gpu_seconds_and_keeps_the_figures(slurm, cli, tmp_pa
     assert packed_s <= plain_s / 2
     assert list(packed.index) == list(plain.index)
     assert (packed / plain).median() == pytest.approx(1, rel=0.15)
+
+
+def test_apply_takes_a_folder_and_answers_in_json(slurm, cli, tmp_path):
+    (tmp_path / "recipes/deeper").mkdir(parents=True)
+    later = {"sbatch_directives": {"begin": "now+600"}}
+    files = [str(recipe(tmp_path / "recipes" / name, **later)) for name in ("a.yaml", "deeper/b.yml")]
+    done = cli("apply", "-f", tmp_path / "recipes", "--json", "--sweep", "-y", "--simulate", "-o", "elsewhere")
+    lines = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [(line["status"], line["config_path"]) for line in lines] == [("submitted", file) for file in files]
+    for line in lines:
+        assert line["output_dir"] == str(tmp_path / "elsewhere" / line["slurm_job_id"])
+        assert Path(line["metadata_path"]).is_file()
+    assert json.loads(cli("apply", "-f", "absent.yaml", "--json", status=1).stdout)["status"] == "error"

@@ -14,7 +14,7 @@ from srtslurm import Run, UserError
 from srtslurm.jobs import bundle, control, launch, status
 from srtslurm.rundir.ledger import Ledger
 from srtslurm.site.cluster import Cluster
-from tests.conftest import MINI_SLURM, SlurmCluster, start_cluster
+from tests.conftest import start_cluster
 from tests.jobs.builders import point, track, until
 
 pytestmark = pytest.mark.slurm
@@ -36,28 +36,26 @@ def queue(cluster):
     return cluster.run("squeue", "-h", "-o", "%i").split()
 
 
-def restart(cluster: SlurmCluster, settings=""):
-    """The same cluster, remembering nothing."""
-    subprocess.run([MINI_SLURM, "stop", cluster.path], check=True)
-    env = os.environ | {"MINI_SLURM_NETNS": "1", "MINI_SLURM_CONF": settings}
-    subprocess.run([MINI_SLURM, "start", cluster.path, "2", "4"], env=env, check=True, capture_output=True)
-
-
 @pytest.fixture
 def own_cluster(monkeypatch):
-    with start_cluster(nodes=2) as cluster:
-        monkeypatch.setenv("SLURM_CONF", cluster.env["SLURM_CONF"])
+    with start_cluster(nodes=2, settings="PrivateData=jobs") as cluster:
+        cluster.use(monkeypatch)
         yield cluster
 
 
-def test_a_job_with_our_id_and_name_is_not_ours(own_cluster, tmp_path, cli):
-    old = submit(tmp_path / "old", ["false"])
-    assert not old.wait()
-    restart(own_cluster)
-    new = submit(tmp_path / "new")
-    assert new.status()["p"].job_id == old.status()["p"].job_id
-    assert "Nothing was running" in cli("cancel", old.path).stderr
-    assert queue(own_cluster) == [new.status()["p"].job_id]
+def test_a_job_with_our_id_and_name_is_not_ours(tmp_path, cli, monkeypatch):
+    """The second cluster is the first one after its state was wiped."""
+    monkeypatch.setattr(launch.Launcher, "_cluster", None)
+    with start_cluster(nodes=1) as cluster:
+        cluster.use(monkeypatch)
+        old = submit(tmp_path / "old", ["false"])
+        until(lambda: state(old) == "failed")
+    with start_cluster(nodes=1) as cluster:
+        cluster.use(monkeypatch)
+        new = submit(tmp_path / "new")
+        assert new.status()["p"].job_id == old.status()["p"].job_id
+        assert "Nothing was running" in cli("cancel", old.path).stderr
+        assert queue(cluster) == [new.status()["p"].job_id]
 
 
 def test_a_run_that_replaced_another_at_its_path_does_not_take_its_job(slurm, tmp_path):
@@ -86,21 +84,19 @@ def test_a_live_job_is_unknown_from_another_cluster(slurm, own_cluster, tmp_path
 
 
 def test_a_job_that_slurm_hides_from_a_colleague_is_unknown(own_cluster, tmp_path, monkeypatch, command):
-    restart(own_cluster, "PrivateData=jobs")
     run = submit(tmp_path / "run")
     until(lambda: state(run) == "running")
-    for path in (own_cluster.path, own_cluster.path / "slurm.conf"):
-        path.chmod(0o755)
-    command("squeue", f'exec setpriv --reuid=65534 --regid=65534 --clear-groups {shutil.which("squeue")} "$@"')
+    colleague = f"{own_cluster.path}/as-admin setpriv --reuid=65534 --regid=65534 --clear-groups"
+    command("squeue", f'exec {colleague} /usr/bin/squeue "$@"')
     monkeypatch.setattr(os, "getuid", lambda: 65534)
     assert "only to the user who submitted it" in run.status()["p"].detail
     with pytest.raises(UserError, match="cannot tell"):
         run.resume()
 
 
-def test_a_job_is_followed_on_the_cluster_that_it_names(slurm_with_accounting, tmp_path, command):
+def test_a_job_is_followed_on_the_cluster_that_it_names(slurm, tmp_path, command):
     """Two clusters need one accounting database for --clusters, so here a wrapper hides the jobs without it."""
-    name = re.search(r"ClusterName\s*= (\S+)", slurm_with_accounting.run("scontrol", "show", "config"))[1]
+    name = re.search(r"ClusterName\s*= (\S+)", slurm.run("scontrol", "show", "config"))[1]
     for program in ("squeue", "scancel"):
         command(program, f'case "$*" in *--clusters={name}*) exec {shutil.which(program)} "$@" ;; esac')
     command("scontrol", "echo 'ClusterName = login'")
@@ -137,18 +133,17 @@ def test_a_job_that_slurm_accepts_late_neither_runs_nor_escapes(slurm, tmp_path,
 
 def test_a_frozen_controller_leaves_one_job(slurm, tmp_path, monkeypatch):
     folder = bundle.write(tmp_path / "run", [point(argv=SLEEP)], Cluster(container_runtime="none"))
-    daemons = dict(line.split()[:2] for line in (slurm.path / "mini-slurm.pids").read_text().splitlines())
     tracker = track(folder)
     launcher = launch.Launcher(tracker)
     assert launcher._cluster
     monkeypatch.setattr(launch, "CLAIM_S", 12)  # sbatch gets 2 seconds
     monkeypatch.setattr(status, "CLAIM_S", 0)
-    os.kill(int(daemons["ctl"]), signal.SIGSTOP)
+    os.kill(slurm.daemon("ctl"), signal.SIGSTOP)
     try:
         with pytest.raises(UserError, match="no answer"):
             launcher.submit({"p": tracker.ledger("p").latest()})
     finally:
-        os.kill(int(daemons["ctl"]), signal.SIGCONT)
+        os.kill(slurm.daemon("ctl"), signal.SIGCONT)
     run = Run(folder.path)
     run.resume()
     until(lambda: state(run) == "running" and len(queue(slurm)) == 1)
@@ -157,12 +152,12 @@ def test_a_frozen_controller_leaves_one_job(slurm, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("directives", [{}, {"comment": "the site's own", "export": "NONE"}])
-def test_a_job_knows_its_submission_whatever_the_directives(slurm_with_accounting, tmp_path, command, directives):
+def test_a_job_knows_its_submission_whatever_the_directives(slurm, tmp_path, command, directives):
     run = submit(tmp_path / "run", directives=directives)
     until(lambda: state(run) == "running")
     assert json.loads((run.path / "points/p/state.json").read_text())["submission"] == 1
-    slurm_with_accounting.run("scancel", run.status()["p"].job_id)
-    until(lambda: not queue(slurm_with_accounting))
+    slurm.run("scancel", run.status()["p"].job_id)
+    until(lambda: not queue(slurm))
     (run.path / "points/p/state.json").unlink()
     command("squeue", "true")  # as when the queue has forgotten it
     until(lambda: state(run) == "cancelled", 30)
