@@ -85,7 +85,7 @@ class Serving:
         """The address and port for a worker's own HTTP server."""
         if self.public_host:
             return self.public_host, tokens.port(PUBLIC_PORT)
-        return tokens.ip(node), ports.http()
+        return tokens.ip(node), ports.http(node)
 
 
 @dataclass
@@ -134,6 +134,15 @@ class Profile:
     rank_file_variables: tuple[str, ...] = ()  # each is set to a JSON file that is one rank's own
 
 
+@dataclass(frozen=True)
+class Counters:
+    """Patterns for the Prometheus counters that are held against what a client sent. See rundir.steps.Audit."""
+
+    requests: str = ""
+    cache_hits: str = ""  # prompt tokens that were found in a cache
+    cache_queries: str = ""  # prompt tokens
+
+
 class Engine(Model):
     """A recipe's `engine` section, and how to run workers of that type."""
 
@@ -151,6 +160,7 @@ class Engine(Model):
     metrics_path: ClassVar[str] = "/metrics"  # on its own server
     sums: ClassVar[dict[str, str]] = {}  # see rundir.steps.Scrape
     means: ClassVar[dict[str, str]] = {}
+    counters: ClassVar[Counters] = Counters()
     log_facts: ClassVar[dict[str, str]] = {}
     # The parallel sizes that it logs as it starts, each named as in `logged_sizes`.
     size_patterns: ClassVar[dict[str, str]] = {}

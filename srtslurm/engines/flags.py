@@ -9,6 +9,7 @@ from srtslurm.fields import Flags, as_text
 
 Names = tuple[str, ...]
 
+_MOST_DIGITS = 9
 _NEGATIONS = ("no-", "disable-")
 
 
@@ -128,6 +129,8 @@ def number(args: Flags, *names: str) -> int | None:
         if type(value) is not int and not str(value).removeprefix("-").isdecimal():
             shown = "a list" if isinstance(value, list) else repr(as_text(value))
             raise RecipeError(Problem(name, f"{name} is {shown}, not a whole number", "write one"))
+        if len(str(value).removeprefix("-")) > _MOST_DIGITS:
+            raise RecipeError(Problem(name, f"{name} is over the limit of 999,999,999", "check it"))
         if found_name and int(value) != found:
             raise RecipeError(Problem(name, f"{found_name} and {name} are one setting, with two values", "keep one"))
         found_name = name

@@ -81,7 +81,7 @@ class Mocker(Engine):
         for worker in pool.workers:
             process = ServerProcess(list(command), worker.nodes[:1], worker, worker.gpus, wrapper=wrapper)
             if pool.role == "prefill":
-                process.ports = ports.take(number(pool.args, "num-workers") or 1)
+                process.ports = ports.take(number(pool.args, "num-workers") or 1, process.nodes)
                 process.argv += ["--bootstrap-ports", ",".join(process.ports)]
             processes.append(process)
         return processes

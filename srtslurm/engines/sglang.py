@@ -8,6 +8,7 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from srtslurm.engines.base import (
+    Counters,
     Engine,
     Pool,
     Profile,
@@ -75,6 +76,7 @@ class SGLang(Engine):
         "prefix_hit_rate": r"sglang[:_]cache_hit_rate\b",
         "accept_length": r"sglang[:_]spec_accept_length\b",
     }
+    counters = Counters(sums["requests_total"], r"sglang[:_]cached_tokens_total\b", sums["prompt_tokens_total"])
     log_facts: ClassVar = {
         "kv_cache_tokens": r"max_total_num_tokens=(\d+)",
         "weights_s": r"Load weight end\..*?elapsed=([\d.]+)",
@@ -211,12 +213,12 @@ def _replicas(shape: Shape) -> int:
 
 def _worker_processes(pool: Pool, worker: Worker, serving: Serving, ports: Ports) -> list[ServerProcess]:
     """One worker's processes, each with only the flags that connect it to the others."""
-    bootstrap = ports.one() if pool.role == "prefill" else ""
+    bootstrap = ports.one(*worker.nodes) if pool.role == "prefill" else ""
     # With attention ranks SGLang also uses the ports that follow the rendezvous port.
-    rendezvous = ports.take(16) if len(worker.nodes) > 1 else []
+    rendezvous = ports.take(16, worker.nodes) if len(worker.nodes) > 1 else []
     processes = []
     for rank, node in enumerate(worker.nodes):
-        host, http = serving.listen(node, ports) if rank == 0 else (tokens.ip(node), ports.http())
+        host, http = serving.listen(node, ports) if rank == 0 else (tokens.ip(node), ports.http(node))
         process = ServerProcess(
             ["--host", host, "--port", http],
             (node,),
@@ -232,7 +234,7 @@ def _worker_processes(pool: Pool, worker: Worker, serving: Serving, ports: Ports
             bootstrap=bootstrap,
         )
         if pool.shape.dp == 1 or pool.shape.dp_attention:  # whole replicas would all bind the one given
-            nccl = ports.one()
+            nccl = ports.one(node)
             process.argv += ["--nccl-port", nccl]
             process.ports.append(nccl)
         if bootstrap:
@@ -241,7 +243,7 @@ def _worker_processes(pool: Pool, worker: Worker, serving: Serving, ports: Ports
             process.argv += ["--dist-init-addr", f"{tokens.ip(worker.nodes[0])}:{rendezvous[0]}"]
             process.argv += ["--nnodes", str(len(worker.nodes)), "--node-rank", str(rank)]
         if pool.kv_events is not None:
-            events = ports.take(pool.shape.dp)  # each rank adds its number
+            events = ports.take(pool.shape.dp, [node])  # each rank adds its number
             process.argv += ["--kv-events-config", json.dumps({**pool.kv_events, "endpoint": f"tcp://*:{events[0]}"})]
             process.ports += events
         processes.append(process)

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator
 
 from srtslurm.engines.base import (
+    Counters,
     Engine,
     Pool,
     ServerProcess,
@@ -64,6 +65,7 @@ class Simulated(Engine):
         "busy_seconds_total": r"sim_busy_seconds_total\b",
     }
     means: ClassVar = {"kv_usage": r"sim_kv_usage\b"}
+    counters = Counters(sums["requests_total"])
     log_facts: ClassVar = {"kv_cache_tokens": r"KV cache: ([\d,]+) tokens"}
 
     def shape(self, args: Flags) -> Shape:

@@ -10,6 +10,7 @@ import yaml
 from pydantic import Field, NonNegativeInt
 
 from srtslurm.engines.base import (
+    Counters,
     Engine,
     Pool,
     Profile,
@@ -90,6 +91,7 @@ class TensorRTLLM(Engine):
         "requests_total": r"trtllm_request_success_total\b",
     }
     means: ClassVar = {"kv_usage": r"trtllm_kv_cache_utilization\b", "prefix_hit_rate": r"trtllm_kv_cache_hit_rate\b"}
+    counters = Counters(sums["requests_total"])
     log_facts: ClassVar = {"kv_cache_tokens": r"for max tokens in paged KV cache \((\d+)\)"}
     # The ranks that follow wait for the first without a time limit, so these lines are often the only sign.
     fatal: ClassVar = {

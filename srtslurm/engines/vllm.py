@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from srtslurm.engines.base import (
+    Counters,
     Engine,
     Pool,
     Profile,
@@ -121,6 +122,7 @@ class VLLM(Engine):
         "spec_drafts_total": r"vllm:spec_decode_num_drafts_total\b",
     }
     means: ClassVar = {"kv_usage": r"vllm:kv_cache_usage_perc\b"}
+    counters = Counters(sums["requests_total"], sums["prefix_hits_total"], sums["prefix_queries_total"])
     log_facts: ClassVar = {
         "kv_cache_tokens": r"KV cache size: ([\d,]+) tokens",
         "max_concurrency": r"Maximum concurrency for [\d,]+ tokens per request: ([\d.]+)x",
@@ -273,14 +275,18 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         follower_settings = flags(pool.args, _WIRING | {"api-server-count"})
         processes = []
         for worker in pool.workers:
-            rendezvous = ports.take(2)
-            side_channel = ports.take(pool.shape.dp)  # each data-parallel rank adds its number
+            rendezvous = ports.take(2, worker.nodes)
+            # Each data-parallel rank adds its number to the first port of these two.
+            side_channel = ports.take(pool.shape.dp, worker.nodes)
+            events = ports.take(pool.shape.dp, worker.nodes) if serving.dynamo or pool.kv_events is not None else []
             for index, part in enumerate(self._parts(pool, worker, serving, rendezvous)):
                 process = self._process(pool, worker, part, serving, ports)
+                if events:
+                    _publish_events(pool, process, events[0])
                 process.argv = [*command, *process.argv, *(leader_settings if part.leads else follower_settings)]
                 process.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = side_channel[0]
                 if index == 0:
-                    process.ports += rendezvous + side_channel
+                    process.ports += rendezvous + side_channel + events
                 processes.append(process)
         return processes
 
@@ -325,19 +331,12 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
             process.argv += ["--host", host, "--port", process.http]
             process.ports.append(process.http)
         if len(worker.nodes) == 1:  # it scans upward from here, so workers on one node need a range each
-            process.env["VLLM_PORT"] = str(ports.block(50))
+            process.env["VLLM_PORT"] = str(ports.block(50, worker.nodes))
         else:  # ranks on several nodes would race for the same ones
             process.unset = ("VLLM_PORT",)
             process.defaults["GLOO_SOCKET_IFNAME"] = tokens.nic(part.node)
         if transfer := self._transfer(pool, process, serving, ports):
             process.argv += ["--kv-transfer-config", transfer]
-        if serving.dynamo or pool.kv_events is not None:
-            events = ports.take(pool.shape.dp)  # each data-parallel rank adds its number
-            process.env["DYN_VLLM_KV_EVENT_PORT"] = events[0]
-            process.ports += events
-            if pool.kv_events is not None and "kv-events-config" not in pool.args:
-                config = {"enable_kv_cache_events": True, **pool.kv_events, "endpoint": f"tcp://*:{events[0]}"}
-                process.argv += ["--kv-events-config", json.dumps(config)]
         if len(part.gpus) < serving.gpus_per_node and not self._masks(pool, serving):
             process.masked = False
             process.argv += ["--device-ids", ",".join(map(str, part.gpus))]
@@ -399,11 +398,18 @@ def _server_per_node(worker: Worker, node_ranks: int, coordinator: list[str]) ->
     ]
 
 
+def _publish_events(pool: Pool, process: ServerProcess, port: str) -> None:
+    process.env["DYN_VLLM_KV_EVENT_PORT"] = port
+    if pool.kv_events is not None and "kv-events-config" not in pool.args:
+        config = {"enable_kv_cache_events": True, **pool.kv_events, "endpoint": f"tcp://*:{port}"}
+        process.argv += ["--kv-events-config", json.dumps(config)]
+
+
 def _wire_moriio(pool: Pool, process: ServerProcess, registry: Registry, ports: Ports) -> dict[str, Any]:
     """Gives the process MoRI-IO's ports and variables, and returns the connector's settings."""
     ranks = pool.shape.tp * pool.shape.pp * pool.shape.dp
-    handshake = ports.take(ranks)
-    notify = ports.take(ranks)
+    handshake = ports.take(ranks, process.nodes)
+    notify = ports.take(ranks, process.nodes)
     process.ports += handshake + notify
     process.env |= {"VLLM_HOST_IP": tokens.ip(process.nodes[0]), "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": "1"}
     return {

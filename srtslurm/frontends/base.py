@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from srtslurm.engines.base import Engine, ServerProcess, Serving
+from srtslurm.engines.base import Counters, Engine, ServerProcess, Serving
 from srtslurm.engines.ports import Ports
 from srtslurm.errors import Problem
 from srtslurm.fields import Environment, Flags, Model
@@ -84,6 +84,7 @@ class RouterFrontend(Frontend):
     replicates: ClassVar[bool] = True  # several can stand behind nginx
     starts_last: ClassVar[bool] = True  # it expects its workers to be up
     sums: ClassVar[dict[str, str]] = {}  # from its /metrics; see rundir.steps.Scrape
+    counters: ClassVar[Counters] = Counters()
 
     def router(self, roles: Collection[str]) -> "RouterFrontend | None":
         return self

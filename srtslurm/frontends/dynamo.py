@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import ClassVar, Literal
 
-from srtslurm.engines.base import Serving
+from srtslurm.engines.base import Counters, Serving
 from srtslurm.engines.flags import flags, kebab
 from srtslurm.engines.ports import Ports
 from srtslurm.errors import Problem
@@ -24,6 +24,11 @@ class DynamoFrontend(RouterFrontend):
         "running_requests": r"dynamo_frontend_inflight_requests\b",
         "queued_requests": r"dynamo_frontend_queued_requests\b",
     }
+    counters = Counters(
+        requests=r"dynamo_frontend_requests_total\b",
+        cache_hits=r"dynamo_frontend_cached_tokens_sum\b",
+        cache_queries=r"dynamo_frontend_input_sequence_tokens_sum\b",
+    )
 
     def problems(self, serving: Serving) -> Iterator[Problem]:
         dynamo = serving.dynamo

@@ -22,6 +22,8 @@ def launch(frontend: Frontend, routers: list[Endpoint], endpoint: Endpoint, bina
         *_upstream(frontend, routers),
         "  server {",
         f"    listen {endpoint.host}:{endpoint.port} backlog=65535;",
+        # Counters that came from each router in turn would seem to jump.
+        f"    location = /metrics {{ proxy_pass http://{routers[0].address}; }}",
         "    location / {",
         "      proxy_pass http://routers;",
         "      proxy_http_version 1.1;",

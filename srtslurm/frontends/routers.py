@@ -14,7 +14,7 @@ class StaticRouter(RouterFrontend):
         return listed_workers(url, workers)
 
     def process(self, command: list[str], endpoint: Endpoint, ports: Ports) -> RouterProcess:
-        metrics = ports.one()
+        metrics = ports.one(endpoint.node)
         wiring = {"host": endpoint.host, "port": endpoint.port}
         wiring |= {"prometheus-host": endpoint.host, "prometheus-port": metrics}
         # Left alone, it looks for its workers only every 30 seconds.

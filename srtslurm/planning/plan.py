@@ -9,6 +9,7 @@ from srtslurm.benchmarks.base import READY, Target
 from srtslurm.engines.ports import Ports
 from srtslurm.planning import setup
 from srtslurm.planning.allocation import allocate
+from srtslurm.planning.audits import deployment_audits, server_audits
 from srtslurm.planning.clients import addresses, base_target, client_steps
 from srtslurm.planning.context import Context
 from srtslurm.planning.names import with_final_names
@@ -17,7 +18,7 @@ from srtslurm.planning.records import PlannedPoint
 from srtslurm.planning.reuse import with_reuse_keys
 from srtslurm.planning.routers import SERVING, frontend_steps
 from srtslurm.planning.servers import Servers, launch_workers
-from srtslurm.planning.services import Services, plan_services
+from srtslurm.planning.services import Services, plan_services, stated_ports
 from srtslurm.planning.workers import worker_steps
 from srtslurm.rundir import tokens
 from srtslurm.rundir.facts import Facts
@@ -53,7 +54,7 @@ def plan_point(context: Context, facts: Facts, resolved: dict[str, Any]) -> Plan
 
 def _deployed(context: Context, facts: Facts) -> tuple[Plan, tuple[str, ...]]:
     """The plan of a point that starts its own servers, and the programs that these need on the hosts."""
-    ports = Ports()
+    ports = Ports(context.site.local, reserved=stated_ports(context))
     first, teardown = setup.host_steps(context)
     servers = launch_workers(context, ports)
     services = plan_services(context, list(servers.processes.values()), ports, _names(first), SERVING)
@@ -73,9 +74,10 @@ def _deployed(context: Context, facts: Facts) -> tuple[Plan, tuple[str, ...]]:
         facts.name,
         tuple(with_final_names(steps, reserved=teardown)),
         servers.url,
-        hold=context.recipe.benchmark.holds and all(step.service for step in services.early + services.late),
+        hold=context.recipe.benchmark.holds and not any(service.terminal for service in services.launched),
         teardown=tuple(teardown),
         identity=_identity(context),
+        audits=deployment_audits(servers, frontends),
     )
     return plan, tuple(step.argv[0] for step in on_hosts if not step.container)
 
@@ -103,7 +105,8 @@ def _against_server(context: Context, facts: Facts) -> Plan:
     target = base_target(context)
     env = {"SRT_FRONTEND_HOST": url.hostname or "", "SRT_FRONTEND_PORT": str(port)}
     clients = client_steps(context, replace(target, env=target.env | env))
-    return Plan(facts.name, tuple(with_final_names([ready, *clients])), context.site.server)
+    steps = tuple(with_final_names([ready, *clients]))
+    return Plan(facts.name, steps, context.site.server, audits=server_audits(context.site.server))
 
 
 def _names(steps: list[Step]) -> tuple[str, ...]:

@@ -29,7 +29,7 @@ def _meter(context: Context, node: int, gpus: list[int], ports: Ports) -> Step:
     exporter = telemetry.dcgm_exporter
     host = tokens.ip(node)
     if not exporter:
-        port = ports.one()
+        port = ports.one(node)
         container = None
         argv = [tokens.PYTHON, tokens.ZIPAPP, "runtime.power", context.roles.hardware.vendor, host, port]
     else:

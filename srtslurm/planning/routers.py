@@ -22,7 +22,7 @@ def frontend_steps(servers: Servers, services: Services, after: tuple[str, ...],
     context = servers.context
     node = servers.public_node
     public = Endpoint(node, context.public_address(node), tokens.port(PUBLIC_PORT))
-    replicas = [Endpoint(node, tokens.ip(node), ports.one()) for node in _replica_nodes(servers, router)]
+    replicas = [Endpoint(node, tokens.ip(node), ports.one(node)) for node in _replica_nodes(servers, router)]
     waits = after
     if router.starts_last and not servers.serving.registry:
         waits = (*after, *servers.leaders)

@@ -104,11 +104,11 @@ def _join_dynamo(
     leader_env: dict[str, str] = {}
     for process in processes:
         node = process.nodes[0]
-        process.system = ports.one()
+        process.system = ports.one(*process.nodes)
         process.env["DYN_SYSTEM_PORT"] = process.system
         process.ports.append(process.system)
         if process.leads:  # those that follow it come next, and share these
-            leader_env = {name: ports.one() for name in port_variables}
+            leader_env = {name: ports.one(*process.worker.nodes) for name in port_variables}
             process.ports += leader_env.values()
             if uses_kvbm:
                 leader_env["DYN_KVBM_LEADER_ZMQ_HOST"] = tokens.ip(node)

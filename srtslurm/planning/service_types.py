@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from srtslurm.engines.ports import Ports
 from srtslurm.planning.context import Context
+from srtslurm.planning.credentials import NATS_PASSWORD_VARIABLE, NATS_USER, credentials
 from srtslurm.recipe.services import Service
 from srtslurm.rundir import tokens
 
@@ -13,6 +14,8 @@ MOONCAKE_PORT = tokens.port(8700)
 MOONCAKE_METADATA_PORT = tokens.port(8701)
 _MOONCAKE_METRICS_PORT = tokens.port(8702)
 
+_LONGER_THAN_A_JOB_S = 365 * 86400
+
 HOST_PROGRAMS = {"etcd": "etcd", "nats": "nats-server"}  # by type; these run outside a container if they can
 
 
@@ -21,6 +24,7 @@ class ServiceCommand:
     argv: list[str]
     ports: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
 
 
 def service_command(context: Context, service: Service, node: int, ports: Ports) -> ServiceCommand:
@@ -32,9 +36,11 @@ def service_command(context: Context, service: Service, node: int, ports: Ports)
     binaries = context.site.cluster.binaries
     match service.type:
         case "etcd":
-            return _etcd(binaries.get("etcd", "etcd"), host, ports.one())
+            locked = bool(credentials(context, service))
+            return _etcd(binaries.get("etcd", "etcd"), host, ports.one(node), locked)
         case "nats":
-            return _nats(binaries.get("nats-server", "nats-server"), host, options.get("max_payload_mb", 1))
+            password = credentials(context, service).get(NATS_PASSWORD_VARIABLE, "")
+            return _nats(binaries.get("nats-server", "nats-server"), host, options.get("max_payload_mb", 1), password)
         case "mooncake-master":
             return _mooncake_master()
         case "dcgm-exporter":
@@ -48,20 +54,28 @@ def service_command(context: Context, service: Service, node: int, ports: Ports)
     raise ValueError(f"a service of type {service.type} has no command")
 
 
-def _etcd(program: str, host: str, peer_port: str) -> ServiceCommand:
+def _etcd(program: str, host: str, peer_port: str, locked: bool) -> ServiceCommand:
     clients = f"http://{host}:{ETCD_PORT}"
     peers = f"http://127.0.0.1:{peer_port}"
     argv = [program, f"--data-dir={tokens.SCRATCH}/etcd", "--name=head", f"--initial-cluster=head={peers}"]
     argv += [f"--listen-client-urls={clients}", f"--advertise-client-urls={clients}"]
     argv += [f"--listen-peer-urls={peers}", f"--initial-advertise-peer-urls={peers}"]
+    if locked:
+        # Dynamo logs in once, and its token would lapse in the five idle minutes of loading a model.
+        # A random password gains nothing from a slow hash, and every process would wait for one.
+        argv += [f"--auth-token-ttl={_LONGER_THAN_A_JOB_S}", "--bcrypt-cost=4"]
     return ServiceCommand(argv, [ETCD_PORT, peer_port])
 
 
-def _nats(program: str, host: str, payload_mb: int) -> ServiceCommand:
+def _nats(program: str, host: str, payload_mb: int, password: str) -> ServiceCommand:
     pending_mb = max(payload_mb, 64)  # it refuses a payload above max_pending, which is 64 MB by default
     config = f"max_payload: {payload_mb << 20}\nmax_pending: {pending_mb << 20}\n"
+    env = {}
+    if password:
+        env[NATS_PASSWORD_VARIABLE] = password
+        config += f"authorization: {{ user: {NATS_USER}, password: ${NATS_PASSWORD_VARIABLE} }}\n"
     argv = [program, "-a", host, "-p", NATS_PORT, "-js", "-sd", f"{tokens.SCRATCH}/nats"]
-    return ServiceCommand([*argv, "-c", f"{tokens.FILES}/nats.conf"], [NATS_PORT], {"nats.conf": config})
+    return ServiceCommand([*argv, "-c", f"{tokens.FILES}/nats.conf"], [NATS_PORT], {"nats.conf": config}, env)
 
 
 def _mooncake_master() -> ServiceCommand:

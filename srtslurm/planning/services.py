@@ -9,6 +9,7 @@ from srtslurm.engines.base import ServerProcess
 from srtslurm.engines.dynamo import Dynamo
 from srtslurm.engines.ports import Ports
 from srtslurm.planning.context import Context, slurm_options
+from srtslurm.planning.credentials import credentials, password_step
 from srtslurm.planning.names import draft_name
 from srtslurm.planning.service_types import (
     ETCD_PORT,
@@ -30,10 +31,11 @@ _DEFAULT_PLACES = {"generic": "head", "process-exporter": "all", **dict.fromkeys
 
 @dataclass(frozen=True)
 class Services:
+    launched: list[Service]
     early: list[Step] = field(default_factory=list)  # workers wait for these
     late: list[Step] = field(default_factory=list)  # clients wait for these
     registries: list[str] = field(default_factory=list)  # the steps with which workers register
-    discovery: dict[str, str] = field(default_factory=dict)  # where etcd and NATS are
+    discovery: dict[str, str] = field(default_factory=dict)  # where etcd and NATS are, and how to log in
     client_env: dict[str, str] = field(default_factory=dict)
     mooncake: Service | None = None
     mooncake_address: str = ""
@@ -90,6 +92,9 @@ def plan_services(
             steps += [_step(context, service, instance, discovery, after, ports) for instance in instances]
             if service.type in HOST_PROGRAMS:
                 registries.extend(names)
+            if service.type == "etcd" and credentials(context, service):
+                steps.append(password_step(steps[-1], discovery["ETCD_ENDPOINTS"]))
+                names = (steps[-1].name,)
             if phase != "infra" and names:
                 after = names
         return steps
@@ -99,6 +104,7 @@ def plan_services(
     late = phase_steps("after_frontend", (serving,))
     mooncake = next((service for service in wanted if service.type == "mooncake-master"), None)
     return Services(
+        launched,
         early,
         late,
         registries,
@@ -107,6 +113,19 @@ def plan_services(
         mooncake,
         _mooncake_address(context, mooncake) if mooncake else "",
     )
+
+
+def stated_ports(context: Context) -> set[int]:
+    """The ports that the recipe gives its own services."""
+    ports = set()
+    for service in context.recipe.services:
+        if service.readiness and service.readiness.probed_port:
+            ports.add(service.readiness.probed_port)
+        if "port" in service.options:
+            ports.add(service.options["port"])
+    if context.recipe.telemetry.dcgm_exporter:
+        ports.add(context.recipe.telemetry.dcgm_exporter.port)
+    return ports
 
 
 def place(service: Service) -> str:
@@ -169,6 +188,7 @@ def _discovery(context: Context, services: list[Service]) -> dict[str, str]:
             env["ETCD_ENDPOINTS"] = _url("http", service.external or f"{host}:{ETCD_PORT}")
         elif service.type == "nats":
             env["NATS_SERVER"] = _url("nats", service.external or f"{host}:{NATS_PORT}")
+        env |= credentials(context, service)
     return env
 
 
@@ -219,7 +239,7 @@ def _step(
     service = _filled(service, _placeholders(context, service, instance))
     command = service_command(context, service, instance.node, ports)
     gpus = instance.beside.gpus if instance.beside else ()
-    env = context.env(service.env) | context.mask(gpus)
+    env = command.env | context.env(service.env) | context.mask(gpus)
     if service.inherit_discovery_env and service.type not in HOST_PROGRAMS:
         env = discovery | env
     listening = command.ports

@@ -49,7 +49,6 @@ class LoadFacts:
     osl: Optional[int] = None
     prefix_ratio: float = 0
     dataset: Optional[str] = None
-    workload_id: str = ""  # equal for loads whose figures can be compared
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def test_contract(point):
         if len(step.gpus) < 4:
             assert ",".join(map(str, step.gpus)) in (step.env.get("CUDA_VISIBLE_DEVICES"), *step.argv)
 
-    ports = [port for step in steps for port in step.ports]
+    ports = [(node, port) for step in steps for node in step.nodes for port in step.ports]
     assert len(set(ports)) == len(ports)
     text = json.dumps(asdict(point.plan))
     assert "0.0.0.0" not in text

@@ -6,7 +6,6 @@ import pytest
 
 from srtslurm.planning.checks.review import Review
 from srtslurm.planning.plan import plan_point
-from srtslurm.recipe.edits import parse_edits
 from srtslurm.site.cluster import Cluster
 from srtslurm.site.site import Site
 from srtslurm.sweep import stream
@@ -89,7 +88,7 @@ def test_a_grid_parameter_does_not_pass_for_a_standing_server(plan):
 
 
 def valid_points(*files):
-    return list(stream(Review(Site(Cluster()), parse_edits((), ())), list(files)))
+    return list(stream(Review(Site(Cluster())), list(files)))
 
 
 def test_planning_twice_gives_the_same_plan():

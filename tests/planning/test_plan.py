@@ -68,7 +68,7 @@ def test_heterogeneous_jobs(plan):
 
 def test_a_plain_cluster_gets_no_invented_account_or_partition(plan):
     allocation = plan.point().allocation
-    assert allocation.directives == {"ntasks-per-node": "1", "gpus-per-node": "4", "exclusive": ""}
+    assert allocation.directives == {"ntasks-per-node": "1", "gpus-per-node": "4", "exclusive": "", "mem": "0"}
     assert allocation.segment is None
 
 
@@ -258,7 +258,7 @@ def test_packed_points_keep_workers_only_where_no_prompt_can_repeat(plan):
 def test_nats_may_hold_its_largest_message(plan, payload_mb, pending_mb):
     services = [{"name": "nats", "type": "nats", "options": {"max_payload_mb": payload_mb}}]
     config = yaml.safe_load(plan.steps(services=services)["nats"].files["nats.conf"])
-    assert config == {"max_payload": payload_mb << 20, "max_pending": pending_mb << 20}
+    assert (config["max_payload"], config["max_pending"]) == (payload_mb << 20, pending_mb << 20)
 
 
 @pytest.mark.parametrize(("tag", "release"), [("v0.5.8", "0.8.0"), ("v0.5.12-cu130", "1.2.1"), ("v1.0.1", "1.6.1")])

@@ -24,16 +24,22 @@ def write_recipe(folder, roles, osl=8, **sections):
 
 
 @pytest.fixture
-def run_on_cluster(cli, slurm, tmp_path):
-    """Submits with these folders first on PATH, waits, and returns the run's folder."""
+def submit_to_cluster(cli, slurm, tmp_path):
+    """Submits with these folders first on PATH, and returns the run's folder."""
 
-    def run(*args, path=()):
+    def submit(*args, path=()):
         (tmp_path / "srtslurm.yaml").write_text(
             yaml.safe_dump({"container_runtime": "none", "network_interface": "eth0"})
         )
         folders = os.pathsep.join([*map(str, path), os.environ["PATH"], "/usr/sbin"])
         env = {"PATH": folders, "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
-        cli("submit", *args, "--wait", "--output", "run", env=env, timeout=290)
+        cli("submit", *args, "--output", "run", env=env, timeout=290)
         return tmp_path / "run"
 
-    return run
+    return submit
+
+
+@pytest.fixture
+def run_on_cluster(submit_to_cluster):
+    """The same, once the run has ended well."""
+    return lambda *args, path=(): submit_to_cluster(*args, "--wait", path=path)
