@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, model_validator
 from srtslurm.benchmarks.base import READY, Benchmark, Target
 from srtslurm.benchmarks.client import client_steps, destination, profile_calls, tool
 from srtslurm.engines.flags import flags, kebab
-from srtslurm.errors import Problem, RecipeError, did_you_mean
+from srtslurm.errors import Problem, did_you_mean
 from srtslurm.evals.spec import Agentic
 from srtslurm.fields import Count, Flags
 from srtslurm.rundir import tokens
@@ -94,6 +94,10 @@ class AgentX(Benchmark):
         return self.workers == "fresh"
 
     @property
+    def empties_caches(self) -> bool:
+        return self.workers == "reuse"
+
+    @property
     def estimate_s(self) -> float:
         warmup_s = 600
         reload_s = 600 if self.fresh_workers else 0
@@ -114,6 +118,10 @@ class AgentX(Benchmark):
         if not self.traces and self.duration_s < _SHORTEST_VALID_S:
             cause = f"the client declares a measurement of under {_SHORTEST_VALID_S} s invalid"
             yield Problem("benchmark.duration_s", cause, "raise it, or give your own traces for a trial")
+        # On a standing server, the client's marker keeps its sessions apart from all that is cached.
+        if self.fresh_workers and target.evaluation and not target.standing:
+            cause = "agentx needs workers that have served nothing else"
+            yield Problem("benchmark.workers", cause, "make it the recipe's `benchmark`, or give it `workers: reuse`")
         context = self._context(target)
         if not self.traces and context and context < _LONGEST_CALL[self.corpus]:
             cause = f"every trace with a call of over {context:,} tokens is left out, unlike in published results"
@@ -121,7 +129,7 @@ class AgentX(Benchmark):
             yield Problem("benchmark.corpus", cause, fix, "warning")
 
     def steps(self, target: Target) -> list[Step]:
-        self._require_empty_caches(target)
+        assert target.cache_reset is not None or not self.empties_caches or target.standing or target.simulated
         client, fetch = tool("agentx", (_PACKAGE,), self.agentx_package, replace(target, container=None))
         spec = Agentic(
             to=destination(target),
@@ -148,16 +156,6 @@ class AgentX(Benchmark):
         if spec.wait_for_go:  # its processes start while the model loads
             step = replace(step, go_after=(READY,))
         return [*setup, step]
-
-    def _require_empty_caches(self, target: Target) -> None:
-        if target.standing:  # the client's marker, which is new for each run, keeps its sessions out of old caches
-            return
-        if self.fresh_workers and target.evaluation:
-            cause = "agentx needs workers that have served nothing else"
-            raise RecipeError(Problem("evaluations", cause, "make it the benchmark, or give it `workers: reuse`"))
-        if not self.fresh_workers and target.cache_reset is None and not target.simulated:
-            cause = "these workers have a cache that cannot be emptied while they run"
-            raise RecipeError(Problem("benchmark.workers", cause, "use `workers: fresh`"))
 
     def _context(self, target: Target) -> int | None:
         return self.max_context_length or target.shape.context

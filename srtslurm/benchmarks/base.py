@@ -50,6 +50,8 @@ class Target:
     cache_reset: tuple[Call, ...] | None = None  # empties every tier of every worker's cache, if anything can
     meters: list[Step] = field(default_factory=list)  # the steps that expose the GPUs' power
     forced_acceptance: float | None = None  # the speculative acceptance length that the workers fake
+    isolated: str = ""  # the role that runs alone, if one does: prefill or decode
+    fake_prefill: bool = False  # each request must tell the decode workers to make up its KV cache
     evaluation: bool = False  # the load comes from the recipe's `evaluations`
     # Each of these is unique in the point.
     load: str = ""  # the id of the load to send
@@ -115,6 +117,7 @@ class Benchmark(Model):
     holds: ClassVar[bool] = False  # the deployment stays up until it is cancelled
     local_clients: ClassVar[bool] = False  # its clients may use localhost, so the endpoint listens on every address
     sends_lengths: ClassVar[bool] = False  # isl and osl are what it sends, rather than labels
+    isolates: ClassVar[bool] = False  # it can measure a role that runs alone
     sessions: ClassVar[bool] = False  # its requests are turns of long conversations, which routers should follow
     zero_is_default: ClassVar[tuple[str, ...]] = ("isl", "osl")
 
@@ -183,6 +186,11 @@ class Benchmark(Model):
     @property
     def fresh_workers(self) -> bool:
         """Whether each of its measurements needs workers that have served nothing else."""
+        return False
+
+    @property
+    def empties_caches(self) -> bool:
+        """Whether it has the workers empty every tier of their caches before each measurement."""
         return False
 
     @property

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, P
 
 from srtslurm.benchmarks.base import READY, Benchmark, Target
 from srtslurm.errors import Problem, UserError
-from srtslurm.fields import Model
+from srtslurm.fields import Count, Model
 from srtslurm.loadgen.spec import MAX_REQUESTS, Load, check_load
 from srtslurm.rundir import tokens
 from srtslurm.rundir.facts import LoadFacts, LoadKind
@@ -54,9 +54,11 @@ class SaBench(Benchmark):
     stall_timeout_seconds: PositiveFloat = Field(Load.stall_s, description="Give up after this long with no token.")
     slo: dict[str, PositiveFloat] = Field({}, description="Limits to search within, in place of `concurrencies`.")
     max_concurrency: int | None = Field(None, gt=0, description="The search's bound; by default twice the batch caps.")
+    start_concurrency: Count | None = Field(None, description="The search's first probe; by default the batch cap.")
     steady: SteadyState | None = Field(None, description="End each measurement once its figures have settled.")
 
     sends_lengths = True
+    isolates = True
 
     @model_validator(mode="after")
     def _complete(self) -> "SaBench":
@@ -70,6 +72,8 @@ class SaBench(Benchmark):
             raise ValueError("an slo search takes one upper bound; give max_concurrency and no concurrencies")
         if self.max_concurrency and not self.slo:
             raise ValueError("max_concurrency bounds a search; add slo, or list concurrencies")
+        if self.start_concurrency and not self.slo:
+            raise ValueError("start_concurrency begins a search; add slo, or remove it")
         return self
 
     @property
@@ -147,6 +151,8 @@ class SaBench(Benchmark):
             setup.append(export)
         else:
             load = replace(load, tokenizer=target.model)
+        if target.isolated == "prefill":  # after any shortening, so that the prompts are as long as end to end
+            load = replace(load, osl=1)
         file = "load.json" if target.name == self.step_name else f"{target.name}.json"
         client = replace(
             target.client([tokens.PYTHON, tokens.ZIPAPP, "loadgen", f"{tokens.FILES}/{file}"]),
@@ -185,6 +191,8 @@ class SaBench(Benchmark):
             stall_s=self.stall_timeout_seconds,
             slo=self.slo,
             capacity=target.capacity,
+            first_probe=self.start_concurrency and min(self.start_concurrency, self._bound(target)),
+            fake_prefill=target.fake_prefill,
             steady_tolerance=self.steady.tolerance if self.steady else None,
             steady_metrics=list(self.steady.metrics) if self.steady else [],
         )

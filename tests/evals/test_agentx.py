@@ -7,7 +7,6 @@ import sys
 import pytest
 
 import srtslurm
-from srtslurm.errors import RecipeError
 from srtslurm.evals.agentx import cliff, record, traces
 from srtslurm.results.formats import read_results
 from srtslurm.rundir import tokens
@@ -129,11 +128,6 @@ def test_reused_workers_are_emptied_before_each_measurement(job, server):
     assert job.run(job.steps(SECTION | {"workers": "reuse"}, cache_reset=reset, simulated=True))[0] is None
     assert [index for index, (path, _) in enumerate(server.seen) if path == "/flush"] == [0, 9]
     assert [(each.concurrency, each.requests) for each in job.measured] == [(2, 8), (4, 16)]
-
-
-def test_workers_are_not_reused_if_a_tier_cannot_be_emptied(job):
-    with pytest.raises(RecipeError, match="cannot be emptied"):
-        job.steps(SECTION | {"workers": "reuse"}, cache_reset=None)
 
 
 @pytest.mark.parametrize(
