@@ -82,6 +82,7 @@ class SweepTable:
         self.rows: list[tuple[list[str], dict[str, str]]] = []
         self.points: list[ValidPoint] = []
         self.gpu_hours = 0.0
+        self.tuning_budget: float | None = None
 
     def add(self, point: ValidPoint) -> None:
         facts = point.facts
@@ -90,6 +91,8 @@ class SweepTable:
         settings = {name: as_text(value) or "-" for name, value in facts.settings.items() if name not in _SHOWN}
         self.rows.append((cells, settings))
         self.gpu_hours += hours
+        if point.raw.tuning:
+            self.tuning_budget = float(point.raw.tuning.data["tune"]["budget_gpu_hours"])
         if self.pack or len(self.rows) <= _MOST_TO_PACK:
             self.points.append(point)
 
@@ -113,6 +116,12 @@ class SweepTable:
             print(textwrap.fill(legend, 120, subsequent_indent="    ", break_on_hyphens=False))
         count = len(self.rows)
         print(f"\n{counted(count, 'point')}, at most {self.gpu_hours:,.0f} GPU-hours at the time limit.")
+        if self.tuning_budget:
+            print(
+                "This is the first round of a search. `srtslurm tune` chooses the later ones, "
+                f"and spends at most {self.tuning_budget:g} GPU-hours in all."
+            )
+            return
         deployments = {point.facts.deployment_id for point in self.points}
         if self.pack or (count <= _MOST_TO_PACK and len(deployments) < count):
             self._show_packing()

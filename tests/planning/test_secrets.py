@@ -66,3 +66,20 @@ def test_the_commands_print_no_secret(cli, tmp_path):
         cli("dry-run", "--json", "old.yaml", status=1, env={"SRTSLURM_CONFIG": "site.yaml"}),
     ):
         assert "hush" not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    "command", ["curl -H 'Authorization: Bearer hushhush1' host", "login --token hushhush1", "PGPASSWORD=hush psql"]
+)
+def test_a_secret_in_a_command_is_refused_unquoted(plan, command):
+    (error,) = plan.findings(benchmark={"type": "custom", "command": command})
+    assert "benchmark.command holds a secret" in error and "hush" not in error
+
+
+def test_a_literal_secret_does_not_stand_in_for_one_that_is_asked_for(plan):
+    env = {"HF_TOKEN": "hush", "OTHER_TOKEN": "${env:HF_TOKEN}", "URL": "redis://:hushhush@${env:HOST}"}
+    point = plan.point(environment=env)
+    step = next(step for step in point.plan.steps if step.role == "decode")
+    assert (step.env["HF_TOKEN"], step.env["OTHER_TOKEN"]) == ("<<secret:HF_TOKEN_>>", "<<env:HF_TOKEN>>")
+    assert step.env["URL"] == "redis://:<<secret:URL>>@<<env:HOST>>"
+    assert point.secrets == {"HF_TOKEN_": "hush", "URL": "hushhush"}

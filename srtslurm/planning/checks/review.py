@@ -3,8 +3,9 @@
 import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
-from srtslurm.errors import Problem
+from srtslurm.errors import Problem, RecipeError
 from srtslurm.planning.checks.examine import Adjust, ValidPoint, Verdict, examine
 from srtslurm.planning.checks.naming import Namer
 from srtslurm.recipe import schema1
@@ -106,7 +107,7 @@ class Review:
         valid = 0
         skipped = 0
         first_skipped = None
-        for point in points:
+        for point in self._with_trials(points):
             identity = (selection.identity, point.group, point.zip_index, point.name)
             if identity in self._seen:
                 continue  # two selectors matched it
@@ -125,6 +126,21 @@ class Review:
             self._record(first_skipped)
         elif first_skipped:
             self._note_skipped(first_skipped, skipped, skipped + valid)
+
+    def _with_trials(self, points: Iterable[RawPoint]) -> Iterator[RawPoint]:
+        """The points, with the first round of its search in place of each that has a `tune` section."""
+        for point in points:
+            if point.data.get("tune") is None:
+                yield point
+                continue
+            from srtslurm.planning.trials import first_round  # few files need it
+
+            try:
+                trials = first_round(point, self.site)
+            except RecipeError as error:
+                self._record(Verdict(point, list(error.problems)))
+            else:
+                yield from (replace(trial, tuning=point) for trial in trials)
 
     def _note_skipped(self, example: Verdict, skipped: int, total: int) -> None:
         problem = next(problem for problem in example.problems if problem.level == "unfit")
@@ -147,10 +163,12 @@ class Review:
 
     def _find_idle_removals(self, document: Document) -> None:
         sections = [(), *((name,) for name in document.data or ())]
-        for edit in self.edits:
+        for index, edit in enumerate(self.edits):
             if edit.value is not None:
                 continue
-            if not any(section + key in document.lines for key in _spellings(edit.key) for section in sections):
+            keys = [section + key for key in _spellings(edit.key) for section in sections]
+            was_set = any(earlier.key[: len(edit.key)] == edit.key for earlier in self.edits[:index])
+            if not was_set and not any(key in each.lines for key in keys for each in (document, *document.defaults)):
                 message = f"--unset {dotted(edit.key)} removes nothing; check it against the file"
                 self._add(Finding("warning", document.file, message))
 
