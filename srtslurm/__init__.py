@@ -27,6 +27,7 @@ _MODULES = {
     "plan": "api",
     "read_engine_log": "results",
     "submit": "api",
+    "tune": "api",
 }
 __all__ = list(_MODULES)
 

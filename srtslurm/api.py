@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
     from srtslurm.jobs.bundle import BatchOptions
     from srtslurm.jobs.growth import Growth
+    from srtslurm.jobs.submission import Frozen
     from srtslurm.planning.records import PlannedPoint
     from srtslurm.recipe.edits import Edit
     from srtslurm.recipe.sources import RecipeSource
@@ -43,6 +44,7 @@ class Run:
         self.local = tracker.local
         self.simulated = tracker.manifest.simulated
         self.dry_run = tracker.manifest.dry_run
+        self.is_search = self._opened == self.path and (self.path / "tuning").exists()  # `tune` made it
         self.warnings: list[str] = []  # from the checks, if this object came from `submit`
         self.growth: Growth | None = None  # what was kept and added, if `submit` extended the run
         self._id = tracker.manifest.id
@@ -66,12 +68,20 @@ class Run:
     def wait(self, progress: OnProgress | None = None, on_submit: OnSubmit | None = None) -> bool:
         """Wait until the jobs have ended, and return whether every point is ok.
 
-        `progress` is given what `status` returns, again and again. Jobs that a cap holds back are submitted meanwhile.
+        `progress` is given what `status` returns, again and again. Jobs that a cap holds back are submitted meanwhile,
+        as are a search's later rounds. A search is ok if it has an answer for every target.
         """
-        for jobs in control.follow(self.tracker(), submit=True, on_submit=on_submit):
-            if progress:
-                progress(points_of(jobs))
-        return all(job.ok for job in jobs.values())
+        while True:
+            for jobs in control.follow(self.tracker(), submit=True, on_submit=on_submit):
+                if progress:
+                    progress(points_of(jobs))
+            if not self.is_search:
+                return all(job.ok for job in jobs.values())
+
+            from srtslurm import tuner
+
+            if not tuner.advance(self.path, on_submit):
+                return tuner.succeeded(self.path)
 
     def results(self) -> pd.DataFrame:
         """The run's frame, as `load_results` gives it."""
@@ -81,8 +91,8 @@ class Run:
 
     def resume(self) -> list[str]:
         """Submit again the jobs that have ended with something missing, and return their names."""
-        jobs = control.resume(self.tracker())
-        if jobs:
+        jobs = self.request_missing()
+        if jobs or self.is_search:
             self._start()
         return jobs
 
@@ -98,10 +108,28 @@ class Run:
         self._damaged = tracker.damaged
         return tracker
 
+    def request_missing(self) -> list[str]:
+        """The first half of `resume`: mark as due the jobs that should run again, and return their names."""
+        if self.is_search:
+            from srtslurm import tuner
+
+            return tuner.resume(self.path)
+        if (self.path / "tuning").exists():
+            raise UserError(f"one trial of a search would run outside its budget; resume {self.path} as a whole")
+        return control.resume(self.tracker())
+
+    def submit_due(self, on_submit: OnSubmit | None = None) -> int:
+        """The second half: submit the jobs that are due, and return how many a cap holds back."""
+        if self.is_search:
+            from srtslurm import tuner
+
+            tuner.advance(self.path, on_submit)
+        return control.submit_due(self.tracker(), on_submit)
+
     def _start(self) -> None:
         from srtslurm.jobs import local_queue
 
-        if control.submit_due(self.tracker()) and self.local:
+        if self.submit_due() and self.local:
             local_queue.start(self._opened, self.path / "queue.log")
 
 
@@ -112,6 +140,8 @@ def plan(
     local: bool = False,
     simulate: bool = False,
     server: StrPath = "",
+    defaults: Sequence[StrPath] = (),
+    max_gpus: int | None = None,
 ) -> Sweep:
     """Check and plan every point of a recipe, or raise InvalidRecipeError with the findings.
 
@@ -121,7 +151,15 @@ def plan(
     from srtslurm.recipe.edits import from_mapping
 
     sources = source if isinstance(source, Sequence) and not isinstance(source, str) else [source]
-    return plan_edited(sources, from_mapping(set or {}), local=local, simulate=simulate, server=os.fspath(server))
+    return plan_edited(
+        sources,
+        from_mapping(set or {}),
+        local=local,
+        simulate=simulate,
+        server=os.fspath(server),
+        defaults=[os.fspath(file) for file in defaults],
+        max_gpus=max_gpus,
+    )
 
 
 def submit(
@@ -140,7 +178,8 @@ def submit(
 ) -> Run:
     """Check every point, freeze the run, and return once its jobs are on their way.
 
-    `source` is a sweep, or what `plan` takes. The other arguments are the options of `srtslurm submit`.
+    `source` is what `plan` takes, or its sweep, which is the way to give `defaults` or `max_gpus`.
+    The other arguments are the options of `srtslurm submit`.
     """
     from srtslurm.jobs.bundle import BatchOptions
     from srtslurm.sweep import Sweep
@@ -158,6 +197,24 @@ def submit(
     return run
 
 
+def tune(
+    source: RecipeSource,
+    output: StrPath | None = None,
+    set: Mapping[str, Any] | None = None,
+    local: bool = False,
+    simulate: bool = False,
+) -> Run:
+    """Submit the first round of a recipe's search. The run's `wait` submits the others."""
+    from srtslurm import tuner
+    from srtslurm.jobs.bundle import BatchOptions
+
+    sweep = plan(source, set, local=local, simulate=simulate)
+    frozen = tuner.start(sweep, Path(output).expanduser() if output else None, BatchOptions(), preflight=True)
+    run = _frozen_run(sweep, frozen)
+    run._start()
+    return run
+
+
 def plan_edited(
     sources: Sequence[RecipeSource],
     edits: Sequence[Edit],
@@ -166,6 +223,8 @@ def plan_edited(
     local: bool = False,
     simulate: bool = False,
     server: str = "",
+    defaults: Sequence[str] = (),
+    max_gpus: int | None = None,
 ) -> Sweep:
     """`plan`, for edits that are parsed already."""
     from srtslurm import sweep
@@ -175,7 +234,16 @@ def plan_edited(
         from srtslurm.jobs import serving
 
         server = serving.find(server, cluster or load_cluster()).url
-    return sweep.plan(sources, edits, cluster=cluster, local=local, simulate=simulate, server=server)
+    return sweep.plan(
+        sources,
+        edits,
+        cluster=cluster,
+        local=local,
+        simulate=simulate,
+        server=server,
+        defaults=defaults,
+        max_gpus=max_gpus,
+    )
 
 
 def freeze(
@@ -191,6 +259,9 @@ def freeze(
     """Check a sweep against the cluster and write its jobs, without submitting them. `points` replaces the sweep's."""
     from srtslurm.jobs import submission
 
+    for point in sweep.valid_points:
+        if point.raw.tuning:
+            raise UserError(f"{point.facts.file} has a `tune` section; use `srtslurm tune`, or add --unset tune")
     if extend and output:
         raise UserError("a sweep goes either into a new folder or into the run that it extends; give only one")
     if extend:
@@ -198,6 +269,10 @@ def freeze(
     else:
         path = Path(output).expanduser() if output else None
         frozen = submission.create(sweep, points or sweep.points, path, options, pack, preflight)
+    return _frozen_run(sweep, frozen)
+
+
+def _frozen_run(sweep: Sweep, frozen: Frozen) -> Run:
     run = Run(frozen.folder.path)
     run.warnings = [str(each) for each in (*sweep.findings, *frozen.diagnoses)]
     run.growth = frozen.growth

@@ -9,12 +9,14 @@ import sys
 import typer
 
 from srtslurm import __version__
+from srtslurm.cli.options import OrderedCommand
 from srtslurm.errors import UserError
 
 # The commands of each module, in the order that --help lists them.
 MODULES = {
-    "recipes": ("check", "dry-run", "migrate", "schema"),
+    "recipes": ("check", "dry-run", "migrate", "resolve-override", "schema"),
     "submit": ("submit",),
+    "tune": ("tune",),
     "apply": ("apply",),
     "serve": ("serve",),
     "runs": ("status", "logs", "wait", "cancel", "resume"),
@@ -54,10 +56,12 @@ def build(command: str = "") -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
-    for module in [name for name, commands in MODULES.items() if command in commands] or MODULES:
+    modules = [name for name, commands in MODULES.items() if command in commands]
+    for module in modules or MODULES:
         for function in importlib.import_module(f"srtslurm.cli.{module}").COMMANDS:
+            name = function.__name__.strip("_").replace("_", "-")
             summary = function.__doc__.partition("\n")[0].partition(". ")[0].rstrip(".")  # or the list cuts it short
-            app.command(function.__name__.strip("_").replace("_", "-"), short_help=summary)(function)
+            app.command(name, cls=OrderedCommand, short_help=summary)(function)
     return app
 
 
@@ -77,5 +81,6 @@ def main() -> None:
         sys.exit(redact(str(error)))
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again as it flushes on exit
-        quiet = isinstance(error, BrokenPipeError)  # such as `| head`
-        sys.exit(1 if quiet else f"{error.filename or 'srtslurm'}: error: {error.strerror or error}")
+        if isinstance(error, BrokenPipeError):  # such as `| head`
+            sys.exit(1)
+        sys.exit(f"{error.filename or 'srtslurm'}: error: {error.strerror or error}")

@@ -1,5 +1,6 @@
 """`apply`, the twin of `submit` for pipelines that were written for srtctl."""
 
+import functools
 import json
 import os
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Annotated
 import typer
 
 from srtslurm import api
+from srtslurm.benchmarks.inferencex import with_evaluation
 from srtslurm.cli import progress
-from srtslurm.cli.options import NoPreflight, Sets, Simulate, Unsets
+from srtslurm.cli.options import Defaults, NoPreflight, Sets, Simulate, Unsets
 from srtslurm.cli.submit import SetupScript, Tags, Wait, all_edits, split_tags
 from srtslurm.cli.terminal import print_data, print_message
 from srtslurm.errors import UserError
@@ -26,6 +28,7 @@ def apply(
     ],
     sets: Sets = None,
     unsets: Unsets = None,
+    defaults: Defaults = None,
     simulate: Simulate = False,
     wait: Wait = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="DIR", help="In place of outputs/.")] = None,
@@ -45,14 +48,17 @@ def apply(
         cluster = load_cluster()
         if output:
             cluster = cluster.model_copy(update={"output_dir": str(output)})
+        adjust = functools.partial(with_evaluation, environ=os.environ)
         edits = all_edits(sets, unsets, setup_script)
-        sweep = plan(search_folders([file]), edits, cluster=cluster, simulate=simulate)
+        sweep = plan(
+            search_folders([file]), edits, cluster=cluster, simulate=simulate, defaults=defaults or (), adjust=adjust
+        )
         title = os.environ.get("RUNNER_NAME", "")  # CI runners cancel their leftovers by this name
         options = BatchOptions(split_tags(tags), title, links=True)
         run = api.freeze(sweep, None, options, pack=False, preflight=not no_preflight)
         progress.show_warnings(run)
         print_message(f"Run: {run.path}")
-        files = {facts.name: facts.file for facts in (point.facts for point in sweep)}
+        files = {facts.name: facts.file for facts in sweep.facts}
 
         def announce(name: str, job_id: str) -> None:
             if not as_json:

@@ -38,12 +38,14 @@ def preview(
     simulate: bool,
     pack: bool,
     as_json: bool,
+    defaults: Sequence[str] = (),
+    max_gpus: int | None = None,
 ) -> None:
     """Show what a run has of a sweep, and what the rest would cost."""
     run = api.Run(path).tracker().run
     local = local or run.manifest.launcher == "local"
     simulate = simulate or run.manifest.simulate
-    sweep = api.plan_edited(sources, edits, local=local, simulate=simulate)
+    sweep = api.plan_edited(sources, edits, local=local, simulate=simulate, defaults=defaults, max_gpus=max_gpus)
     show_findings(sweep.findings)
     growth = submission.preview(sweep, run, submission.current_images(sweep, run))
     if as_json:

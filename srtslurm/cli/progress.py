@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from srtslurm.api import Run
 from srtslurm.cli.terminal import print_message
 from srtslurm.errors import UserError
-from srtslurm.jobs import control
 from srtslurm.jobs.launch import OnSubmit
 from srtslurm.jobs.status import PointStatus
 from srtslurm.rundir.status import Status
@@ -49,7 +48,7 @@ def summarize(run: Run, points: Mapping[str, PointStatus]) -> str:
         text += " (simulated)"
     if run.dry_run:
         return f"{text}; this is a dry run's output, and nothing was submitted"
-    if any(point.resumable for point in points.values()):
+    if not run.is_search and any(point.resumable for point in points.values()):
         return f"{text}; {command(run, 'resume')} runs what is missing"
     return text
 
@@ -87,7 +86,7 @@ def drive(run: Run, *, submit: bool, wait: bool, on_submit: OnSubmit = announce)
     try:
         held = 0
         if submit and not run.local:
-            held = control.submit_due(run.tracker(), on_submit)
+            held = run.submit_due(on_submit)
         if wait or owns_jobs:
             return _watch(run, on_submit)
         if held:
@@ -116,7 +115,12 @@ def _watch(run: Run, on_submit: OnSubmit) -> bool:
     progress = _ProgressLines(run.local)
     ok = run.wait(progress.show, on_submit)
     show_damage(run)
-    print_message("\n".join([*describe_problems(progress.points), summarize(run, progress.points)]))
+    if run.is_search:
+        from srtslurm.cli.tune import show_answers
+
+        show_answers(run.path)
+    else:
+        print_message("\n".join([*describe_problems(progress.points), summarize(run, progress.points)]))
     return ok
 
 

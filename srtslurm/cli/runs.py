@@ -10,7 +10,6 @@ import typer
 from srtslurm.api import Run
 from srtslurm.cli import progress
 from srtslurm.cli.terminal import print_message
-from srtslurm.jobs import control
 from srtslurm.rundir.status import Status
 from srtslurm.text import table
 
@@ -92,11 +91,11 @@ def resume(
       srtslurm resume outputs/sweep-20270101-120000 --wait
     """
     run = Run(path)
-    again = control.resume(run.tracker())
+    again = run.request_missing()
     progress.show_damage(run)
-    if not again:
+    if not again and not run.is_search:
         print_message("Nothing to submit: each job is complete, queued or running")
-    raise typer.Exit(0 if progress.drive(run, submit=bool(again), wait=wait) else 1)
+    raise typer.Exit(0 if progress.drive(run, submit=bool(again) or run.is_search, wait=wait) else 1)
 
 
 COMMANDS = [status, logs, wait, cancel, resume]

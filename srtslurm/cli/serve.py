@@ -8,7 +8,7 @@ import typer
 
 from srtslurm import api
 from srtslurm.cli import progress
-from srtslurm.cli.options import Local, NoPreflight, Output, Sets, Simulate, Unsets, typed_edits
+from srtslurm.cli.options import Defaults, Local, NoPreflight, Output, Sets, Simulate, Unsets, typed_edits
 from srtslurm.cli.terminal import print_data, print_message
 from srtslurm.errors import UserError
 from srtslurm.jobs import control, keys, serving
@@ -21,6 +21,7 @@ def serve(
     file: Annotated[str, typer.Argument(metavar="FILE[:SELECTOR]", help="One point.")],
     sets: Sets = None,
     unsets: Unsets = None,
+    defaults: Defaults = None,
     local: Local = False,
     simulate: Simulate = False,
     output: Output = None,
@@ -34,9 +35,9 @@ def serve(
       srtslurm submit recipe.yaml --server "$url" --wait
     """
     edits = [*typed_edits(sets, unsets), *from_mapping({"benchmark": "manual", "evaluations": []})]
-    sweep = api.plan_edited([file], edits, local=local, simulate=simulate)
-    if len({point.facts.deployment_id for point in sweep}) > 1:
-        first = sweep.points[0].facts
+    sweep = api.plan_edited([file], edits, local=local, simulate=simulate, defaults=defaults or ())
+    if len({facts.deployment_id for facts in sweep.facts}) > 1:
+        first = sweep.facts[0]
         example = f"{first.file}:{first.group}[{first.zip_index}]"
         raise UserError(f"{file} has {len(sweep)} points, and serve starts one; choose it, as in '{example}'")
     point = sweep.points[0]

@@ -7,9 +7,21 @@ from typing import Annotated
 import typer
 
 from srtslurm import api
+from srtslurm.benchmarks.inferencex import asks_for_evaluation
 from srtslurm.cli import progress
 from srtslurm.cli.extend import summarize
-from srtslurm.cli.options import Local, NoPreflight, Output, Pack, Sets, Simulate, Unsets, typed_edits
+from srtslurm.cli.options import (
+    Defaults,
+    Local,
+    MaxGpus,
+    NoPreflight,
+    Output,
+    Pack,
+    Sets,
+    Simulate,
+    Unsets,
+    typed_edits,
+)
 from srtslurm.cli.terminal import print_data, print_message
 from srtslurm.jobs.bundle import BatchOptions
 from srtslurm.recipe.edits import Edit, from_mapping
@@ -23,6 +35,8 @@ def submit(
     files: Annotated[list[str], typer.Argument(metavar="FILE[:SELECTOR]", help="Recipe files.")],
     sets: Sets = None,
     unsets: Unsets = None,
+    defaults: Defaults = None,
+    max_gpus: MaxGpus = None,
     local: Local = False,
     simulate: Simulate = False,
     pack: Pack = False,
@@ -51,10 +65,12 @@ def submit(
     """
     if extend and output:
         raise typer.BadParameter("--extend adds to a run where it is; drop --output")
-    if "true" in (os.environ.get(name, "").lower() for name in ("RUN_EVAL", "EVAL_ONLY")):
+    if asks_for_evaluation(os.environ):
         print_message("warning: only `apply` reads RUN_EVAL and EVAL_ONLY; here the recipe runs as it is written")
     edits = all_edits(sets, unsets, setup_script)
-    sweep = api.plan_edited(files, edits, local=local, simulate=simulate, server=server)
+    sweep = api.plan_edited(
+        files, edits, local=local, simulate=simulate, server=server, defaults=defaults or (), max_gpus=max_gpus
+    )
     options = BatchOptions(split_tags(tags), hold_on_failure_s=60 * hold_on_failure)
     run = api.freeze(sweep, output, options, extend=extend, pack=pack, preflight=not no_preflight)
     progress.show_warnings(run)

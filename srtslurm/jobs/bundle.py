@@ -37,6 +37,7 @@ class BatchOptions:
     links: bool = False  # each job also appears as outputs/<job id>
     hold_on_failure_s: float = 0
     limits_local_jobs: bool = False  # jobs on this machine otherwise have no time limit
+    saved_environment: str = ""  # an earlier batch's, to use in place of this process's variables
     simulate: bool = False
     images: Mapping[str, str] = field(default_factory=dict)  # see Batch.images
 
@@ -152,7 +153,9 @@ def append(
         raise UserError(f"cannot write {folder.path}: {error.strerror}; nothing was submitted") from None
     finally:
         if not added:
-            _remove(folder, claimed, batch)
+            _remove(folder, claimed)
+            if batch and not options.saved_environment:
+                (folder.path / batch.saved_environment).unlink(missing_ok=True)
     return batch if added else None
 
 
@@ -178,7 +181,7 @@ def _describe_batch(
         zipapp=code,
         max_queued_jobs=cluster.max_queued_jobs,
         environment=sorted({name for job in jobs for point in job for name in point.environment}),
-        saved_environment=f"environments/{os.urandom(8).hex()}.json",
+        saved_environment=options.saved_environment or f"environments/{os.urandom(8).hex()}.json",
         images=dict(options.images),
         title=" ".join(options.title.split()),
         cwd=str(Path.cwd()),
@@ -205,6 +208,7 @@ class _BatchWriter:
         self._jobs = jobs
         self._scripts = [script.render(folder, job, cluster, batch.title, batch.zipapp) for job in jobs]
         self._local = manifest.launcher == "local"
+        self._saves_environment = batch.saved_environment and not options.saved_environment
         self._limited = options.limits_local_jobs or not self._local
         self._common = Job(
             name="",
@@ -221,7 +225,7 @@ class _BatchWriter:
         )
 
     def write(self) -> None:
-        if self._batch.saved_environment:
+        if self._saves_environment:
             environment.save(self._folder.path / self._batch.saved_environment, self._batch.environment)
         for points, text in zip(self._jobs, self._scripts, strict=True):
             self._write_job(points, text)
@@ -294,9 +298,7 @@ def _with_holders(listing: Sequence[Listing], points: Sequence[PlannedPoint]) ->
     ]
 
 
-def _remove(folder: RunDir, points: Sequence[PlannedPoint], batch: Batch | None) -> None:
+def _remove(folder: RunDir, points: Sequence[PlannedPoint]) -> None:
     for point in points:
         shutil.rmtree(folder.job(point.facts.name).path, ignore_errors=True)
         shutil.rmtree(folder.point(point.facts.name).path, ignore_errors=True)  # last, since it is the claim on both
-    if batch:
-        (folder.path / batch.saved_environment).unlink(missing_ok=True)

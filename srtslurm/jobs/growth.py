@@ -42,8 +42,8 @@ class Growth:
     busy_jobs: list[str]  # those that were queued or running
 
 
-def plan_growth(run: StoredRun, sweep: Sequence[Facts], partial_files: frozenset[str] = frozenset()) -> Growth:
-    """Decide what to add to a run. Of `partial_files` only some points were chosen, so their others stay listed."""
+def plan_growth(run: StoredRun, sweep: Sequence[Facts], is_partial: bool) -> Growth:
+    """Decide what to add to a run. A partial sweep is only some of its files' points, so their others stay listed."""
     inventory = _Inventory(run)
     points = []
     listing = []
@@ -66,7 +66,7 @@ def plan_growth(run: StoredRun, sweep: Sequence[Facts], partial_files: frozenset
         points.append(PointGrowth(facts, holdings.count(Holding.FINISHED), holdings.count(Holding.UNDER_WAY), narrowed))
         listing.append(_entry(facts, holders))
     before = inventory.listing()
-    listing = _merged(before, listing, partial_files)
+    listing = _merged(before, listing, is_partial)
     listed = {key for entry in listing for key in entry.measurements}
     dropped = {key for entry in before for key in entry.measurements} - listed
     replaced = sum(inventory.find(key, "")[1] is Holding.FINISHED for key in dropped)
@@ -143,12 +143,12 @@ def _entry(facts: Facts, holders: dict[str, str]) -> Listing:
     return Listing(facts.recipe_name or facts.name, facts.file, facts.group, facts.zip_index, facts.settings, holders)
 
 
-def _merged(before: list[Listing], sweep: list[Listing], partial_files: frozenset[str]) -> list[Listing]:
+def _merged(before: list[Listing], sweep: list[Listing], is_partial: bool) -> list[Listing]:
     """The new sweep's entries, and the earlier ones that it does not speak of.
 
     A whole file takes the place of every earlier file that has its path or one of its groups, so a copy counts too.
     """
-    whole = [entry for entry in sweep if entry.file not in partial_files]
+    whole = [] if is_partial else sweep
     whole_groups = {entry.group for entry in whole}
     outdated_files = {entry.file for entry in whole} | {entry.file for entry in before if entry.group in whole_groups}
     places = {(entry.group, entry.zip_index) for entry in sweep}

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from srtslurm.engines.ports import PUBLIC_PORT
+from srtslurm.engines.ports import BEHIND_GATE_PORT, PUBLIC_PORT
 from srtslurm.errors import UserError
 from srtslurm.planning.records import PlannedPoint
 from srtslurm.rundir import tokens
@@ -14,7 +14,7 @@ from srtslurm.rundir.files import publish
 from srtslurm.rundir.steps import API_KEY, Probe, Step
 
 _PUBLIC = tokens.port(PUBLIC_PORT)
-_INNER = tokens.port(PUBLIC_PORT + 1)
+_INNER = tokens.port(BEHIND_GATE_PORT)
 _LOOPBACK = "127.0.0.1"
 _SECRET = "SERVER_API_KEY"
 

@@ -70,10 +70,9 @@ def current_images(sweep: Sweep, run: StoredRun) -> dict[str, str]:
 def preview(sweep: Sweep, run: StoredRun, versions: dict[str, str]) -> Growth:
     facts = [
         with_image_versions(run, each, _images(point), versions)
-        for each, point in zip([point.facts for point in sweep], sweep.valid_points, strict=True)
+        for each, point in zip(sweep.facts, sweep.valid_points, strict=True)
     ]
-    partial_files = frozenset(source.document.file for source in sweep.sources if source.selector)
-    return plan_growth(run, facts, partial_files)
+    return plan_growth(run, facts, sweep.is_partial)
 
 
 def new_points(sweep: Sweep, growth: Growth) -> list[PlannedPoint]:
