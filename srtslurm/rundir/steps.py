@@ -140,7 +140,6 @@ class Plan:
     teardown: tuple[Step, ...] = ()  # tasks to run once all else has stopped, whatever happened
     identity: dict[str, str] = field(default_factory=dict)  # distribution, or "image", to what the recipe expects
     audits: tuple[Audit, ...] = ()
-    pins: tuple[str, ...] = ()  # the names whose tokens.pin its steps use
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,7 @@ def build(step: Step, values: Values, local: bool, ask_versions: bool = False) -
 
 
 def arguments(step: Step, values: Values, local: bool) -> list[str]:
-    argv = [*step.wrapper, *map(values.fill, step.argv)]
+    argv = [values.fill(word) for word in (*step.wrapper, *step.argv)]
     if local and step.mpi and (ranks := step.tasks_per_node * len(step.nodes)) > 1:
         return ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", str(ranks), *argv]
     return argv
