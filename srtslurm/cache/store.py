@@ -23,6 +23,7 @@ from srtslurm.cache.entries import digest
 from srtslurm.errors import UserError
 from srtslurm.rundir import records
 
+DEFAULT_FOLDER = ".srtslurm-cache"  # beside the runs
 KINDS = ("images", "models", "wheels", "tools", "kernels")
 LIMIT_VARIABLE = "SRTSLURM_CACHE_LIMIT"  # in bytes
 ABANDONED_S = 3600  # a draft that has not been touched for this long has no writer

@@ -1,6 +1,5 @@
 """`srtslurm bench`: the load generator, against any server."""
 
-import re
 import sys
 import time
 from pathlib import Path
@@ -10,6 +9,7 @@ import typer
 from typer import Option
 
 from srtslurm.errors import UserError
+from srtslurm.fields import parse_concurrencies
 from srtslurm.loadgen import own_process
 from srtslurm.loadgen.spec import Load, check_load
 from srtslurm.rundir.status import Status
@@ -88,9 +88,9 @@ def bench(
 
 def _concurrencies(text: str) -> list[int]:
     try:
-        return [int(part) for part in re.split("[,x]", text)]
-    except ValueError:
-        raise typer.BadParameter(f"--concurrency takes whole numbers, such as 8,64, not {text}") from None
+        return list(parse_concurrencies(text))
+    except ValueError as error:
+        raise typer.BadParameter(f"--concurrency: {error}") from None
 
 
 def _limits(settings: list[str]) -> dict[str, float]:

@@ -9,6 +9,7 @@ SAMPLED_CHUNKS = 4  # after the first read, this many show how much text a chunk
 CLOSING_EVENTS = 3  # the finish reason, the usage and [DONE]
 FASTEST_TPOT_S = 0.0001  # tokens that come faster than this were made earlier
 INSTANT_S = 0.0005  # for each token, from the request on: no model is as quick, so there is nothing to hide
+JITTER_S = 0.01  # any busy machine holds tokens back for this long
 
 
 class RequestFailedError(Exception):
@@ -106,7 +107,7 @@ class Answer:
 
     def tpot_error(self, tokens: int, start: float) -> float:
         """The share by which TPOT may be too low, because tokens had been made before `first` and were held back."""
-        if tokens == 1 or self.last - start < INSTANT_S * tokens:
+        if tokens == 1 or self.last - start < INSTANT_S * tokens + 2 * JITTER_S:
             return 0
         if self.last - self.first < FASTEST_TPOT_S * (tokens - 1) or self.first_usage >= tokens:
             return 1
@@ -119,7 +120,9 @@ class Answer:
             by_text = min(tokens * self.first_text / all_text, self.first_text) - 1  # one token may just be long
         held_silently = max(self.silent_chunks - 1, 0)  # a chat may open with the role alone
         estimate = min(max(self.first_chunks, by_text) + held_silently, tokens - later_chunks)
-        return max(estimate - 1, 0) / (tokens - 1)
+        held = estimate - 1
+        held_s = held * (self.last - self.first) / max(tokens - estimate, 1)
+        return held / (tokens - 1) if held_s > JITTER_S else 0
 
     def _read_each(self, block: bytes, now: float) -> bool:
         ordinary = False

@@ -30,7 +30,8 @@ def test_limits_that_nothing_meets_are_said(bench, server, tmp_path):
     ("options", "message"),
     [
         ("--concurrency four", "whole numbers"),
-        ("--concurrency 0", "1 or more"),
+        ("--concurrency 0", "positive whole numbers"),
+        ("--concurrency 1,024", "one number or two"),
         ("--concurrency 4 --slo p99_ttft=1", "did you mean p99_ttft_ms"),
         ("--concurrency 4,8 --slo p99_ttft_ms=1", "upper bound"),
         ("--concurrency 4 --steady 5", "between 0 and 1"),

@@ -205,3 +205,9 @@ def test_timing_is_right_or_known_to_be_unreliable(name, timed, monkeypatch):
         tpot_s = (answer.last - answer.first) / (tokens - answer.first_tokens(tokens))
         assert (answer.first * 1000, tpot_s * 1000) == pytest.approx(expected)
         assert not timed or sum(answer.log.gaps) == pytest.approx(answer.last - answer.first)
+
+
+@pytest.mark.parametrize(("tpot_s", "reliable"), [(0.001, True), (0.02, False)])
+def test_tokens_bunched_by_a_moment_of_jitter_are_not_held_back(tpot_s, reliable):
+    answer = Answer(ChunkLog(), 8, True, first=1, last=1 + 5 * tpot_s, chunks=8, first_chunks=3)
+    assert (answer.tpot_error(8, start=0) == 0) is reliable

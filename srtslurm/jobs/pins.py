@@ -1,0 +1,65 @@
+"""Where a run's cache is, and what the names that can move mean as a batch is submitted."""
+
+import contextlib
+import os
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from srtslurm.cache import entries
+from srtslurm.cache.store import DEFAULT_FOLDER, Cache
+from srtslurm.loadgen.download import current_revision
+from srtslurm.planning.records import PlannedPoint
+from srtslurm.planning.startup import FETCH_MODEL
+from srtslurm.rundir import tokens
+from srtslurm.rundir.layout import RunDir
+from srtslurm.rundir.manifest import Manifest
+from srtslurm.rundir.steps import Step
+from srtslurm.site.cluster import Cluster
+
+_HUB_DEADLINE_S = 6
+
+
+def cache_dir(cluster: Cluster, folder: RunDir) -> Path:
+    """By default it lies beside the runs, since home folders are small."""
+    return Path(cluster.cache_dir) if cluster.cache_dir else folder.path.parent / DEFAULT_FOLDER
+
+
+def resolve(
+    cache: Path, manifest: Manifest, points: Sequence[PlannedPoint], image_versions: Mapping[str, str]
+) -> dict[str, str]:
+    """Each tokens.pin of these points, to its value. One that nobody can tell stands for this run alone."""
+    fetches = {step.cache_entry: step for point in points for step in point.plan.steps if step.cache_entry}
+    unknown = f"run-{manifest.id}"
+    pins = {match[0]: unknown for entry in fetches for match in tokens.PATTERN.finditer(entry)}
+    for image in {image for point in points for image in point.images}:
+        stated = re.search(r"sha256:[0-9a-f]{64}", image)
+        pins[tokens.pin(image)] = stated[0] if stated else image_versions.get(image, unknown)
+    for step in fetches.values():
+        if step.name == FETCH_MODEL:
+            repository = step.argv[-2]
+            revision = None if manifest.dry_run else _ask_hub(repository, step)
+            pins[tokens.pin(f"hf:{repository}")] = revision or _cached_revision(Cache(cache), repository)
+    return pins
+
+
+def _ask_hub(repository: str, step: Step) -> str | None:
+    answers = []
+
+    def ask() -> None:
+        with contextlib.suppress(Exception):  # the hub's client raises its HTTP library's errors
+            endpoint = step.env.get("HF_ENDPOINT") or os.environ.get("HF_ENDPOINT")
+            answers.append(current_revision(repository, endpoint, _HUB_DEADLINE_S))
+
+    thread = threading.Thread(target=ask, daemon=True)  # a name look-up can hang for longer than any timeout
+    thread.start()
+    thread.join(_HUB_DEADLINE_S)
+    return answers[0] if answers else None
+
+
+def _cached_revision(cache: Cache, repository: str) -> str:
+    """The revision that was last used, or else `main`, which the node that fetches it then looks up."""
+    prefix = entries.model(repository, "")
+    names = [entry.name for entry in cache.entries() if entry.name.startswith(prefix)]
+    return names[-1].removeprefix(prefix) if names else "main"
