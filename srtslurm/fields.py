@@ -1,13 +1,29 @@
 """Field types that take values the way people type them."""
 
+import contextlib
 import functools
-import json
 import operator
 import re
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, TypeVar, cast, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
+    PlainSerializer,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import CoreSchema, core_schema
+
+from srtslurm.text import as_text as as_text
+from srtslurm.text import parse_concurrencies as parse_concurrencies
 
 _NO_TIME_LIMIT_S = 365 * 86400  # Slurm's own stand-in for it, when it plans
 
@@ -41,15 +57,6 @@ class Model(BaseModel):
 @functools.cache
 def _constructed(model: type[Model]) -> Model:
     return model.model_construct()
-
-
-def as_text(value: Any) -> str:
-    """A YAML value as a program should see it in a flag or a variable."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, (bool, dict, list)):
-        return json.dumps(value, ensure_ascii=False)
-    return "" if value is None else str(value)
 
 
 def clock(seconds: int) -> str:
@@ -107,48 +114,48 @@ Pattern = Annotated[str, AfterValidator(_pattern)]
 Flags = dict[str, Any]
 
 
-def is_one_number(first: str, second: str) -> bool:
-    """Whether a bare comma between these is more likely to mark thousands, as in 1,024 and 8,192, than to part two."""
-    if not re.fullmatch(r"[1-9]\d{0,2},\d{3}", f"{first},{second}"):
-        return False
-    return second.startswith("0") or int(first + second).bit_count() == 1
-
-
-def parse_concurrencies(value: Any) -> tuple[int, ...]:
-    """Reads [4, 8], "4x8" or "4,8", from a recipe or a command line. Raises ValueError with a cause and a fix."""
-    items = value if isinstance(value, list | tuple) else [value]
-    if not items:
-        return ()
-    words = re.split(r"\s*[xX,]\s*|\s+", ",".join(map(as_text, items)).strip())
-    if isinstance(value, str):
-        is_alone = bool(re.fullmatch(r"\d{1,2},(?!128|256|512)\d{3}", value))
-        for first, second in re.findall(r"(?<!\d)(\d{1,3}),(?=(\d{3})(?!\d))", value):
-            if is_alone or is_one_number(first, second):
-                raise ValueError(
-                    f"{first},{second} could be one number or two; write {first}{second}, or {first}x{int(second)}"
-                )
-    if not all(word.isdecimal() and word[0] != "0" and len(word) < 10 for word in words):
-        raise ValueError(f"{as_text(value)!r} is not a list of positive whole numbers; write such as [4, 8]")
-    return tuple(map(int, words))
-
-
 Concurrencies = Annotated[
     tuple[int, ...], BeforeValidator(parse_concurrencies, json_schema_input_type=int | str | list[int | str])
 ]
 
 
-def _typed(default: str) -> BeforeValidator:
-    def with_type(value: Any) -> Any:
-        if isinstance(value, str):
-            return {"type": value}
-        return {**value, "type": value.get("type") or default} if isinstance(value, dict) else value
+class _OneOf:
+    """Validates a section with the model that its `type` names.
 
-    return BeforeValidator(with_type)
+    A discriminated union does the same, but builds every member's validator first, at each start of the command line.
+    So the union is built only to word a mistake, or for the JSON Schema.
+    """
+
+    def __init__(self, models: Iterable[type[Model]], default: str) -> None:
+        self.models = by_type(*models)
+        self.union: Any = functools.reduce(operator.or_, self.models.values())
+        self.default = default
+
+    @functools.cached_property
+    def adapter(self) -> TypeAdapter[Model]:
+        return TypeAdapter(Annotated[self.union, Field(discriminator="type")])
+
+    def validate(self, section: Any) -> Model:
+        if isinstance(section, str):
+            section = {"type": section}
+        if isinstance(section, dict):
+            section = {**section, "type": section.get("type") or self.default}
+            if model := self.models.get(str(section["type"])):
+                with contextlib.suppress(ValidationError):
+                    return model.model_validate(section)
+        return self.adapter.validate_python(section)
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_plain_validator_function(self.validate)
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return handler(self.adapter.core_schema)
 
 
 def one_of(models: Iterable[type[Model]], default: str) -> Any:
     """The annotation of a section whose `type` picks its model. The type alone may stand for the section."""
-    return Annotated[functools.reduce(operator.or_, models), Field(discriminator="type"), _typed(default)]
+    chooser = _OneOf(models, default)
+    return Annotated[chooser.union, chooser]
 
 
 def by_type(*models: type[M]) -> dict[str, type[M]]:

@@ -27,6 +27,7 @@ class Sweep:
     site: Site  # what they were planned for: its cluster, and whether they are local or simulated
     sources: list[Selection]  # as they were read: with `edits`, they plan the same sweep for another site
     edits: Sequence[Edit]
+    max_gpus: int | None = None
     is_partial: bool = False  # a selector or a limit on GPUs may have left some of the files' points out
 
     @cached_property
@@ -120,4 +121,4 @@ def collect(review: Review, points: list[ValidPoint]) -> Sweep:
     if review.count("error"):
         raise InvalidRecipeError(review.findings)
     is_partial = bool(review.too_large) or any(selection.selector for selection in review.selections)
-    return Sweep(points, review.findings, review.site, review.selections, review.edits, is_partial)
+    return Sweep(points, review.findings, review.site, review.selections, review.edits, review.max_gpus, is_partial)

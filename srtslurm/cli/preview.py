@@ -12,7 +12,6 @@ from srtslurm.rundir.facts import Facts, LoadKind
 from srtslurm.rundir.steps import Job, Step
 from srtslurm.text import counted, table
 
-_MOST_TO_PACK = 100  # points; the hint about --pack has to hold their plans in memory
 _HEADINGS = ("point", "topology", "nodes", "GPUs", "GPU-h", "concurrency", "varies")
 _RIGHT = (2, 3, 4)
 _SHOWN = {f"{role}.{count}" for role in ROLES for count in ("workers", "nodes")}  # by the other columns
@@ -81,6 +80,7 @@ class SweepTable:
         self.pack = pack
         self.rows: list[tuple[list[str], dict[str, str]]] = []
         self.points: list[ValidPoint] = []
+        self.deployments: set[tuple[str, int]] = set()
         self.gpu_hours = 0.0
         self.tuning_budget: float | None = None
 
@@ -93,7 +93,8 @@ class SweepTable:
         self.gpu_hours += hours
         if point.raw.tuning:
             self.tuning_budget = float(point.raw.tuning.data["tune"]["budget_gpu_hours"])
-        if self.pack or len(self.rows) <= _MOST_TO_PACK:
+        self.deployments.add((facts.deployment_id, facts.repeat))
+        if self.pack:
             self.points.append(point)
 
     def show(self) -> None:
@@ -122,20 +123,17 @@ class SweepTable:
                 f"and spends at most {self.tuning_budget:g} GPU-hours in all."
             )
             return
-        deployments = {point.facts.deployment_id for point in self.points}
-        if self.pack or (count <= _MOST_TO_PACK and len(deployments) < count):
+        if self.pack:
             self._show_packing()
+        elif len(self.deployments) < count:
+            print("Some points share a deployment. With --pack they share its start; add it here to see the saving.")
 
     def _show_packing(self) -> None:
         from srtslurm.jobs import packing
 
         jobs = packing.group([point.planned for point in self.points], pack=True)
         hours = packing.saved_gpu_hours(jobs)
-        saving = f"{counted(len(jobs), 'job')}, and about {hours:,.1f} GPU-hours less of loading models"
-        if self.pack:
-            print(f"Packed: {saving}.")
-        elif hours:
-            print(f"Some points share a deployment. With --pack: {saving}.")
+        print(f"Packed: {counted(len(jobs), 'job')}, and about {hours:,.1f} GPU-hours less of loading models.")
 
 
 def _load(facts: Facts) -> str:

@@ -93,7 +93,15 @@ def dry_run(
         from srtslurm.cli.extend import preview as preview_growth
 
         preview_growth(
-            sources, typed_edits(sets, unsets), extend, local=local, simulate=simulate, pack=pack, as_json=as_json
+            sources,
+            typed_edits(sets, unsets),
+            extend,
+            local=local,
+            simulate=simulate,
+            pack=pack,
+            as_json=as_json,
+            defaults=defaults or (),
+            max_gpus=max_gpus,
         )
         return
     review = sweep.start_review(typed_edits(sets, unsets), simulate=simulate, local=local, max_gpus=max_gpus)

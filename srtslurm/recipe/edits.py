@@ -1,7 +1,7 @@
 """Changes to raw recipes: merging a variant over its base, `--set` and `--unset`. None alters its input."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar, cast
 
 from srtslurm.recipe.document import Document, Key, dotted, from_python, parse
@@ -83,10 +83,6 @@ def leaves(data: dict[str, Any], key: Key = ()) -> Iterator[tuple[Key, Any]]:
             yield from leaves(value, (*key, name))
         else:
             yield (*key, name), value
-
-
-def parse_edits(sets: Sequence[str], unsets: Sequence[str]) -> list[Edit]:
-    return [*map(parse_set, sets), *map(parse_unset, unsets)]
 
 
 def parse_set(argument: str) -> Edit:

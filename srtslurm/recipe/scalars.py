@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from srtslurm.fields import as_text, is_one_number
+from srtslurm.text import as_text, is_one_number
 
 Key = tuple[str | int, ...]
 

@@ -12,8 +12,6 @@ from srtslurm.recipe.edits import apply, as_list, as_mapping, get
 from srtslurm.recipe.findings import refusal
 from srtslurm.recipe.scalars import is_text
 from srtslurm.rundir import secrets
-from srtslurm.rundir.secrets import is_secret as is_secret
-from srtslurm.rundir.secrets import redact as redact
 
 REFERENCE = re.compile(r"\$\{env:(\w+)\}")
 
@@ -56,7 +54,7 @@ def extract(
             if secrets.is_credential(name.upper(), "a value"):  # nobody means the text "$HF_TOKEN" as their token
                 data = apply(data, key, f"${{env:{variable[1]}}}")
                 asked_for.add(variable[1])
-        elif is_secret(name, text):
+        elif secrets.is_secret(name, text):
             # References in it are still to be filled in, so then only the secrets beside them are taken out.
             for secret in secrets.find(text) if "${env:" in text else [text]:
                 text = text.replace(secret, f"${{env:{_label(prefix + name, secret, found, asked_for)}}}")

@@ -3,7 +3,7 @@
 import yaml
 
 from srtslurm.planning.checks.review import Review
-from srtslurm.recipe.edits import merge, parse_edits
+from srtslurm.recipe.edits import merge, parse_set
 from srtslurm.site.cluster import Cluster
 from srtslurm.site.site import Site
 from srtslurm.sweep import stream
@@ -61,7 +61,7 @@ class Planner:
         """`source` is text or bytes; without it, `changes` are merged over RECIPE."""
         source = yaml.safe_dump(merge(RECIPE, changes), sort_keys=False) if source is None else source
         self.file.write_bytes(source.encode() if isinstance(source, str) else source)
-        review = Review(Site(Cluster(**cluster or {}), **site or {}), parse_edits(sets, ()))
+        review = Review(Site(Cluster(**cluster or {}), **site or {}), list(map(parse_set, sets)))
         target = f"{self.file}:{selector}" if selector else self.file
         points = [point.planned for point in stream(review, [target])]
         return points, review.findings

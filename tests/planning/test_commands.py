@@ -12,7 +12,7 @@ import yaml
 
 from srtslurm.convert.migrate import migrate
 from srtslurm.planning.checks.review import Review
-from srtslurm.recipe.edits import parse_edits
+from srtslurm.recipe.edits import parse_set
 from srtslurm.site.cluster import Cluster
 from srtslurm.site.site import Site, load_cluster
 from srtslurm.sweep import stream
@@ -149,7 +149,7 @@ def test_each_schema_2_file_plans_or_names_what_we_lack(shared):
     for path in sorted((shared / "corpus/recipes-schema2").rglob("*.yaml")):
         data = yaml.safe_load(path.read_text())
         fragment = "model" not in data.get("base", data)
-        review = Review(Site(Cluster()), parse_edits(lacking if fragment else (), ()))
+        review = Review(Site(Cluster()), list(map(parse_set, lacking)) if fragment else ())
         plans = [point.planned for point in stream(review, [path])]
         errors = [str(finding) for finding in review.findings if finding.level == "error"]
         assert all("not supported" in error for error in errors), errors

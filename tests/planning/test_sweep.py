@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from srtslurm.errors import UserError
 from srtslurm.recipe.document import MAX_BYTES, parse, read
-from srtslurm.recipe.edits import parse_edits
+from srtslurm.recipe.edits import parse_set, parse_unset
 from srtslurm.recipe.expand import expand
 
 BUNDLE = """\
@@ -22,7 +22,7 @@ override_named: {name: own}
 
 
 def points(text, selector="", sets=(), unsets=()):
-    return list(expand(parse(text, "f.yaml"), selector, parse_edits(sets, unsets)))
+    return list(expand(parse(text, "f.yaml"), selector, [*map(parse_set, sets), *map(parse_unset, unsets)]))
 
 
 def test_overrides_come_first_and_base_is_left_out():

@@ -11,7 +11,6 @@ from srtslurm.planning.checks.naming import RunName
 from srtslurm.planning.context import Context
 from srtslurm.planning.facts import SweepPosition, describe
 from srtslurm.planning.placement import place
-from srtslurm.planning.plan import plan_point
 from srtslurm.planning.records import PlannedPoint
 from srtslurm.planning.roles import size_roles
 from srtslurm.recipe import foreign, schema1, secrets
@@ -53,6 +52,8 @@ class ValidPoint:
 
     @cached_property
     def planned(self) -> PlannedPoint:
+        from srtslurm.planning.plan import plan_point  # `check` and the table of a dry run plan no steps
+
         return plan_point(self.context, self.facts, self.resolved)
 
 

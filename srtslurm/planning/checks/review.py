@@ -27,7 +27,7 @@ class Review:
         self.valid = 0
         self.skipped = 0  # corners of a grid that cannot run
         self.too_large = 0  # points that have more than `max_gpus`
-        self._max_gpus = max_gpus
+        self.max_gpus = max_gpus
         self._adjust = adjust
         self._findings: dict[tuple[str, str], Finding] = {}
         self._seen: set[tuple[str, str, int, str]] = set()
@@ -75,7 +75,7 @@ class Review:
         for point in points:
             names = namer.names(point.raw, point.context.recipe.repeat)
             gpus = sum(role.workers * role.working_gpus for role in point.context.roles)
-            if self._max_gpus is not None and gpus > self._max_gpus:
+            if self.max_gpus is not None and gpus > self.max_gpus:
                 self.too_large += len(names)
                 continue
             count += len(names)
@@ -86,7 +86,7 @@ class Review:
                 yield ValidPoint(point.context, point.raw, point.resolved, name, repeat)
 
     def _report_too_large(self) -> None:
-        limit = f"more than {self._max_gpus} GPUs"
+        limit = f"more than {self.max_gpus} GPUs"
         if self.valid:
             total = self.valid + self.too_large
             self._add(Finding("note", "--max-gpus", f"left out {self.too_large} of {total} points, which have {limit}"))
