@@ -6,13 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from pydantic import Field
+
 from srtslurm.engines.dynamo import Dynamo
 from srtslurm.engines.flags import FlagNames, Names, as_parsed, kebab
 from srtslurm.engines.ports import PUBLIC_PORT, Ports
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.fields import Flags, Model, as_text
 from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Call
 
+SESSION_KEEP_ALIVE_S = 900  # longer than a session's pauses
 MODEL_PATH = "<model>"  # as a served name: whatever the workers are given as the model
 
 
@@ -33,6 +37,7 @@ class Shape:
     stream_interval: int = 1
     spec_decoding: str = "none"
     kv_cache_tokens: int | None = None  # over all ranks
+    forced_acceptance: float | None = None  # tokens that each speculative step is made to yield
 
 
 @dataclass(frozen=True)
@@ -53,10 +58,17 @@ class Pool:
     shape: Shape
     workers: tuple[Worker, ...]
     kv_events: dict[str, Any] | None = None
+    alone: bool = False  # the role is measured without the other
+    uses_store: bool = False  # the recipe gives it settings for a Mooncake store
+
+    @property
+    def mode(self) -> str:
+        """Its part in KV transfer: prefill, decode, or agg for none."""
+        return "agg" if self.alone else self.role
 
     @property
     def mode_flags(self) -> list[str]:
-        return [] if self.role == "agg" else ["--disaggregation-mode", self.role]
+        return [] if self.mode == "agg" else ["--disaggregation-mode", self.mode]
 
 
 @dataclass(frozen=True)
@@ -80,6 +92,8 @@ class Serving:
     dynamo: Dynamo | None = None  # None: each worker is the engine's own HTTP server
     public_host: str = ""  # set when there is no router, and the one worker listens here on the public port
     registry: Registry | None = None
+    sessions: bool = False  # clients hold conversations, with long pauses between their requests
+    empties_caches: bool = False  # a client will ask the workers to empty their caches between its measurements
 
     def listen(self, node: int, ports: Ports) -> tuple[str, str]:
         """The address and port for a worker's own HTTP server."""
@@ -135,7 +149,7 @@ class Profile:
 
 
 @dataclass(frozen=True)
-class Counters:
+class CounterNames:
     """Patterns for the Prometheus counters that are held against what a client sent. See rundir.steps.Audit."""
 
     requests: str = ""
@@ -147,8 +161,13 @@ class Engine(Model):
     """A recipe's `engine` section, and how to run workers of that type."""
 
     type: str
+    acceptance_length: float | None = Field(
+        None, ge=1, le=64, description="Make each speculative step yield this many tokens, whatever the drafts are."
+    )
 
     frontends: ClassVar[tuple[str, ...]] = ()  # the types of frontend that can serve its workers
+    frontend_alone: ClassVar[str] = ""  # the type that serves one role alone, if the engine can run so
+    decode_alone_fields: ClassVar[dict[str, Any]] = {}  # what a request to a decode worker alone must add
     flag_names: ClassVar[FlagNames] = FlagNames()
     distribution: ClassVar[str] = ""  # the Python package whose version is recorded
     repository: ClassVar[str] = ""  # of its own images, whose tags give its version
@@ -160,7 +179,7 @@ class Engine(Model):
     metrics_path: ClassVar[str] = "/metrics"  # on its own server
     sums: ClassVar[dict[str, str]] = {}  # see rundir.steps.Scrape
     means: ClassVar[dict[str, str]] = {}
-    counters: ClassVar[Counters] = Counters()
+    counters: ClassVar[CounterNames] = CounterNames()
     log_facts: ClassVar[dict[str, str]] = {}
     # The parallel sizes that it logs as it starts, each named as in `logged_sizes`.
     size_patterns: ClassVar[dict[str, str]] = {}
@@ -195,6 +214,28 @@ class Engine(Model):
     @abstractmethod
     def shape(self, args: Flags) -> Shape:
         """Reads from the effective settings what one worker will be."""
+
+    def filling(self, effective: Flags, gpus: int) -> Flags:
+        """The flags to add to a role's, for an engine whose workers use all their GPUs unless told otherwise."""
+        return {}
+
+    def forced_acceptance(self, effective: Flags, env: dict[str, str]) -> object:
+        """The acceptance length that a role's workers will be forced to, by our key or by hand, as it is written."""
+        return None
+
+    def services(self, effective: Flags) -> tuple[str, ...]:
+        """The types of service that these settings need, whether or not the recipe lists them."""
+        return ()
+
+    def flush(self, process: ServerProcess, serving: Serving) -> Call | None:
+        """The request that empties a worker's prefix cache, if it takes one."""
+        if self.flush_path and process.serves_http:
+            return Call(f"http://{process.address}{self.flush_path}", {})
+        return None
+
+    def offloads(self, effective: Flags) -> bool:
+        """Whether these settings keep KV somewhere that `flush` does not reach."""
+        return False
 
     def logged_sizes(self, shape: Shape) -> dict[str, int]:
         """What `size_patterns` must find in the log of a worker of that shape."""

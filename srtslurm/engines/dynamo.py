@@ -9,6 +9,8 @@ from pydantic import Field, model_validator
 from srtslurm.fields import Model, Words
 from srtslurm.rundir import tokens
 
+DYNAMO_FLAGS = ("dyn-", "connector")  # how the flags start that its workers take, and the engines' own parsers do not
+
 _PIP = "python3 -m pip install --break-system-packages --quiet"
 
 # Pre-releases are only on the vendor's own index. Wheels staged in /configs/wheels need no network at all.

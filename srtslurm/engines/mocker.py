@@ -41,6 +41,7 @@ class Mocker(Engine):
     preemption_mode: str | None = Field(None, description="Which request to evict first.")
 
     frontends = ("dynamo",)
+    frontend_alone = "dynamo"
     flag_names = FlagNames(
         dp=("data-parallel-size",),
         max_batch=("max-num-seqs",),
@@ -50,7 +51,7 @@ class Mocker(Engine):
     simulated = True
 
     def settings(self, args: Flags) -> Flags:
-        args = kebab({**self.model_dump(exclude={"type"}, exclude_none=True), **args})
+        args = kebab({**self.model_dump(exclude={"type", "acceptance_length"}, exclude_none=True), **args})
         return args | {f"no-{name}": not args.pop(name) for name in _SWITCHES}
 
     def served_name(self, args: Flags) -> str | None:
@@ -80,7 +81,7 @@ class Mocker(Engine):
         processes = []
         for worker in pool.workers:
             process = ServerProcess(list(command), worker.nodes[:1], worker, worker.gpus, wrapper=wrapper)
-            if pool.role == "prefill":
+            if pool.mode == "prefill":
                 process.ports = ports.take(number(pool.args, "num-workers") or 1, process.nodes)
                 process.argv += ["--bootstrap-ports", ",".join(process.ports)]
             processes.append(process)

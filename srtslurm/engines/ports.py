@@ -4,6 +4,8 @@ They lie below 9000, where GB200 nodes start giving ports to outgoing connection
 taken in that way fails to start, and the more connections the last load made, the likelier that is.
 """
 
+import json
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
@@ -12,6 +14,7 @@ from srtslurm.rundir import tokens
 PUBLIC_PORT = 8000
 BEHIND_GATE_PORT = 8010  # takes the public port's place when something stands before it
 REGISTRY_PORT = 8020  # where workers announce themselves to a router
+LMCACHE_PORT = 8750  # where a node's workers find its LMCache server
 
 # These leave out the usual ports of Slurm, DCGM, etcd, NATS, Mooncake and LMCache.
 _ORDINARY = (range(7100, 8000), range(8300, 8700), range(4400, 5000))
@@ -20,6 +23,11 @@ _HTTP = (range(6100, 6550, 32), range(3400, 3950, 32))
 # For a machine that has used up those, as one that simulates a whole cluster does.
 _MORE_ORDINARY = 25000
 _MORE_HTTP = 10000
+
+
+def json_with_ports(value: object) -> str:
+    """JSON in which each port's token will read as a number once it is filled in."""
+    return re.sub(r'"(<<port:\d+>>)"', r"\1", json.dumps(value))
 
 
 class Ports:

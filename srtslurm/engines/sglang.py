@@ -8,7 +8,8 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from srtslurm.engines.base import (
-    Counters,
+    SESSION_KEEP_ALIVE_S,
+    CounterNames,
     Engine,
     Pool,
     Profile,
@@ -21,6 +22,7 @@ from srtslurm.engines.base import (
     unseen_file,
     wiring_problems,
 )
+from srtslurm.engines.dynamo import DYNAMO_FLAGS
 from srtslurm.engines.flags import FlagNames, first, flags, number, switch, without
 from srtslurm.engines.ports import Ports
 from srtslurm.errors import Problem
@@ -31,6 +33,7 @@ _WIRING = frozenset(
     {"model", "model-path", "served-model-name", "host", "port", "nccl-port", "dist-init-addr", "nnodes", "node-rank"}
     | {"disaggregation-mode", "disaggregation-bootstrap-port"}
 )
+_ACCEPTANCE = "SGLANG_SIMULATE_ACC_LEN"
 _READ_TRACEBACK = "read the first traceback in the step's log"
 
 
@@ -39,6 +42,8 @@ class SGLang(Engine):
     gpu_type: str | None = Field(None, description="Accepted, and without effect, as in srt-slurm.")
 
     frontends = ("dynamo", "sglang-router", "sglang")
+    frontend_alone = "sglang"
+    decode_alone_fields: ClassVar = {"bootstrap_host": "2.2.2.2", "bootstrap_room": 0}  # its mark for no prefill
     flag_names = FlagNames(
         model=("model-path", "model"),
         tp=("tensor-parallel-size", "tp-size", "tp"),
@@ -76,7 +81,7 @@ class SGLang(Engine):
         "prefix_hit_rate": r"sglang[:_]cache_hit_rate\b",
         "accept_length": r"sglang[:_]spec_accept_length\b",
     }
-    counters = Counters(sums["requests_total"], r"sglang[:_]cached_tokens_total\b", sums["prompt_tokens_total"])
+    counters = CounterNames(sums["requests_total"], r"sglang[:_]cached_tokens_total\b", sums["prompt_tokens_total"])
     log_facts: ClassVar = {
         "kv_cache_tokens": r"max_total_num_tokens=(\d+)",
         "weights_s": r"Load weight end\..*?elapsed=([\d.]+)",
@@ -155,6 +160,12 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
             return "none"
         return "draft_model" if first(args, *self.flag_names.spec_model) else "mtp"
 
+    def forced_acceptance(self, effective: Flags, env: dict[str, str]) -> object:
+        return self.acceptance_length or env.get(_ACCEPTANCE)
+
+    def offloads(self, effective: Flags) -> bool:
+        return bool(effective.get("hicache-storage-backend") or effective.get("enable-lmcache"))
+
     def logged_sizes(self, shape: Shape) -> dict[str, int]:
         return {"logged_tp": shape.tp, "logged_pp": shape.pp, "logged_replicas": _replicas(shape)}
 
@@ -195,12 +206,26 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
         command += pool.mode_flags
         if serving.dynamo:
             command += ["--request-plane", serving.dynamo.request_plane]
-        settings = flags({"enable-metrics": True} | pool.args, _WIRING)
+        args = {"enable-metrics": True} | pool.args
+        if pool.alone:
+            args = {name: value for name, value in args.items() if not name.startswith(DYNAMO_FLAGS)}
+        if pool.alone and pool.role == "decode":
+            command += ["--disaggregation-mode", "decode"]
+            args["disaggregation-transfer-backend"] = "fake"
+        if serving.sessions:
+            args.setdefault("enable-cache-report", True)
+        settings = flags(args, _WIRING)
         processes = []
         for worker in pool.workers:
             processes += _worker_processes(pool, worker, serving, ports)
         for process in processes:
             process.argv = [*command, *process.argv, *settings]
+            if serving.sessions:
+                process.defaults["SGLANG_TIMEOUT_KEEP_ALIVE"] = str(SESSION_KEEP_ALIVE_S)
+            if self.acceptance_length and pool.shape.forced_acceptance:
+                process.env[_ACCEPTANCE] = f"{self.acceptance_length:g}"
+                process.defaults["SGLANG_SIMULATE_ACC_METHOD"] = "match-expected"
+                process.defaults["SGLANG_SIMULATE_ACC_TOKEN_MODE"] = "real-draft-token"
         return processes
 
 
@@ -213,7 +238,7 @@ def _replicas(shape: Shape) -> int:
 
 def _worker_processes(pool: Pool, worker: Worker, serving: Serving, ports: Ports) -> list[ServerProcess]:
     """One worker's processes, each with only the flags that connect it to the others."""
-    bootstrap = ports.one(*worker.nodes) if pool.role == "prefill" else ""
+    bootstrap = ports.one(*worker.nodes) if pool.mode == "prefill" else ""
     # With attention ranks SGLang also uses the ports that follow the rendezvous port.
     rendezvous = ports.take(16, worker.nodes) if len(worker.nodes) > 1 else []
     processes = []

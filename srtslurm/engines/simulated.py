@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator
 
 from srtslurm.engines.base import (
-    Counters,
+    CounterNames,
     Engine,
     Pool,
     ServerProcess,
@@ -65,7 +65,7 @@ class Simulated(Engine):
         "busy_seconds_total": r"sim_busy_seconds_total\b",
     }
     means: ClassVar = {"kv_usage": r"sim_kv_usage\b"}
-    counters = Counters(sums["requests_total"])
+    counters = CounterNames(sums["requests_total"])
     log_facts: ClassVar = {"kv_cache_tokens": r"KV cache: ([\d,]+) tokens"}
 
     def shape(self, args: Flags) -> Shape:
@@ -76,6 +76,7 @@ class Simulated(Engine):
         first = pool.workers[0]
         settings = {
             "role": pool.role,
+            "alone": pool.alone,
             "gpus": shape.gpus or len(first.gpus) * len(first.nodes),
             "max-batch": shape.max_batch,
             "graph-max": over_ranks(shape.graph_max, shape.dp),

@@ -10,7 +10,7 @@ import yaml
 from pydantic import Field, NonNegativeInt
 
 from srtslurm.engines.base import (
-    Counters,
+    CounterNames,
     Engine,
     Pool,
     Profile,
@@ -40,6 +40,8 @@ _COMMAND_LINE = FlagNames(
     context=("max-seq-len",),
     config_file=("config", "extra-llm-api-options", "extra-engine-args", "override-engine-args"),
 )
+DECODE_ALONE_ENV = {"TRTLLM_DISAGG_BENCHMARK_GEN_ONLY": "1"}  # for the worker, and for the server before it
+_ACCEPTED_DRAFTS = "TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS"  # it leaves out the token that every step yields
 _LARGEST_GRAPH = 65536
 _OVERRIDDEN = "overridden_by"  # in effective settings: the extra argument that may change any of them
 _READ_TRACEBACK = "read the first traceback in the step's log"
@@ -69,6 +71,7 @@ class TensorRTLLM(Engine):
     )
 
     frontends = ("dynamo", "trtllm_serve")
+    frontend_alone = "trtllm_serve"
     flag_names = FlagNames(
         tp=("tensor_parallel_size",),
         pp=("pipeline_parallel_size",),
@@ -91,7 +94,7 @@ class TensorRTLLM(Engine):
         "requests_total": r"trtllm_request_success_total\b",
     }
     means: ClassVar = {"kv_usage": r"trtllm_kv_cache_utilization\b", "prefix_hit_rate": r"trtllm_kv_cache_hit_rate\b"}
-    counters = Counters(sums["requests_total"])
+    counters = CounterNames(sums["requests_total"])
     log_facts: ClassVar = {"kv_cache_tokens": r"for max tokens in paged KV cache \((\d+)\)"}
     # The ranks that follow wait for the first without a time limit, so these lines are often the only sign.
     fatal: ClassVar = {
@@ -156,6 +159,15 @@ class TensorRTLLM(Engine):
             kv_cache_tokens=over_ranks(number(_section(args, "kv_cache_config"), "max_tokens"), attention_ranks),
         )
 
+    def forced_acceptance(self, effective: Flags, env: dict[str, str]) -> object:
+        if self.acceptance_length:
+            return self.acceptance_length
+        drafts = env.get(_ACCEPTED_DRAFTS, "0")
+        try:
+            return float(drafts) + 1 if float(drafts) else None
+        except ValueError:
+            return drafts
+
     def with_batch(self, args: Flags, batch: int) -> Flags:
         changed = {name.replace("-", "_"): value for name, value in args.items()}
         per_rank = math.ceil(batch / self.shape(changed).dp)
@@ -176,6 +188,12 @@ class TensorRTLLM(Engine):
         if pool.shape.ep > pool.shape.tp:
             cause = f"expert parallelism of {pool.shape.ep} needs more GPUs than tensor_parallel_size {pool.shape.tp}"
             yield Problem("moe_expert_parallel_size", cause, "lower it, or raise tensor_parallel_size", "warning")
+        if pool.uses_store and not pool.args.get("kv_connector_config"):
+            cause = f"{pool.role} has settings for a Mooncake store, but no connector that would use it"
+            fix = "add kv_connector_config: {connector: mooncake-store} to its args"
+            yield Problem(f"/roles.{pool.role}.mooncake_store_config", cause, fix, "warning")
+        if self.acceptance_length == 1:
+            yield Problem("/engine.acceptance_length", "TensorRT-LLM takes a length of 1 for no forcing", "raise it")
         if isinstance(self.numa_memory_bind, str) and not self.numa_cpu_bind:
             yield Problem("/engine.numa_memory_bind", "this policy follows the CPU binding", "set numa_cpu_bind: true")
 
@@ -208,6 +226,10 @@ class TensorRTLLM(Engine):
             )
             if self.numa_cpu_bind:  # or else each rank throws away the binding that it was started with
                 process.defaults["TLLM_NUMA_AWARE_WORKER_AFFINITY"] = "0"
+            if self.acceptance_length and pool.shape.forced_acceptance:
+                process.env[_ACCEPTED_DRAFTS] = f"{self.acceptance_length - 1:g}"
+            if pool.alone and pool.role == "decode":
+                process.env |= DECODE_ALONE_ENV
             processes.append(process)
         return processes
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -9,7 +10,8 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from srtslurm.engines.base import (
-    Counters,
+    SESSION_KEEP_ALIVE_S,
+    CounterNames,
     Engine,
     Pool,
     Profile,
@@ -23,11 +25,13 @@ from srtslurm.engines.base import (
     unseen_file,
     wiring_problems,
 )
+from srtslurm.engines.dynamo import DYNAMO_FLAGS
 from srtslurm.engines.flags import FlagNames, Names, first, flags, number, switch, without
-from srtslurm.engines.ports import Ports
+from srtslurm.engines.ports import LMCACHE_PORT, Ports, json_with_ports
 from srtslurm.errors import Problem, RecipeError, did_you_mean
 from srtslurm.fields import Flags, as_text
 from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Call
 
 _WIRING = frozenset(
     {"model", "served-model-name", "host", "port", "disaggregation-mode", "connector", "kv-transfer-config"}
@@ -39,6 +43,15 @@ _ON_BY_DEFAULT = ("enable-prefix-caching", "enable-chunked-prefill", "async-sche
 _CONNECTORS: dict[str, dict[str, Any]] = {
     "nixl": {"kv_connector": "NixlConnector", "kv_role": "kv_both"},
     "lmcache": {"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"},
+    "lmcache-mp": {
+        "kv_connector": "LMCacheMPConnector",
+        "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {
+            "lmcache.mp.host": "tcp://127.0.0.1",
+            "lmcache.mp.port": tokens.port(LMCACHE_PORT),
+        },
+    },
     "kvbm": {
         "kv_connector": "DynamoConnector",
         "kv_connector_module_path": "kvbm.vllm_integration.connector",
@@ -46,6 +59,7 @@ _CONNECTORS: dict[str, dict[str, Any]] = {
     },
     "moriio": {"kv_connector": "MoRIIOConnector"},
 }
+_DECODE_ALONE = {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}  # it fills the cache with a constant
 _COMPILATION = ("compilation-config", "-cc")
 _GRAPH_FIELDS = {"cudagraph_capture_sizes", "max_cudagraph_capture_size"}
 _READ_TRACEBACK = "read the first traceback in the step's log"
@@ -64,7 +78,7 @@ class _Part:
 class VLLM(Engine):
     type: Literal["vllm"] = "vllm"
     connector: str | None = Field(
-        "nixl", description="KV connector: nixl, lmcache, kvbm, moriio, JSON, or null for none."
+        "nixl", description="KV connector: nixl, lmcache, lmcache-mp, kvbm, moriio, JSON, or null for none."
     )
     dp_launch_mode: Literal["per_node", "per_gpu"] = Field("per_node", description="Processes under data parallelism.")
     set_visible_devices: bool | None = Field(
@@ -76,6 +90,7 @@ class VLLM(Engine):
 
     nullable = ("connector",)
     frontends = ("dynamo", "vllm-router", "vllm")
+    frontend_alone = "vllm"
     flag_names = FlagNames(
         model=("model",),
         tp=("tensor-parallel-size", "-tp"),
@@ -122,7 +137,7 @@ class VLLM(Engine):
         "spec_drafts_total": r"vllm:spec_decode_num_drafts_total\b",
     }
     means: ClassVar = {"kv_usage": r"vllm:kv_cache_usage_perc\b"}
-    counters = Counters(sums["requests_total"], sums["prefix_hits_total"], sums["prefix_queries_total"])
+    counters = CounterNames(sums["requests_total"], sums["prefix_hits_total"], sums["prefix_queries_total"])
     log_facts: ClassVar = {
         "kv_cache_tokens": r"KV cache size: ([\d,]+) tokens",
         "max_concurrency": r"Maximum concurrency for [\d,]+ tokens per request: ([\d.]+)x",
@@ -166,7 +181,13 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
 
     def settings(self, args: Flags) -> Flags:
         args = super().settings(args)
-        return args | {f"no-{name}": True for name in _ON_BY_DEFAULT if args.get(name) is False}
+        args |= {f"no-{name}": True for name in _ON_BY_DEFAULT if args.get(name) is False}
+        if not self.acceptance_length or self._spec_decoding(args) == "none":
+            return args
+        names = self.flag_names.spec_config
+        forced = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": self.acceptance_length}
+        others = {name: value for name, value in args.items() if not _sets(name, names)}
+        return others | {names[0]: _json(args, names) | forced}
 
     def shape(self, args: Flags) -> Shape:
         names = self.flag_names
@@ -215,6 +236,38 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
             return "none"
         return "mtp" if "mtp" in str(drafter) else "draft_model"
 
+    def forced_acceptance(self, effective: Flags, env: dict[str, str]) -> object:
+        speculative = _json(effective, self.flag_names.spec_config)
+        if speculative.get("rejection_sample_method") != "synthetic":
+            return None
+        rates = speculative.get("synthetic_acceptance_rates")  # of each position in a draft
+        if isinstance(rates, list) and all(isinstance(rate, int | float) for rate in rates):
+            return 1 + sum(rates)
+        return speculative.get("synthetic_acceptance_length")
+
+    def services(self, effective: Flags) -> tuple[str, ...]:
+        return ("lmcache-server",) if self._connector(effective) == "lmcache-mp" else ()
+
+    def flush(self, process: ServerProcess, serving: Serving) -> Call | None:
+        if serving.dynamo and serving.dynamo.at_least((1, 3)):
+            return Call(f"http://{tokens.ip(process.nodes[0])}:{process.system}/engine/flush_cache", {})
+        if not serving.dynamo and serving.empties_caches:
+            return Call(f"http://{process.address}/reset_prefix_cache", {})
+        return None
+
+    def offloads(self, effective: Flags) -> bool:
+        connector = self._connector(effective)
+        if connector.startswith("{"):
+            classes = set(re.findall(r'"kv_connector": *"(\w+)"', connector))
+            only_transfers = classes <= {"NixlConnector", "MoRIIOConnector", "MooncakeConnector"}
+        else:
+            only_transfers = connector in ("", "none", "null", "nixl", "moriio")
+        return not only_transfers or bool(effective.get("kv-offloading-size"))
+
+    def _connector(self, args: Flags) -> str:
+        """The name of a role's KV connector, or its settings as JSON."""
+        return as_text(args.get("kv-transfer-config") or args.get("connector") or self.connector)
+
     def logged_sizes(self, shape: Shape) -> dict[str, int]:
         return {"logged_tp": shape.tp, "logged_pp": shape.pp, "logged_dp": shape.dp}
 
@@ -249,6 +302,13 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         if connector.lower() not in (*_CONNECTORS, "", "none", "null") and not connector.startswith("{"):
             fix = did_you_mean(connector, _CONNECTORS)
             yield Problem("/engine.connector", f"no connector is named {connector}", fix)
+        if self.services(pool.effective) and pool.mode != "agg":
+            cause = "lmcache-mp moves no KV between nodes, so decode workers may compute the prompts again"
+            yield Problem("/engine.connector", cause, "give kv-transfer-config a MultiConnector with NIXL", "warning")
+        most = self._tokens_per_request(pool.effective)
+        if most > 1 and (pool.shape.forced_acceptance or 0) > most:
+            cause = f"{pool.role} yields at most {most} tokens in a step, not {pool.shape.forced_acceptance:g}"
+            yield Problem("/engine.acceptance_length", cause, "lower it, or raise num_speculative_tokens")
 
     def _rank_problems(self, pool: Pool) -> Iterator[Problem]:
         shape = pool.shape
@@ -271,8 +331,13 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
 
     def launch(self, pool: Pool, serving: Serving, ports: Ports) -> list[ServerProcess]:
         command = self._command(pool, serving)
-        leader_settings = flags(pool.args, _WIRING)
-        follower_settings = flags(pool.args, _WIRING | {"api-server-count"})
+        args = dict(pool.args)
+        if pool.alone:
+            args = {name: value for name, value in args.items() if not name.startswith(DYNAMO_FLAGS)}
+        follower_settings = flags(args, _WIRING | {"api-server-count"})
+        if serving.sessions and not serving.dynamo:
+            args.setdefault("enable-prompt-tokens-details", True)
+        leader_settings = flags(args, _WIRING)
         processes = []
         for worker in pool.workers:
             rendezvous = ports.take(2, worker.nodes)
@@ -330,6 +395,10 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
             host, process.http = serving.listen(part.node, ports)
             process.argv += ["--host", host, "--port", process.http]
             process.ports.append(process.http)
+            if serving.sessions:
+                process.defaults["VLLM_HTTP_TIMEOUT_KEEP_ALIVE"] = str(SESSION_KEEP_ALIVE_S)
+            if serving.empties_caches:  # it has no other way to serve /reset_prefix_cache
+                process.env["VLLM_SERVER_DEV_MODE"] = "1"
         if len(worker.nodes) == 1:  # it scans upward from here, so workers on one node need a range each
             process.env["VLLM_PORT"] = str(ports.block(50, worker.nodes))
         else:  # ranks on several nodes would race for the same ones
@@ -354,6 +423,8 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
 
     def _transfer(self, pool: Pool, process: ServerProcess, serving: Serving, ports: Ports) -> str:
         """The value of `--kv-transfer-config`, if the process needs one."""
+        if pool.alone:
+            return json.dumps(_DECODE_ALONE) if pool.role == "decode" else ""
         if given := pool.args.get("kv-transfer-config"):
             return as_text(given)
         connector_named = "connector" in pool.args or "connector" in self.model_fields_set
@@ -372,7 +443,7 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         if name == "moriio" and serving.registry:
             config["kv_role"] = one_way
             config["kv_connector_extra_config"] = _wire_moriio(pool, process, serving.registry, ports)
-        return json.dumps(config)
+        return json_with_ports(config) if name == "lmcache-mp" else json.dumps(config)
 
 
 def _ranks_serve_separately(pool: Pool, serving: Serving) -> bool:

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from srtslurm.engines.base import Counters, Engine, ServerProcess, Serving
+from srtslurm.engines.base import CounterNames, Engine, ServerProcess, Serving
 from srtslurm.engines.ports import Ports
 from srtslurm.errors import Problem
 from srtslurm.fields import Environment, Flags, Model
@@ -38,6 +38,7 @@ class RouterProcess:
     argv: list[str]
     other_ports: tuple[str, ...] = ()  # beside its endpoint's
     files: dict[str, str] = field(default_factory=dict)
+    defaults: dict[str, str] = field(default_factory=dict)  # variables that the recipe's win over
 
 
 class FrontendPlacement(Model):
@@ -66,6 +67,7 @@ class Frontend(Model):
     # The types of engine that it serves, beside those that name it in their own `frontends`.
     engine_types: ClassVar[tuple[str, ...]] = ()
     uses_dynamo: ClassVar[bool] = False
+    session_header: ClassVar[str] = ""  # by which it can keep a conversation on one worker
 
     def serves(self, engine: Engine) -> bool:
         return self.type in engine.frontends or engine.type in self.engine_types
@@ -84,7 +86,7 @@ class RouterFrontend(Frontend):
     replicates: ClassVar[bool] = True  # several can stand behind nginx
     starts_last: ClassVar[bool] = True  # it expects its workers to be up
     sums: ClassVar[dict[str, str]] = {}  # from its /metrics; see rundir.steps.Scrape
-    counters: ClassVar[Counters] = Counters()
+    counters: ClassVar[CounterNames] = CounterNames()
 
     def router(self, roles: Collection[str]) -> "RouterFrontend | None":
         return self

@@ -22,7 +22,7 @@ def launch(frontend: Frontend, routers: list[Endpoint], endpoint: Endpoint, bina
         *_upstream(frontend, routers),
         "  server {",
         f"    listen {endpoint.host}:{endpoint.port} backlog=65535;",
-        # Counters that came from each router in turn would seem to jump.
+        # CounterNames that came from each router in turn would seem to jump.
         f"    location = /metrics {{ proxy_pass http://{routers[0].address}; }}",
         "    location / {",
         "      proxy_pass http://routers;",

@@ -1,8 +1,11 @@
 """What the SGLang router and its fork, the vLLM router, have in common."""
 
+from typing import ClassVar
+
 from srtslurm.engines.base import Serving
 from srtslurm.engines.flags import flags, kebab
 from srtslurm.engines.ports import Ports
+from srtslurm.fields import Flags
 from srtslurm.frontends.base import Endpoint, RouterFrontend, RouterProcess, Workers, by_role, listed_workers
 from srtslurm.rundir.steps import Probe
 
@@ -10,15 +13,19 @@ from srtslurm.rundir.steps import Probe
 class StaticRouter(RouterFrontend):
     """A router that is given its workers' addresses."""
 
+    session_flags: ClassVar[Flags] = {}  # the policy that follows `session_header`
+
     def probes(self, url: str, workers: Workers, serving: Serving) -> list[Probe]:
         return listed_workers(url, workers)
 
-    def process(self, command: list[str], endpoint: Endpoint, ports: Ports) -> RouterProcess:
+    def process(self, command: list[str], endpoint: Endpoint, serving: Serving, ports: Ports) -> RouterProcess:
         metrics = ports.one(endpoint.node)
         wiring = {"host": endpoint.host, "port": endpoint.port}
         wiring |= {"prometheus-host": endpoint.host, "prometheus-port": metrics}
         # Left alone, it looks for its workers only every 30 seconds.
         args = {"worker-startup-check-interval": 1, **kebab(self.args), **wiring}
+        if serving.sessions and "policy" not in args:
+            args = self.session_flags | args
         return RouterProcess([*command, *flags(args)], other_ports=(metrics,))
 
 

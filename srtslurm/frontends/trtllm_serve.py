@@ -9,6 +9,7 @@ from pydantic import Field
 from srtslurm.engines.base import Serving
 from srtslurm.engines.flags import flags
 from srtslurm.engines.ports import Ports
+from srtslurm.engines.trtllm import DECODE_ALONE_ENV
 from srtslurm.frontends.base import Endpoint, RouterFrontend, RouterProcess, Workers, by_role
 from srtslurm.rundir import tokens
 
@@ -22,12 +23,12 @@ class TensorRTLLMServe(RouterFrontend):
     replicates = False
 
     def router(self, roles: Collection[str]) -> RouterFrontend | None:
-        return None if "agg" in roles else self
+        return self if "decode" in roles else None
 
     def launch(self, workers: Workers, endpoint: Endpoint, serving: Serving, ports: Ports) -> RouterProcess:
         roles = by_role(workers)
         config = {
-            "context_servers": _servers(roles["prefill"], self.ctx_router),
+            "context_servers": _servers(roles.get("prefill", {}), self.ctx_router),
             "generation_servers": _servers(roles["decode"], self.gen_router),
             **self.server_config_extra,
             "hostname": endpoint.host,
@@ -38,7 +39,7 @@ class TensorRTLLMServe(RouterFrontend):
         args = {"request_timeout": 86400, **self.args}  # left alone, it ends every request after 180 seconds
         # The long form is --config_file up to 1.3.0rc3 at least, and --config later.
         argv = ["trtllm-serve", "disaggregated", "-c", f"{tokens.FILES}/trtllm_serve.yaml", *flags(args)]
-        return RouterProcess(argv, files=files)
+        return RouterProcess(argv, files=files, defaults={} if "prefill" in roles else DECODE_ALONE_ENV)
 
 
 def _servers(workers: Workers, router: dict[str, Any]) -> dict[str, Any]:

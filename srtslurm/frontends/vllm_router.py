@@ -1,7 +1,7 @@
 """The vLLM router."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from srtslurm.engines.base import Serving
 from srtslurm.engines.ports import Ports
@@ -13,6 +13,9 @@ from srtslurm.rundir.steps import Probe
 class VLLMRouter(StaticRouter):
     type: Literal["vllm-router"] = "vllm-router"
 
+    session_header = "X-Session-ID"
+    session_flags: ClassVar = {"policy": "consistent_hash"}
+
     def probes(self, url: str, workers: Workers, serving: Serving) -> list[Probe]:
         # Workers that announce themselves never show at /workers (0.1.17), but /health waits for them.
         return [Probe("http", f"{url}/health")] if serving.registry else super().probes(url, workers, serving)
@@ -20,8 +23,8 @@ class VLLMRouter(StaticRouter):
     def launch(self, workers: Workers, endpoint: Endpoint, serving: Serving, ports: Ports) -> RouterProcess:
         if not serving.registry:
             command = ["vllm-router", *worker_flags(workers, "--vllm-pd-disaggregation")]
-            return self.process(command, endpoint, ports)
+            return self.process(command, endpoint, serving, ports)
         command = ["vllm-router", "--vllm-pd-disaggregation", "--kv-connector", serving.registry.connector]
         command += ["--vllm-discovery-address", f"{serving.registry.host}:{serving.registry.port}"]
-        process = self.process(command, endpoint, ports)
+        process = self.process(command, endpoint, serving, ports)
         return replace(process, other_ports=(*process.other_ports, serving.registry.port))

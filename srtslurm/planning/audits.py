@@ -1,7 +1,7 @@
 """The servers' counters that show whether a measurement had the servers, and their caches, to itself."""
 
 from srtslurm.engines import ENGINES
-from srtslurm.engines.base import Counters
+from srtslurm.engines.base import CounterNames
 from srtslurm.engines.simulated import Simulated
 from srtslurm.frontends import FRONTENDS
 from srtslurm.frontends.base import RouterFrontend
@@ -21,7 +21,7 @@ def deployment_audits(servers: Servers, frontends: list[Step]) -> tuple[Audit, .
         # Under Dynamo only the frontend takes requests, and workers also count the ones that check their health.
         requests = engine.counters.requests if not servers.serving.dynamo else ""
         # Decode workers may count what prefill sent them as found in their cache.
-        cache = engine.counters if role == roles[0] and role != "decode" else Counters()
+        cache = engine.counters if role == roles[0] and role != "decode" else CounterNames()
         if urls and (requests or cache.cache_hits):
             audits.append(Audit(f"the {role} workers", urls, requests, cache.cache_hits, cache.cache_queries))
     return tuple(audits)

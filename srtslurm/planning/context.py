@@ -145,12 +145,15 @@ class Context:
 
     @cached_property
     def router(self) -> RouterFrontend | None:
+        if self.recipe.isolate and self.site.simulate:
+            return None
         return self.recipe.frontend.router(self.roles.by_name)
 
     @cached_property
     def serving(self) -> Serving:
         registry = None
-        if connector := self.roles.decoding.engine.announces:
+        connector = self.roles.decoding.engine.announces
+        if connector and not self.recipe.isolate:
             registry = Registry(connector, tokens.ip(self.layout.frontend), tokens.port(REGISTRY_PORT))
         return Serving(
             model=self.model,
@@ -161,7 +164,15 @@ class Context:
             dynamo=self._fitted_dynamo if self.recipe.frontend.uses_dynamo else None,
             public_host="" if self.router else self.public_address(self.layout.engine_nodes[0]),
             registry=registry,
+            sessions=any(benchmark.sessions for benchmark in self.recipe.benchmarks),
+            empties_caches=any(benchmark.empties_caches for benchmark in self.recipe.benchmarks),
         )
+
+    @property
+    def fake_prefill(self) -> bool:
+        """Whether each request must say that it has had its prefill, as a decode worker that runs alone may demand."""
+        alone = self.recipe.isolate == "decode" and not self.site.simulate
+        return alone and bool(self.roles.decoding.engine.decode_alone_fields)
 
     def public_address(self, node: int) -> str:
         """What the public endpoint binds, on that node."""
@@ -176,7 +187,16 @@ class Context:
             if isinstance(role.spec.kv_events, dict):
                 events |= role.spec.kv_events
         shape = role.shape if role.states_parallelism else replace(role.shape, gpus=None)
-        return Pool(role.name, role.args, role.effective, shape, self.layout.workers[role.name], events)
+        return Pool(
+            role.name,
+            role.args,
+            role.effective,
+            shape,
+            self.layout.workers[role.name],
+            events,
+            alone=bool(self.recipe.isolate),
+            uses_store=bool(role.spec.mooncake_store_config),
+        )
 
     @cached_property
     def model_image(self) -> str:

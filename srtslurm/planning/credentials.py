@@ -4,14 +4,13 @@ from srtslurm.planning.context import Context
 from srtslurm.recipe.services import Service
 from srtslurm.rundir import tokens
 from srtslurm.rundir.steps import Step
-from srtslurm.runtime import etcd
 
 NATS_USER = "dynamo"
 NATS_PASSWORD_VARIABLE = "NATS_AUTH_PASSWORD"
 
 # Dynamo reads these. NATS parses its own copy as configuration, where a leading digit would start a number.
 _CLIENT_ENV = {
-    "etcd": {"ETCD_AUTH_USERNAME": etcd.USER, etcd.PASSWORD_VARIABLE: tokens.generated_secret("etcd")},
+    "etcd": {"ETCD_AUTH_USERNAME": "root", "ETCD_AUTH_PASSWORD": tokens.generated_secret("etcd")},
     "nats": {"NATS_AUTH_USERNAME": NATS_USER, NATS_PASSWORD_VARIABLE: "p" + tokens.generated_secret("nats")},
 }
 

@@ -42,6 +42,8 @@ def deployment_settings(context: Context) -> dict[str, Any]:
         "srun_options": recipe.srun_options,
     }
     settings |= _flatten(sections)
+    if forced := context.roles.decoding.shape.forced_acceptance:
+        settings["acceptance_length"] = forced
     if recipe.setup_script:
         settings["setup_script"] = recipe.setup_script
     return settings
@@ -67,6 +69,8 @@ def deployment_id(context: Context, settings: dict[str, Any]) -> str:
         "variables": _referenced_variables(context, identifying),
         "profiling": _changed(recipe.profiling),
         "telemetry": _changed(recipe.telemetry) if recipe.telemetry.enabled else {},
+        "isolated": recipe.isolate,
+        "sessions": context.serving.sessions,
         "simulated": site.simulate,
         "local": site.local,
         "server": site.server,

@@ -75,6 +75,7 @@ def describe(context: Context, position: SweepPosition) -> Facts:
         spec_decoding=roles.decoding.shape.spec_decoding,
         simulated=context.site.simulate or any(role.engine.simulated for role in roles),
         profiled=recipe.profiling.type != "none" and not context.site.simulate,
+        isolated=recipe.isolate or "",
         server=context.site.server,
         deployment=deployment,
     )

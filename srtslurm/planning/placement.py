@@ -111,7 +111,7 @@ def _place_workers(recipe: Recipe, roles: Roles, first: int) -> tuple[dict[str, 
     """Returns the workers by role, and the index after the last engine node."""
     filler = _Filler(first, roles.gpus_per_node, recipe.resources.spread_workers)
     total_gpus = sum(role.workers * role.gpus for role in roles)
-    packed = "decode" in roles.by_name and roles.decoding.engine.shares_nodes(total_gpus, roles.gpus_per_node)
+    packed = len(roles.by_name) == 2 and roles.decoding.engine.shares_nodes(total_gpus, roles.gpus_per_node)
     if packed or roles.decoding.spec.nodes == "colocate":
         workers = {role.name: filler.place(role) for role in roles}
         needed = filler.next_node() - first
@@ -145,7 +145,7 @@ def _components(
 ) -> tuple[int, ...]:
     split = workers["decode"][0].nodes[0] if "decode" in workers else 0
     dedicated = "dedicated" in (recipe.frontend.placement.node, recipe.benchmark.placement.node)
-    possible = split and workers["prefill"][-1].nodes[-1] < split and not dedicated
+    possible = split and "prefill" in workers and workers["prefill"][-1].nodes[-1] < split and not dedicated
     if recipe.resources.het_jobs and not possible:
         fix = "give prefill and decode their own nodes, with no dedicated frontend or client"
         raise RecipeError(Problem("resources.het_jobs", "this layout cannot be a heterogeneous job", fix))

@@ -15,7 +15,7 @@ from srtslurm.planning.context import Context
 from srtslurm.planning.names import with_final_names
 from srtslurm.planning.power import power_steps
 from srtslurm.planning.records import PlannedPoint
-from srtslurm.planning.reuse import with_reuse_keys
+from srtslurm.planning.reuse import cache_reset, with_reuse_keys
 from srtslurm.planning.routers import SERVING, frontend_steps
 from srtslurm.planning.servers import Servers, launch_workers
 from srtslurm.planning.services import Services, plan_services, stated_ports
@@ -68,7 +68,7 @@ def _deployed(context: Context, facts: Facts) -> tuple[Plan, tuple[str, ...]]:
     steps += setup.image_guard(context, workers[0].container, workers[0].nodes[0])
     lasting = [step for step in services.late + power if step.service]
     steps.append(Step(READY, "check", (), (servers.public_node,), service=False, after=(SERVING, *_names(lasting))))
-    steps += client_steps(context, _target(servers, services, workers, _names(first)))
+    steps += client_steps(context, _target(servers, services, workers, power, _names(first)))
     steps = first + setup.prepare_containers(context, steps, _names(first))
     plan = Plan(
         facts.name,
@@ -82,9 +82,12 @@ def _deployed(context: Context, facts: Facts) -> tuple[Plan, tuple[str, ...]]:
     return plan, tuple(step.argv[0] for step in on_hosts if not step.container)
 
 
-def _target(servers: Servers, services: Services, workers: list[Step], prepared: tuple[str, ...]) -> Target:
-    decoding = servers.context.roles.decoding.name
-    target = base_target(servers.context)
+def _target(
+    servers: Servers, services: Services, workers: list[Step], power: list[Step], prepared: tuple[str, ...]
+) -> Target:
+    context = servers.context
+    decoding = context.roles.decoding.name
+    target = base_target(context)
     return replace(
         target,
         url=servers.url,
@@ -93,6 +96,12 @@ def _target(servers: Servers, services: Services, workers: list[Step], prepared:
         workers=list(servers.leaders.values()),
         scrapes=[step.scrape for step in workers if step.scrape and step.role == decoding],
         before=servers.profile_calls,
+        cache_reset=cache_reset(servers),
+        isolated=context.recipe.isolate or "",
+        fake_prefill=context.fake_prefill,
+        meters=power,
+        session_header=context.recipe.frontend.session_header,
+        forced_acceptance=context.roles.decoding.shape.forced_acceptance,
     )
 
 

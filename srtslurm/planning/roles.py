@@ -1,5 +1,6 @@
 """Works out each role's engine, settings and size from whichever of them the recipe states."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -60,7 +61,8 @@ class Roles:
 
     @property
     def decoding(self) -> SizedRole:
-        return self.by_name.get("decode") or self.by_name["agg"]
+        """The role that answers clients."""
+        return list(self.by_name.values())[-1]
 
     @property
     def topology(self) -> str:
@@ -89,7 +91,7 @@ def size_roles(recipe: Recipe, site: Site) -> Roles:
     specs = {name: given.get(name, Role.default()) for name in ROLES if name in (counts or given)}
     if site.server and not specs:  # a recipe for someone else's server need not say what that is
         specs = {"agg": Role.default()}
-    if list(specs) not in (["prefill", "decode"], ["agg"]):
+    if list(specs) not in (["prefill", "decode"], ["agg"], [recipe.isolate]):
         cause = f"the recipe has {' and '.join(specs) or 'no'} workers"
         raise RecipeError(Problem("roles", cause, "give it prefill and decode, or agg alone"))
     problems = list(_disagreements(recipe, counts, specs))
@@ -126,20 +128,49 @@ def _size(
     engine = spec.engine or recipe.engine or ENGINES[DEFAULT_ENGINE].default()
     defaults = hardware.engines.get(engine.type) or EngineDefaults.default()
     env = hardware.env | defaults.env | spec.env | recipe.environment
-    try:
+    workers = _worker_count(name, spec, counts)
+    with _keyed_within(name, spec):
         args = engine.settings(spec.args)
         if defaults.args:
             args = _over_defaults(engine, args, engine.settings(defaults.args))
         effective = engine.effective(args, spec.extra_args)
-        shape = engine.shape(effective)
+        shape = _shape(engine, effective, env)
+    gpus = _held_gpus(name, spec, shape, workers, per_node)
+    with _keyed_within(name, spec):
+        if filling := engine.filling(effective, gpus):
+            args = args | filling
+            effective = effective | filling
+            shape = _shape(engine, effective, env)
+    if engine.acceptance_length and name != "prefill" and shape.forced_acceptance != engine.acceptance_length:
+        key = f"roles.{name}.engine" if spec.engine else "engine"
+        cause = f"{name}'s args turn on no speculative decoding whose acceptance could be forced"
+        raise RecipeError(Problem(f"{key}.acceptance_length", cause, "turn it on there, or remove this key"))
+    return SizedRole(name, spec, engine, defaults, args, effective, shape, workers, gpus)
+
+
+@contextlib.contextmanager
+def _keyed_within(name: str, spec: Role) -> Iterator[None]:
+    try:
+        yield
     except RecipeError as error:
         raise RecipeError(*within_args(name, error.problems, spec.extra_args)) from None
+
+
+def _shape(engine: Engine, effective: Flags, env: dict[str, str]) -> Shape:
+    """What the engine reads from its flags, and from the variables that bear on that."""
+    shape = engine.shape(effective)
     for variable in engine.size_variables:
         if env.get(variable, "1") != "1":
             shape = replace(shape, gpus=None, unreadable=f"{variable} may change its parallelism")
-    workers = _worker_count(name, spec, counts)
-    gpus = _held_gpus(name, spec, shape, workers, per_node)
-    return SizedRole(name, spec, engine, defaults, args, effective, shape, workers, gpus)
+    forced = engine.forced_acceptance(effective, env) if shape.spec_decoding != "none" else None
+    if forced is None:
+        return shape
+    try:
+        length = float(str(forced))
+    except ValueError:
+        cause = f"the forced acceptance length is {forced}, which cannot be recorded with the results"
+        raise RecipeError(Problem("/engine.acceptance_length", cause, "give it as a number, in this key")) from None
+    return replace(shape, forced_acceptance=length) if length > 0 else shape
 
 
 def _over_defaults(engine: Engine, args: Flags, defaults: Flags) -> Flags:

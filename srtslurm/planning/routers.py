@@ -53,6 +53,8 @@ def _replica_nodes(servers: Servers, router: RouterFrontend) -> list[int]:
 def _serving_check(servers: Servers, routers: list[Step], registered: list[Probe], urls: list[str]) -> Step:
     context = servers.context
     body = {"model": servers.serving.served_name, "prompt": "Hello there", "max_tokens": 2, "ignore_eos": True}
+    if context.fake_prefill:
+        body |= context.roles.decoding.engine.decode_alone_fields
     generates = [Probe("generate", f"{url}/v1/completions", body=body) for url in dict.fromkeys([*urls, servers.url])]
     given = context.recipe.environment | context.recipe.benchmark.env
     return Step(
@@ -79,7 +81,7 @@ def _router_step(
 ) -> Step:
     context = servers.context
     dynamo = servers.serving.dynamo
-    env = context.env(context.recipe.environment | context.recipe.frontend.env)
+    env = process.defaults | context.env(context.recipe.environment | context.recipe.frontend.env)
     if context.site.simulate:
         env = host_safe(env)
     if dynamo:
@@ -115,6 +117,10 @@ def _nginx_step(context: Context, routers: list[Endpoint], endpoint: Endpoint, a
     cluster = context.site.cluster
     if frontend.nginx_raise_ulimit is None:
         frontend = frontend.model_copy(update={"nginx_raise_ulimit": cluster.nginx_raise_ulimit})
+    if context.serving.sessions and frontend.session_header:
+        affinity = {"nginx_session_affinity": True, "nginx_session_affinity_header": frontend.session_header}
+        unstated = {name: value for name, value in affinity.items() if name not in frontend.model_fields_set}
+        frontend = frontend.model_copy(update=unstated)
     on_host = "nginx" in cluster.binaries or not context.contained
     proxy = nginx.launch(frontend, routers, endpoint, cluster.binaries.get("nginx", "nginx"))
     return Step(

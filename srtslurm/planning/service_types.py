@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from srtslurm.engines.ports import Ports
+from srtslurm.engines.ports import LMCACHE_PORT, Ports
 from srtslurm.planning.context import Context
 from srtslurm.planning.credentials import NATS_PASSWORD_VARIABLE, NATS_USER, credentials
 from srtslurm.recipe.services import Service
@@ -25,6 +25,7 @@ class ServiceCommand:
     ports: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
+    health_path: str = ""  # on the first port; without one, it is ready once that port is open
 
 
 def service_command(context: Context, service: Service, node: int, ports: Ports) -> ServiceCommand:
@@ -43,6 +44,8 @@ def service_command(context: Context, service: Service, node: int, ports: Ports)
             return _nats(binaries.get("nats-server", "nats-server"), host, options.get("max_payload_mb", 1), password)
         case "mooncake-master":
             return _mooncake_master()
+        case "lmcache-server":
+            return _lmcache(host)
         case "dcgm-exporter":
             interval = f"--collect-interval={options.get('collect_interval_ms', 1000)}"
             return _exporter(["dcgm-exporter", interval, "--address"], host, options.get("port", 9401))
@@ -91,6 +94,14 @@ def _mooncake_master() -> ServiceCommand:
         "--rpc_thread_num=16",
     ]
     return ServiceCommand(argv, [MOONCAKE_PORT, MOONCAKE_METADATA_PORT, _MOONCAKE_METRICS_PORT])
+
+
+def _lmcache(host: str) -> ServiceCommand:
+    """Only the node's own workers use the cache, so only the health check needs the node's address."""
+    port = tokens.port(LMCACHE_PORT)
+    http = tokens.port(LMCACHE_PORT + 1)
+    argv = ["lmcache", "server", "--host", "127.0.0.1", "--port", port, "--http-host", host, "--http-port", http]
+    return ServiceCommand(argv, [http, port], health_path="/healthcheck")
 
 
 def _exporter(argv: list[str], host: str, port: int) -> ServiceCommand:

@@ -1,12 +1,12 @@
-"""Steps for a recipe's services, and for the etcd and NATS that Dynamo implies."""
+"""Steps for a recipe's services, and for those that Dynamo and the workers' settings imply."""
 
 import functools
 import json
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
 from srtslurm.engines.base import ServerProcess
-from srtslurm.engines.dynamo import Dynamo
 from srtslurm.engines.ports import Ports
 from srtslurm.planning.context import Context, slurm_options
 from srtslurm.planning.credentials import credentials, password_step
@@ -24,6 +24,8 @@ from srtslurm.recipe.services import INFRASTRUCTURE, Readiness, Service
 from srtslurm.rundir import tokens
 from srtslurm.rundir.steps import Container, Probe, Step
 
+CACHE_SERVICES = ("mooncake-master", "mooncake-store", "lmcache-server")  # they hold KV for the workers
+
 _STORE_FILE = "mooncake_store_config.json"
 _DEFAULT_TIMEOUT_S = 300
 _DEFAULT_PLACES = {"generic": "head", "process-exporter": "all", **dict.fromkeys(INFRASTRUCTURE, "infra")}
@@ -38,26 +40,30 @@ class Services:
     discovery: dict[str, str] = field(default_factory=dict)  # where etcd and NATS are, and how to log in
     client_env: dict[str, str] = field(default_factory=dict)
     mooncake: Service | None = None
-    mooncake_address: str = ""
+    mooncake_host: str = ""
+    mooncake_port: str = ""
 
-    def wire(self, process: ServerProcess) -> None:
-        """Points a worker at the Mooncake master, if there is one."""
+    def wire(self, process: ServerProcess, role_settings: dict[str, Any]) -> None:
+        """Points a worker at the Mooncake master, if there is one. Its role's settings win over the master's."""
         if not self.mooncake:
             return
         options = self.mooncake.options
-        store = {**options.get("store_config", {}), "master_server_address": self.mooncake_address}
+        master = f"{self.mooncake_host}:{self.mooncake_port}"
+        metadata = f"http://{self.mooncake_host}:{MOONCAKE_METADATA_PORT}/metadata"
+        store = {**options.get("store_config", {}), **role_settings, "master_server_address": master}
         file = _STORE_FILE
         if devices := options.get("device_names_by_gpu"):
             store["device_name"] = ",".join(dict.fromkeys(str(devices[gpu % len(devices)]) for gpu in process.gpus))
-            file = f"gpu{process.gpus[0]}x{len(process.gpus)}_{_STORE_FILE}"
-        host = self.mooncake_address.removesuffix(f":{MOONCAKE_PORT}")
-        if self.mooncake.external:
-            host = self.mooncake.external.partition(":")[0]
+            file = f"gpu{process.gpus[0]}x{len(process.gpus)}_{file}"
+        if role_settings:
+            store.setdefault("metadata_server", metadata)
+            file = f"{process.role}_{file}"
         process.files = {**process.files, file: json.dumps(store, indent=1)}
-        process.defaults["MOONCAKE_LOCAL_HOSTNAME"] = tokens.ip(process.nodes[0])
+        if len(process.nodes) == 1:  # the ranks of one launch over several nodes each find their own
+            process.defaults["MOONCAKE_LOCAL_HOSTNAME"] = tokens.ip(process.nodes[0])
         process.env |= {
-            "MOONCAKE_MASTER": self.mooncake_address,
-            "MOONCAKE_TE_META_DATA_SERVER": f"http://{host}:{MOONCAKE_METADATA_PORT}/metadata",
+            "MOONCAKE_MASTER": master,
+            "MOONCAKE_TE_META_DATA_SERVER": metadata,
             "MOONCAKE_CONFIG_PATH": f"{tokens.FILES}/{file}",
         }
 
@@ -76,7 +82,7 @@ def plan_services(
     context: Context, processes: list[ServerProcess], ports: Ports, after: tuple[str, ...], serving: str
 ) -> Services:
     """`after` is what comes before all services, and `serving` the step that late ones follow."""
-    wanted = _wanted(context)
+    wanted = wanted_services(context)
     launched = [service for service in wanted if not service.external]
     discovery = _discovery(context, wanted)
     registries: list[str] = []
@@ -111,7 +117,7 @@ def plan_services(
         discovery,
         _client_env(context, launched),
         mooncake,
-        _mooncake_address(context, mooncake) if mooncake else "",
+        *_mooncake_address(context, mooncake),
     )
 
 
@@ -151,22 +157,27 @@ def nodes_for(context: Context, service: Service) -> list[int]:
             return layout.nodes_of(role)
 
 
-def _wanted(context: Context) -> list[Service]:
+def wanted_services(context: Context) -> list[Service]:
     declared = context.recipe.services
     taken = {service.name for service in declared} | {service.type for service in declared}
-    services = [_implied(name) for name in _implied_types(context.dynamo) if name not in taken]
+    services = [_implied(name) for name in _implied_types(context) if name not in taken]
     services += declared
     if context.site.simulate:  # what is left needs neither an image nor the real stack
         services = [service for service in services if service.type == "generic" and not service.container]
     return [service for service in services if service.enabled]
 
 
-def _implied_types(dynamo: Dynamo | None) -> list[str]:
-    if dynamo is None:
-        return []
-    if dynamo.needs_nats:
-        return ["etcd", "nats"]
-    return ["etcd"]
+def _implied_types(context: Context) -> list[str]:
+    types = []
+    if context.dynamo:
+        types.append("etcd")
+    if context.dynamo and context.dynamo.needs_nats:
+        types.append("nats")
+    for role in context.roles:
+        if role.spec.mooncake_store_config:
+            types.append("mooncake-master")
+        types += role.engine.services(role.effective)
+    return list(dict.fromkeys(types))
 
 
 @functools.cache
@@ -177,7 +188,7 @@ def _implied(name: str) -> Service:
 def _default_phase(service: Service) -> str:
     if service.type in HOST_PROGRAMS:
         return "infra"
-    return "before_workers" if service.type.startswith("mooncake") else "after_frontend"
+    return "before_workers" if service.type in CACHE_SERVICES else "after_frontend"
 
 
 def _discovery(context: Context, services: list[Service]) -> dict[str, str]:
@@ -196,11 +207,13 @@ def _url(scheme: str, address: str) -> str:
     return address if "://" in address else f"{scheme}://{address}"
 
 
-def _mooncake_address(context: Context, master: Service) -> str:
+def _mooncake_address(context: Context, master: Service | None) -> tuple[str, str]:
+    if not master:
+        return "", ""
     if not master.external:
-        return f"{tokens.ip(nodes_for(context, master)[0])}:{MOONCAKE_PORT}"
+        return tokens.ip(nodes_for(context, master)[0]), MOONCAKE_PORT
     host, _, port = master.external.partition(":")
-    return f"{host}:{port or MOONCAKE_PORT}"
+    return host, port or MOONCAKE_PORT
 
 
 def _client_env(context: Context, services: list[Service]) -> dict[str, str]:
@@ -260,7 +273,7 @@ def _step(
         srun_options=_srun_options(service),
         ports=tuple(listening),
         after=after,
-        probes=_probes(service.readiness, instance.node, listening),
+        probes=_probes(service.readiness, instance.node, listening, command.health_path),
         timeout_s=_timeout_s(service),
         critical=_critical(service),
     )
@@ -272,7 +285,9 @@ def _container(context: Context, service: Service) -> Container | None:
         staged = program in context.site.cluster.binaries and not service.command
         if staged or not service.container:
             return None
-    return context.container(context.image_or_models(service.container))
+    # A set-up script may be what installs LMCache, and its server must be the version that the workers have.
+    prepared = service.type == "lmcache-server" and not service.container
+    return context.container(context.image_or_models(service.container), prepared=prepared)
 
 
 def _srun_options(service: Service) -> dict[str, str]:
@@ -298,7 +313,7 @@ def _critical(service: Service) -> bool:
     return service.critical
 
 
-def _probes(readiness: Readiness | None, node: int, listening: list[str]) -> tuple[Probe, ...]:
+def _probes(readiness: Readiness | None, node: int, listening: list[str], health_path: str) -> tuple[Probe, ...]:
     if readiness and readiness.log:
         return (Probe("log", readiness.log.pattern),)
     if not listening:
@@ -309,6 +324,8 @@ def _probes(readiness: Readiness | None, node: int, listening: list[str]) -> tup
     address = f"{tokens.ip(node)}:{port}"
     if readiness and readiness.http:
         return (Probe("http", f"http://{address}{readiness.http.path}", status=readiness.http.status),)
+    if health_path and not readiness:
+        return (Probe("http", f"http://{address}{health_path}"),)
     return (Probe("tcp", address),)
 
 

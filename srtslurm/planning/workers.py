@@ -10,17 +10,17 @@ from srtslurm.planning.roles import SizedRole
 from srtslurm.planning.servers import Servers, metrics_url
 from srtslurm.planning.services import Services
 from srtslurm.rundir import tokens
-from srtslurm.rundir.steps import Call, Probe, Restart, Scrape, Step
+from srtslurm.rundir.steps import Probe, Restart, Scrape, Step
 
 
 def worker_steps(servers: Servers, services: Services, after: tuple[str, ...]) -> list[Step]:
     context = servers.context
     shared_env = {"HEAD_NODE_IP": tokens.ip(context.layout.head), **services.discovery}
-    roles = {role.name: _RoleSteps(context, role, servers.engines[role.name], shared_env) for role in context.roles}
+    roles = {role.name: _RoleSteps(servers, role, shared_env) for role in context.roles}
     earlier_on_node: dict[int, list[str]] = defaultdict(list)
     steps = []
     for name, process in servers.processes.items():
-        services.wire(process)
+        services.wire(process, context.roles.by_name[process.role].spec.mooncake_store_config)
         earlier = earlier_on_node[process.nodes[0]]
         at_once = servers.engines[process.role].starts_per_node
         waits = (*after, earlier[-at_once]) if 0 < at_once <= len(earlier) else after
@@ -32,10 +32,13 @@ def worker_steps(servers: Servers, services: Services, after: tuple[str, ...]) -
 class _RoleSteps:
     """Turns a role's processes into steps, working out only once what they have in common."""
 
-    def __init__(self, context: Context, role: SizedRole, engine: Engine, shared_env: dict[str, str]) -> None:
+    def __init__(self, servers: Servers, role: SizedRole, shared_env: dict[str, str]) -> None:
+        context = servers.context
+        engine = servers.engines[role.name]
         hardware = context.roles.hardware
         restart = role.spec.restart
         self._context = context
+        self._serving = servers.serving
         self._role = role
         self._engine = engine
         self._shared_env = shared_env
@@ -56,6 +59,7 @@ class _RoleSteps:
 
     def step(self, name: str, process: ServerProcess, after: tuple[str, ...]) -> Step:
         engine = self._engine
+        flush = engine.flush(process, self._serving) if process.leads else None
         return Step(
             name,
             process.role,
@@ -83,7 +87,7 @@ class _RoleSteps:
             log_facts=self._log_facts,
             expected_facts=self._sizes,
             scrape=_scrape(engine, process, self._context.scrape_interval_s),
-            reset=_reset(engine, process),
+            reset=(flush,) if flush else (),
             versions=self._versions,
         )
 
@@ -125,9 +129,3 @@ def _scrape(engine: Engine, process: ServerProcess, interval_s: float | None) ->
     if not (has_metrics and engine.sums):
         return None
     return Scrape(metrics_url(engine, process), engine.sums, engine.means, interval_s)
-
-
-def _reset(engine: Engine, process: ServerProcess) -> tuple[Call, ...]:
-    if process.leads and process.serves_http and engine.flush_path:
-        return (Call(f"http://{process.address}{engine.flush_path}", {}),)
-    return ()

@@ -14,7 +14,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 USER = "root"  # etcd turns authentication on only once this user exists
-PASSWORD_VARIABLE = "ETCD_AUTH_PASSWORD"
 
 _ELECTION_S = 30
 
@@ -69,6 +68,6 @@ def _has_password(url: str, user: dict[str, str]) -> bool:
 
 if __name__ == "__main__":
     try:
-        require_password(sys.argv[1], os.environ[PASSWORD_VARIABLE])
+        require_password(sys.argv[1], os.environ["ETCD_AUTH_PASSWORD"])
     except EtcdError as error:
         sys.exit(f"error: etcd could not be given a password ({error}); it must be version 3.4.16 or later")

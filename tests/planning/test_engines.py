@@ -23,6 +23,7 @@ CASES = [
     for topology, sizes in SHAPES.items()
     if topology == "1a" or model.default().router(["agg"] if "a" in topology else ["prefill", "decode"])
     for gpus in sizes
+    if engine != "atom" or gpus <= 4  # its workers fit one node
 ]
 
 

@@ -99,7 +99,7 @@ def test_a_new_engine_is_planned_and_checked_with_none_of_the_optional_tables(dr
 def test_a_new_engine_is_refused_behind_a_frontend_that_it_does_not_declare(dry_run):
     points, messages = dry_run
     assert "undeclared" not in points
-    assert "the dynamo frontend cannot serve novel workers; use one of: sglang-router\n" in messages
+    assert "the dynamo frontend cannot serve novel workers; use one of: sglang-router [" in messages
 
 
 def test_a_new_frontend_serves_the_engines_that_it_names(dry_run):
