@@ -29,10 +29,12 @@ _ADDRESS = re.compile(r"<<(ip|host|nic|port):")
 
 
 def prepare(folder: RunDir, batch: Batch, points: Sequence[PlannedPoint], cluster: Cluster) -> None:
-    """Write the fetch run of a batch that has just been written for Slurm, if its points use the cache."""
+    """Write the fetch run of a batch that has just been written, if it is for Slurm and uses the cache."""
     if not any(point.images or any(step.cache_entry for step in point.plan.steps) for point in points):
         return
     parent = records.read(Job, folder.job(next(iter(batch.members))).spec)
+    if parent.launcher == "local":
+        return
     groups: dict[str, list[PlannedPoint]] = {}
     for point in points:
         groups.setdefault(repr((point.architecture, _where(point), point.secrets)), []).append(point)
