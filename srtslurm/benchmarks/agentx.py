@@ -122,7 +122,7 @@ class AgentX(Benchmark):
         if self.fresh_workers and target.evaluation and not target.standing:
             cause = "agentx needs workers that have served nothing else"
             yield Problem("benchmark.workers", cause, "make it the recipe's `benchmark`, or give it `workers: reuse`")
-        context = self._context(target)
+        context = self.context(target)
         if not self.traces and context and context < _LONGEST_CALL[self.corpus]:
             cause = f"every trace with a call of over {context:,} tokens is left out, unlike in published results"
             fix = "raise the context length, or choose the corpus that fits it"
@@ -135,10 +135,10 @@ class AgentX(Benchmark):
             to=destination(target),
             tool=client,
             point=tokens.POINT,
-            source=target.on_host(self.traces) if self.traces else f"semianalysisai/{self.corpus}",
+            source=self.source(target),
             local=bool(self.traces),
             tokenizer=self._tokenizer(target),
-            context=self._context(target),
+            context=self.context(target),
             data_flags=self._data_flags(target),
             load_flags=self._load_flags(target),
             duration_s=self.duration_s,
@@ -157,7 +157,11 @@ class AgentX(Benchmark):
             step = replace(step, go_after=(READY,))
         return [*setup, step]
 
-    def _context(self, target: Target) -> int | None:
+    def source(self, target: Target) -> str:
+        """The folder of traces on the host, or the hub's name for the official corpus."""
+        return target.on_host(self.traces) if self.traces else f"semianalysisai/{self.corpus}"
+
+    def context(self, target: Target) -> int | None:
         return self.max_context_length or target.shape.context
 
     def _tokenizer(self, target: Target) -> str:
@@ -175,7 +179,7 @@ class AgentX(Benchmark):
             given["unsafe-override"] = True
         else:
             given["public-dataset"] = f"semianalysis_{self.corpus.replace('-', '_')}"
-        given["max-context-length"] = self._context(target)
+        given["max-context-length"] = self.context(target)
         return flags(given | kebab(self.agentx_args) | {"tokenizer": self._tokenizer(target)})
 
     def _env(self, target: Target) -> dict[str, str]:

@@ -42,6 +42,7 @@ class Target:
     srun_options: dict[str, str] = field(default_factory=dict)
     before: list[dict[str, Any]] = field(default_factory=list)  # requests that start profilers; see loadgen.spec.Load
     point: str = ""  # its name
+    mocked: bool = False  # the workers make up their tokens, whether they are our simulator or another
     standing: bool = False  # the server was up before this job, and others may have used it
     architecture: str = ""  # of the nodes' CPUs
     own_env: dict[str, str] = field(default_factory=dict)  # the part of `env` that the recipe gives

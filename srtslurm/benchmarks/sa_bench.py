@@ -191,6 +191,7 @@ class SaBench(Benchmark):
             stall_s=self.stall_timeout_seconds,
             slo=self.slo,
             capacity=target.capacity,
+            simulated=target.mocked,
             first_probe=self.start_concurrency and min(self.start_concurrency, self._bound(target)),
             fake_prefill=target.fake_prefill,
             steady_tolerance=self.steady.tolerance if self.steady else None,

@@ -7,7 +7,9 @@ import sys
 import pytest
 
 import srtslurm
-from srtslurm.evals.agentx import cliff, record, traces
+from srtslurm.cache.store import Cache
+from srtslurm.evals.agentx import cliff, memory, record, traces
+from srtslurm.jobs.cache_cliff import cliff_warnings
 from srtslurm.results.formats import read_results
 from srtslurm.rundir import tokens
 from srtslurm.rundir.steps import Call
@@ -172,3 +174,19 @@ def test_the_cliff_comes_where_the_sessions_fill_the_cache(tmp_path, room_for):
     assert cliff.find_cliff(corpus, schedule, capacity) == pytest.approx(room_for, rel=0.11)
     assert cliff.hit_rates(corpus, schedule, room_for // 2, capacity).predicted > 0.99
     assert cliff.hit_rates(corpus, schedule, room_for * 2, capacity).predicted < 0.05
+
+
+def test_the_cliff_is_announced_before_the_queue_once_the_capacity_is_known(tmp_path):
+    sessions = [growing_session(f"trace_{n}", first_blocks=1000, turns=40, growth=1) for n in range(4)]
+    folder = write_traces(tmp_path / "traces", sessions)
+    section = {"type": "agentx", "traces": str(folder), "concurrencies": [4, 16, 32], "duration_s": 3}
+    sweep = srtslurm.plan(RECIPE | {"benchmark": section})
+    assert cliff_warnings(sweep, tmp_path / "cache") == []
+
+    memory.remember_capacity(Cache(tmp_path / "cache"), sweep.facts[0], 10 * 1040 * 64)
+    (warning,) = cliff_warnings(sweep, tmp_path / "cache")
+    assert "665,600 tokens at 11 lanes" in warning.message and "at 16, 32;" in warning.message
+
+    stated = {"agg": {"gpus": 1, "args": {"max-total-tokens": 20 * 1040 * 64}}}
+    (warning,) = cliff_warnings(srtslurm.plan(RECIPE | {"benchmark": section, "roles": stated}), tmp_path / "cache")
+    assert "first tokens at 32;" in warning.message

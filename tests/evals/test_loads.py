@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 import srtslurm
+from srtslurm.rundir import tokens
 
 # Fails one request at concurrency 8 until a file says otherwise.
 AIPERF = """
@@ -18,7 +19,7 @@ if "--help" not in sys.argv:
     errors = [{"count": 1}] * (option("--concurrency") == "8" and not trace.with_name("mended").exists())
     export = pathlib.Path(option("--artifact-dir"), "profile_export_aiperf.json")
     times = {"start_time": "2027-01-02T17:00:00.500000", "end_time": "2027-01-02T17:01:00"}
-    export.write_text(json.dumps({"error_summary": errors, **times}))
+    export.write_text(json.dumps({"error_summary": errors, "request_count": {"avg": 9}, **times}))
 """
 SECTIONS = [
     {"type": "router", "prefix_ratios": "0.2 0.8", "concurrency": 4},
@@ -111,3 +112,34 @@ def test_no_measurement_starts_while_a_later_client_is_installed(job):
     load = {"type": "sa-bench", "isl": 8, "osl": 8, "concurrencies": 1}
     first, *_, last = job.steps(load, {"type": "gsm8k"})
     assert "gsm8k-setup" in first.go_after and "gsm8k-setup" not in first.after and "benchmark" in last.after
+
+
+def test_a_standing_server_is_never_sent_the_prompts_of_an_earlier_run(job, tmp_path):
+    job.install("aiperf", AIPERF)
+    (trace := tmp_path / "trace.jsonl").write_text("{}\n" * 9)
+    steps = job.steps({"type": "trace-replay", "trace_file": str(trace), "concurrencies": 2}, standing=True)
+    assert [job.run(steps)[0] for _ in range(2)] == [None, None]
+    calls = [json.loads(line) for line in (tmp_path / "calls").read_text().splitlines()]
+    seeds = [word for call in calls for word in call if word.startswith("--random-seed")]
+    assert len(seeds) == len(set(seeds)) == 2
+
+    trace.write_text("{}\n" * 8 + '{"text_input": "the same under any seed"}\n')
+    failed, output = job.run(steps)
+    assert failed == "trace-replay-setup" and "trace.jsonl:9: a prompt given as text" in output
+
+
+def test_a_seeded_load_on_a_standing_server_has_prompts_of_its_own_job(job):
+    section = {"type": "sa-bench", "isl": 8, "osl": 8, "concurrencies": 1, "seed": 3, "warmup_req_rate": 2}
+    own, standing = (json.loads(job.steps(section, standing=is_so)[-1].files["load.json"]) for is_so in (False, True))
+    assert tokens.JOB_ID in standing["prompt_salt"] and tokens.JOB_ID not in own["prompt_salt"]
+    assert (own["warmup_rate"], own["request_rate"]) == (2, None)
+
+
+def test_a_replay_tells_the_supervisor_how_many_requests_it_sent(job, server, tmp_path):
+    job.install("aiperf", AIPERF)
+    (trace := tmp_path / "trace.jsonl").write_text("{}\n" * 9)
+    section = {"type": "trace-replay", "trace_file": str(trace), "concurrencies": [2, 4]}
+    job.run(job.steps(section))
+    assert [each.requests for each in job.measured] == [len(server.seen) + 9, 9]
+    job.run(job.steps(section | {"aiperf_args": {"benchmark-duration": 5}}))
+    assert job.measured[-1].requests is None  # its export lacks those that it cut off

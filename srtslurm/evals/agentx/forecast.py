@@ -38,7 +38,7 @@ def _forecast(spec: Agentic, lanes: int) -> Prediction:
     if not capacity:
         return Prediction()
     cache = memory.site_cache(spec)
-    memory.remember_capacity(cache, read_facts(point).deployment_id, capacity)
+    memory.remember_capacity(cache, read_facts(point), capacity)
     whole = memory.recall_corpus(cache, spec.source, spec.local)
     corpus = whole.within(spec.context) if whole else None
     if not corpus or not corpus.sessions:

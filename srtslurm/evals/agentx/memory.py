@@ -10,6 +10,7 @@ from srtslurm.cache.store import LIMIT_VARIABLE, Cache
 from srtslurm.evals.agentx.traces import Corpus, read_corpus, trace_files
 from srtslurm.evals.spec import Agentic
 from srtslurm.rundir import records
+from srtslurm.rundir.facts import Facts, content_id
 from srtslurm.rundir.measurement import fingerprint_of
 
 _SESSIONS = "sessions.json"
@@ -56,12 +57,17 @@ def _corpus_entry(source: str, local: bool) -> str:
     return f"tools/agentx-sessions-{corpus_key(source, local)}"
 
 
-def remember_capacity(cache: Cache, deployment_id: str, tokens: int) -> None:
-    with cache.claim(f"tools/agentx-capacity-{deployment_id}", "a deployment's KV capacity") as draft:
+def remember_capacity(cache: Cache, facts: Facts, tokens: int) -> None:
+    with cache.claim(_capacity_entry(facts), "a deployment's KV capacity") as draft:
         if draft:
             (draft / _CAPACITY).write_text(str(tokens))
 
 
-def recall_capacity(cache: Cache, deployment_id: str) -> int | None:
-    entry = cache.find(f"tools/agentx-capacity-{deployment_id}")
+def recall_capacity(cache: Cache, facts: Facts) -> int | None:
+    entry = cache.find(_capacity_entry(facts))
     return int((entry / _CAPACITY).read_text()) if entry else None
+
+
+def _capacity_entry(facts: Facts) -> str:
+    """By the recipe's settings alone, since a deployment's id is complete only once its image has been looked up."""
+    return f"tools/agentx-capacity-{content_id(facts.deployment, facts.gpu_type)}"

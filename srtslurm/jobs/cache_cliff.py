@@ -1,0 +1,61 @@
+"""Warns before the queue of agentic loads whose sessions will outgrow the workers' KV cache."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from srtslurm.benchmarks.agentx import AgentX
+from srtslurm.cache.store import Cache
+from srtslurm.errors import UserError
+from srtslurm.evals.agentx import cliff, memory
+from srtslurm.evals.agentx.traces import Corpus, read_corpus, trace_files
+from srtslurm.planning.checks.examine import ValidPoint
+from srtslurm.planning.clients import base_target
+from srtslurm.recipe.findings import Finding
+from srtslurm.sweep import Sweep
+
+
+def cliff_warnings(sweep: Sweep, cache_dir: Path) -> list[Finding]:
+    """A point is judged if its flags state the cache's size, or if an earlier run of its deployment logged that."""
+    if sweep.site.simulate:
+        return []
+    judge = _Judge(Cache(cache_dir))
+    return [finding for point in sweep.valid_points if not point.repeat for finding in judge.warnings(point)]
+
+
+class _Judge:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._corpora: dict[str, Corpus | None] = {}
+
+    def warnings(self, point: ValidPoint) -> Iterator[Finding]:
+        for benchmark in point.context.recipe.benchmarks:
+            if isinstance(benchmark, AgentX) and (message := self._judge(point, benchmark)):
+                where = point.raw.where(("benchmark", "concurrencies"))
+                yield Finding("warning", where, message, [point.facts.name], "benchmark.concurrencies")
+
+    def _judge(self, point: ValidPoint, benchmark: AgentX) -> str:
+        target = base_target(point.context)
+        capacity = memory.recall_capacity(self._cache, point.facts) or target.prompt_cache.stated_tokens
+        if not capacity or not benchmark.measured:
+            return ""
+        whole = self._corpus(benchmark.source(target), local=bool(benchmark.traces))
+        corpus = whole.within(benchmark.context(target)) if whole else None
+        if not corpus or not corpus.sessions:
+            return ""
+        edge = cliff.find_cliff(corpus, cliff.Schedule(benchmark.duration_s, benchmark.warmup_calls), capacity)
+        beyond = [str(lanes) for lanes in benchmark.measured if edge and lanes >= edge]
+        if not edge or not beyond:
+            return ""
+        cause = f"{cliff.describe_cliff(edge, capacity)}, so expect far longer first tokens at {', '.join(beyond)}"
+        return f"{cause}; use fewer lanes, or add workers or KV offload, which this prediction does not count"
+
+    def _corpus(self, source: str, local: bool) -> Corpus | None:
+        """None for the official corpus until a job has fetched it, and for traces that only the nodes can read."""
+        if source not in self._corpora:
+            try:
+                self._corpora[source] = memory.recall_corpus(self._cache, source, local)
+                if local and self._corpora[source] is None:
+                    self._corpora[source] = read_corpus(trace_files(Path(source)))
+            except (UserError, OSError):
+                self._corpora[source] = None
+        return self._corpora[source]
