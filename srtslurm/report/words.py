@@ -46,6 +46,8 @@ def workload_title(row: Row) -> str:
         parts.append(row["dataset"].rpartition("/")[2])
     if row["prefix_ratio"]:
         parts.append(f"{_percent(row['prefix_ratio'])} shared prefix")
+    if row["workload"]:
+        parts.append(elide(row["workload"], 80))
     return " · ".join(filter(None, parts)) or "Results"
 
 

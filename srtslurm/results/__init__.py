@@ -6,6 +6,7 @@ from srtslurm.results.cost import load_costs
 from srtslurm.results.engine_log import read_engine_log
 from srtslurm.results.export import inferencex_records
 from srtslurm.results.load import ResultsWarning, load_results
+from srtslurm.results.repeats import pool_repeats
 from srtslurm.results.select import best_under_slo, pareto
 
 __all__ = [
@@ -19,5 +20,6 @@ __all__ = [
     "load_requests",
     "load_results",
     "pareto",
+    "pool_repeats",
     "read_engine_log",
 ]

@@ -1,12 +1,12 @@
 """Which role limited a measurement, and which topology to try next.
 
-The prediction is bottleneck analysis of a closed loop: throughput is held down by whichever comes first of prefill's
-capacity, decode's capacity, and the number of users.
+The prediction matches the two roles' rates, as tuning does. In a closed loop, the number of users limits it too.
 """
 
 from dataclasses import dataclass
 
 from srtslurm.results.files import Row
+from srtslurm.tuning.matching import WorkerRate, match
 
 SATURATED = 0.7  # a mean over ramp-up and drain too, so a role that is full in between stays well short of 1
 BACKLOG = 0.15  # with this share of the users in its queue, a role is full even if it was used only half
@@ -33,7 +33,7 @@ def advise(row: Row, labels: Row) -> Row:
     """The columns `bottleneck`, `next_topology` and `advice`; none where the roles' load was not measured."""
     users = row["concurrency"]
     decoding = _decoding(row)
-    if row["status"] != "ok" or "prefill_busy" not in row or not users or decoding is None:
+    if row["status"] != "ok" or "prefill_busy" not in row or not users or decoding is None or "isolated" in labels:
         return {}
     uses = _decode_uses(row, labels, decoding)
     if not uses:
@@ -48,7 +48,7 @@ def advise(row: Row, labels: Row) -> Row:
     columns: Row = {"decode_full": uses[fullest], "bottleneck": "neither", "next_topology": None}
     limit = prefill if prefill.use > decode.use else decode
     if not limit.is_full(users):
-        return columns | {"advice": f"{evidence}: neither is full; raise the concurrency"}
+        return columns | {"advice": f"{evidence}: neither is full; {_when_neither_is_full(row, labels)}"}
     columns["bottleneck"] = limit.role
     gain, prefills, decodes = _best_topology(prefill, decode, users, decoding)
     if gain < WORTH_A_JOB:
@@ -56,6 +56,13 @@ def advise(row: Row, labels: Row) -> Row:
     topology = f"{prefills}p{decodes}d"
     advice = f"{evidence}: {limit.role}-bound; try {topology} (an estimated {gain - 1:+.0%} per GPU)"
     return columns | {"next_topology": topology, "advice": advice}
+
+
+def _when_neither_is_full(row: Row, labels: Row) -> str:
+    """A search has already raised the concurrency as far as it may."""
+    if labels.get("search") and (row.get("answer") or not row.get("slo_met")):
+        return "the search's limits, not the balance, hold it here"
+    return "raise the concurrency"
 
 
 def _decoding(row: Row) -> float | None:
@@ -87,17 +94,17 @@ def _best_topology(prefill: RoleUsage, decode: RoleUsage, users: int, decoding: 
     limit = max(prefill, decode, key=lambda usage: usage.use)
     queued = min(limit.queued or 0, max(0, users - decoding))
 
-    def gpus(prefills: int, decodes: int) -> float:
-        return prefills * prefill.gpus_per_worker + decodes * decode.gpus_per_worker
+    measured_gpus = prefill.workers * prefill.gpus_per_worker + decode.workers * decode.gpus_per_worker
+
+    def rate(usage: RoleUsage, slowdown: float = 1) -> WorkerRate:
+        """What a worker of this role could serve, as a share of what the whole deployment served."""
+        return WorkerRate(usage.gpus_per_worker, limit.use / usage.use / usage.workers / slowdown)
 
     def gain(prefills: int, decodes: int) -> float:
         slowdown = (decode.workers / decodes) ** BATCH_COST
-        speedup = min(
-            prefills / prefill.workers * limit.use / prefill.use,
-            decodes / decode.workers * limit.use / decode.use / max(1, slowdown),
-            users / max(1, users - queued + decoding * (slowdown - 1)),
-        )
-        return float(speedup * gpus(prefill.workers, decode.workers) / gpus(prefills, decodes))
+        matched = match(rate(prefill), rate(decode, max(1, slowdown)), prefills, decodes)
+        users_allow = users / max(1, users - queued + decoding * (slowdown - 1))
+        return float(min(matched.requests_per_s, users_allow) * measured_gpus / matched.gpus)
 
     options = [(count, decode.workers) for count in _nearby(prefill.workers)]
     options += [(prefill.workers, count) for count in _nearby(decode.workers)]

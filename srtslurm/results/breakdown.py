@@ -65,7 +65,7 @@ def load_metrics(source: Source) -> pd.DataFrame:
     measurements = flat(as_frame(source))
     problems = Problems()
     by_point: dict[str, PointSamples] = {}
-    samples: list[Sample] = []
+    samples: list[Sample[dict[str, float | None]]] = []
     sizes = []
     for row in records(measurements[["path", "concurrency", "start_time", "end_time"]]):
         if row["path"] not in by_point:

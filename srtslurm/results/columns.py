@@ -1,7 +1,6 @@
 """The columns of a frame of results, and their types."""
 
 import re
-from typing import Any
 
 import pandas as pd
 
@@ -17,7 +16,7 @@ _ALWAYS = (
     ("string", "group"),
     ("Int64", "zip_index concurrency"),
     ("string", "run name topology status error caveat"),
-    ("bool", "simulated profiled client_limited packed search answer evaluation external unverified"),
+    ("bool", "simulated profiled client_limited packed search answer evaluation external unverified replaced"),
     ("float64", "tput_per_gpu output_tput_per_gpu input_tput_per_gpu interactivity"),
     ("float64", "output_throughput total_token_throughput request_throughput"),
     ("float64", _LATENCIES),
@@ -30,7 +29,8 @@ _ALWAYS = (
     ("string", "bottleneck next_topology advice accuracy_error mismatches"),
     ("string", "point_status point_error fix job_id path result_file"),
     ("string", "point measurement_id deployment_id load_id"),
-    ("Int64", "repeat"),
+    ("Int64", "repeat batch"),
+    ("string", "recipe tags submitted isolated slo traffic workload"),
 )
 COLUMNS = {name: dtype for dtype, names in _ALWAYS for name in names.split()}
 
@@ -38,19 +38,21 @@ COLUMNS = {name: dtype for dtype, names in _ALWAYS for name in names.split()}
 _SOMETIMES = {
     re.compile(r".*_ms|accuracy_score|accuracy\..*|power_w"): "float64",
     re.compile(rf"({'|'.join(ROLES)})_(tp|pp|ep|dp|max_batch|kv_cache_tokens)|num_prompts|seed"): "Int64",
-    re.compile(r".*_dp_attention|slo_met|steady|multinode"): "boolean",
+    re.compile(
+        r".*_dp_attention|slo_met|steady|multinode|agentic|warm_start|submission_valid|workers_reused|local_traces"
+    ): "boolean",
 }
 
 
-def _dtype(name: str) -> str | None:
+def dtype_of(name: str) -> str | None:
     if name in COLUMNS:
         return COLUMNS[name]
     return next((dtype for pattern, dtype in _SOMETIMES.items() if pattern.fullmatch(name)), None)
 
 
-def typed(values: "pd.Series[Any]", name: str) -> "pd.Series[Any]":
+def typed(values: pd.Series, name: str) -> pd.Series:
     """A column in the type that its name calls for. What does not fit that type becomes missing."""
-    dtype = _dtype(name)
+    dtype = dtype_of(name)
     if dtype is None:
         return uniform(values)
     if dtype == "string":
@@ -66,10 +68,20 @@ def typed(values: "pd.Series[Any]", name: str) -> "pd.Series[Any]":
     return values.where(values.abs() < 2**63).round().astype("Int64")
 
 
-def uniform(values: "pd.Series[Any]") -> "pd.Series[Any]":
+def uniform(values: pd.Series) -> pd.Series:
     """One type for a column of anything, so that every export can hold it: lists and mixtures become JSON text."""
     if values.dtype != object:
         return values
     if pd.api.types.infer_dtype(values) in ("string", "boolean", "integer", "floating", "mixed-integer-float"):
         return values.convert_dtypes()
     return values.map(as_text, "ignore").astype("string")
+
+
+def positive(column: pd.Series) -> pd.Series:
+    """A column to divide by: what is not above zero is missing."""
+    values = column.astype(float)
+    return values.where(values > 0)
+
+
+def lower_is_better(metric: str) -> bool:
+    return bool(re.search(r"(_ms|(?<!_per)_s|_w|queued_requests)$|^(joules|failed)", metric))

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import pandas as pd
 
 from srtslurm.errors import UserError
+from srtslurm.results.columns import lower_is_better
 from srtslurm.results.details import provenance_of, varying
 from srtslurm.results.files import Problems, Row
-from srtslurm.results.frame import STARVED
 from srtslurm.results.intervals import interval, is_throughput, may_stray, read_requests, standard_error, unseen_error
 from srtslurm.results.load import Source, as_frame, warn
 from srtslurm.results.matching import Entry, entries, match
-from srtslurm.results.select import check_metric, lower_is_better
+from srtslurm.results.select import check_metric
+from srtslurm.results.verdicts import STARVED
 
 THRESHOLD = 0.05
 SEARCH_STEP = 0.05  # a search stops this near its limit, so two answers can lie this far apart by chance

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from srtslurm.results.files import Problems, Row
+from srtslurm.results.fast_reader import FastReader
+from srtslurm.results.files import BAD_FILE, Problems, Row
 from srtslurm.results.load import Source, as_frame, flat, records, warn
+from srtslurm.results.samples import every_attempt
 from srtslurm.rundir.layout import PointDir
 from srtslurm.rundir.points import read_state
 from srtslurm.rundir.state import Phase, PhaseStart, State
@@ -35,14 +37,16 @@ def _cost(point: Row, problems: Problems) -> Row:
     newest = PointDir(Path(point["path"]))
     seconds = dict.fromkeys(PHASES, 0.0)
     attempts = 0
-    for folder in (*newest.earlier_attempts(), newest):
-        with problems.reading(folder.state):
-            state = read_state(folder)
+    for folder in every_attempt(newest):
+        try:
+            state = read_state(folder, FastReader())
             if state is None or not state.started:
                 continue
             attempts += 1
             live = folder is newest and point["point_status"] == Status.RUNNING
             _add_phases(seconds, state, _end(state, folder, live))
+        except BAD_FILE as error:
+            problems.add(folder.state, error)
     gpus = (point["nodes"] or 0) * (point["gpus_per_node"] or 0)
     hours = {f"{phase}_gpu_hours": seconds[phase] * gpus / 3600 for phase in PHASES}
     return point | {"attempts": attempts, "allocated_gpus": gpus, "gpu_hours": sum(hours.values())} | hours

@@ -3,6 +3,7 @@
 import dataclasses
 from pathlib import Path
 
+from srtslurm.results.fast_reader import FastReader
 from srtslurm.results.files import Row, as_text
 from srtslurm.rundir.layout import PointDir, RunDir
 from srtslurm.rundir.points import read_facts, read_state
@@ -44,7 +45,7 @@ def settings_of(row: Row) -> dict[str, str]:
 
 def _stored_settings(row: Row) -> dict[str, str]:
     try:
-        facts = read_facts(PointDir(Path(row["path"])))
+        facts = read_facts(PointDir(Path(row["path"])), FastReader())
     except (FileNotFoundError, DamagedFileError):  # loading has already named it
         return {}
     settings = _flatten(facts.deployment, "")
@@ -57,7 +58,7 @@ def _stored_settings(row: Row) -> dict[str, str]:
 def provenance_of(row: Row, placement: bool = False) -> dict[str, str]:
     """What the job found on its nodes: GPUs, driver, images and versions."""
     try:
-        state = read_state(PointDir(Path(row["path"]))) if _is_ours(row) else None
+        state = read_state(PointDir(Path(row["path"])), FastReader()) if _is_ours(row) else None
     except DamagedFileError:  # loading has already named it
         return {}
     if state is None:

@@ -5,8 +5,10 @@ import re
 import msgspec
 import pandas as pd
 
+from srtslurm.results import traffic
 from srtslurm.results.files import Row
 from srtslurm.results.load import Source, as_frame, flat, records
+from srtslurm.results.repeats import pool_repeats
 from srtslurm.results.select import valid
 
 _TRACES = ("trace-replay", "mooncake-router")
@@ -34,14 +36,17 @@ def to_parquet(frame: pd.DataFrame) -> bytes:
 
 
 def inferencex_records(source: Source) -> list[Row]:
-    """InferenceX's agg_ records, of the valid rows with known GPU counts.
+    """InferenceX's agg_ records, of the valid rows with known GPU counts. Repeats become one record of their means."""
+    rows = records(valid(pool_repeats(as_frame(source))).dropna(subset="tput_per_gpu"))
+    return [_aggregate(row) for row in rows if _is_fixed_length(row)]
 
-    The format has no place for a status, a trace or a shared prefix, so such rows would pass for its own workload's.
-    """
-    rows = records(valid(as_frame(source)).dropna(subset="tput_per_gpu"))
-    return [
-        _aggregate(row) for row in rows if not (row["prefix_ratio"] or row["dataset"] or row["benchmark"] in _TRACES)
-    ]
+
+def _is_fixed_length(row: Row) -> bool:
+    """Whether the row is InferenceX's own workload. The record has no place to say that it is any other."""
+    if not (row["isl"] and row["osl"] and row["concurrency"]) or row.get("client") == "aiperf":
+        return False
+    timed = "arrivals" in traffic.decode(row["traffic"])
+    return not (row["prefix_ratio"] or row["dataset"] or row["benchmark"] in _TRACES or timed)
 
 
 def _aggregate(row: Row) -> Row:

@@ -5,6 +5,7 @@ Paths are plain strings here: over thousands of small files, pathlib costs more 
 
 import csv
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,48 +13,13 @@ from typing import Any
 
 import msgspec
 
+from srtslurm.rundir.facts import LoadFacts
 from srtslurm.rundir.records import DamagedFileError
 
 # The columns of a frame depend on the client that measured and on what the sweep varied, so a row is no fixed record.
 Row = dict[str, Any]
 JsonObject = dict[str, Any]  # as another program wrote it
 ROLES = ("prefill", "decode", "agg")
-
-
-@dataclass
-class RowGroup:
-    """The rows of one deployment under one load. Its labels and settings become columns of each."""
-
-    labels: Row
-    rows: list[Row] = field(default_factory=list)
-    settings: Row = field(default_factory=dict)
-
-
-class Problems(list[str]):
-    """The files that could not be read, each with its cause."""
-
-    @contextmanager
-    def reading(self, path: object) -> Iterator[None]:
-        """Name a bad file and carry on, so that it does not cost the good ones."""
-        try:
-            yield
-        except BAD_FILE as error:
-            self.add(path, error)
-
-    def add(self, path: object, error: Exception) -> str:
-        if isinstance(error, DamagedFileError):
-            cause = error.cause
-        elif isinstance(error, json.JSONDecodeError):
-            cause = f"cut short or not JSON (line {error.lineno}, column {error.colno})"
-        elif isinstance(error, OSError):
-            cause = error.strerror or str(error)
-        elif type(error) is ValueError or isinstance(error, msgspec.DecodeError):
-            cause = str(error)
-        else:
-            cause = f"not in the expected form ({type(error).__name__}: {error})"
-        self.append(f"{path}: {cause}")
-        return self[-1]
-
 
 # All that a file of the wrong shape can raise in code that takes its shape for granted.
 BAD_FILE = (
@@ -68,11 +34,66 @@ BAD_FILE = (
     msgspec.DecodeError,
     DamagedFileError,
 )
+_USUAL_FILE_BYTES = 1 << 16
+
+
+@dataclass
+class RowGroup:
+    """The rows of one deployment under one load. Its labels become columns of each."""
+
+    labels: Row
+    rows: list[Row] = field(default_factory=list)
+    # Only our own points have these.
+    swept: Row = field(default_factory=dict)  # the settings that its sweep varies
+    deployment: Row = field(default_factory=dict)  # every setting of its servers
+    load: LoadFacts | None = None
+
+
+class Problems(list[str]):
+    """The files that could not be read, each with its cause."""
+
+    @contextmanager
+    def reading(self, path: object) -> Iterator[None]:
+        """Name a bad file and carry on, so that it does not cost the good ones."""
+        try:
+            yield
+        except BAD_FILE as error:
+            self.add(path, error)
+
+    def add(self, path: object, error: Exception) -> str:
+        self.append(f"{path}: {_cause(error)}")
+        return self[-1]
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, DamagedFileError):
+        return error.cause
+    if isinstance(error, json.JSONDecodeError):
+        return f"cut short or not JSON (line {error.lineno}, column {error.colno})"
+    if isinstance(error, UnicodeDecodeError):
+        return "not text, or not saved as UTF-8"
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    if type(error) is ValueError or isinstance(error, msgspec.DecodeError):
+        return str(error)
+    return f"not in the expected form ({type(error).__name__}: {error})"
 
 
 def read_bytes(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-        return file.readall()
+    """Read a file in fewer system calls than `open` makes, which is half the cost of a small one."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        parts = [os.read(descriptor, _USUAL_FILE_BYTES)]
+        while part := os.read(descriptor, 1 << 20 if len(parts) > 1 else _USUAL_FILE_BYTES):
+            parts.append(part)
+    finally:
+        os.close(descriptor)
+    return b"".join(parts)
+
+
+def to_text(data: bytes) -> str:
+    """Decode UTF-8, or UTF-16 as Windows programs write it. Only names can hold other bytes, so those are replaced."""
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def parse(data: bytes) -> JsonObject:

@@ -2,15 +2,17 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 from srtslurm.errors import UserError
 from srtslurm.results import foreign, runs
 from srtslurm.results.accuracy import accuracy_labels
 from srtslurm.results.files import Problems, Row, RowGroup
+from srtslurm.results.table import RowTable
 from srtslurm.rundir.layout import PointDir, RunDir
 from srtslurm.rundir.measurement import ACCURACY_REPORT
-from srtslurm.rundir.runs import is_run, read_run
+from srtslurm.rundir.runs import StoredRun, is_run, read_run
 
 _HINT = "give a run directory or a folder of results"
 
@@ -18,10 +20,15 @@ _HINT = "give a run directory or a folder of results"
 class Finder:
     """Walks the paths. What two of them both lead to, as a job's link and its run do, is read once."""
 
-    def __init__(self) -> None:
-        self.runs: dict[str, list[RowGroup]] = {}  # by the path of a run, or of a folder of other tools' results
+    def __init__(self, with_replaced: bool) -> None:
+        self._with_replaced = with_replaced
+        self.table = RowTable()
+        # The labels of each group, by the path of its run or of its folder of other tools' results.
+        self.runs: dict[str, list[Row]] = {}
         self.problems = Problems()
         self._seen: set[str] = set()
+        self._stored_runs: dict[Path, StoredRun] = {}
+        self._links: list[Path] = []
         self._hits = 0  # groups found, and paths met again
         self._accuracy_reports: defaultdict[str, list[str]] = defaultdict(list)  # by srtctl job
 
@@ -38,13 +45,21 @@ class Finder:
             self._add_folder(str(path), path, _job_above(path))
         else:
             self._add_files(str(path.parent), str(path.parent), [path.name], _job_above(path))
+        while self._links:  # last, so that a point is read as a part of its run where both are here
+            self._add_folder(str(path), self._links.pop(0), {})
         if before == self._hits + len(self.problems) and str(path) not in self._seen:
             self.problems.append(f"{given}: no results here; {_HINT}")
 
-    def _keep(self, run: str, groups: list[RowGroup]) -> None:
-        self._hits += len(groups)
-        if groups:
-            self.runs.setdefault(run, []).extend(groups)
+    def _keep(self, run: str, groups: Iterable[RowGroup]) -> None:
+        for group in groups:
+            self._hits += 1
+            self.table.add(group)
+            self.runs.setdefault(run, []).append(group.labels)
+
+    def _run(self, folder: Path) -> StoredRun:
+        if folder not in self._stored_runs:
+            self._stored_runs[folder] = read_run(RunDir(folder))
+        return self._stored_runs[folder]
 
     def _first_visit(self, path: str) -> bool:
         if path in self._seen:
@@ -60,7 +75,7 @@ class Finder:
             return
         source = point.path.parent.parent
         if is_run(RunDir(source)):
-            groups = runs.run_rows(read_run(RunDir(source)), [point.path.name], self.problems)
+            groups = list(runs.run_rows(self._run(source), [point.path.name], True, self.problems))
         else:
             source = point.path
             groups = runs.copied_point_rows(point, self.problems)
@@ -73,9 +88,9 @@ class Finder:
         if _is_point(folder):
             self._add_point(PointDir(folder), folder)
         elif is_run(RunDir(folder)):
-            run = read_run(RunDir(folder))
+            run = self._run(folder)
             names = [name for name in runs.point_names(run) if self._first_visit(f"{folder}/points/{name}")]
-            self._keep(str(folder), runs.run_rows(run, names, self.problems))
+            self._keep(str(folder), runs.run_rows(run, names, self._with_replaced, self.problems))
         elif self._first_visit(f"{folder}/"):
             with self.problems.reading(folder):
                 self._add_foreign(root, str(folder), job)
@@ -104,7 +119,7 @@ class Finder:
         if not entry.is_symlink():
             self._add_folder(root, path, job)
         elif _is_point(path) or is_run(RunDir(path)):
-            self._add_folder(root, path.resolve(), job)
+            self._links.append(path.resolve())
 
     def _add_files(self, root: str, folder: str, names: list[str], job: Row) -> None:
         fresh = [name for name in names if self._first_visit(f"{folder}/{name}")]

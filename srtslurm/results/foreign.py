@@ -11,10 +11,11 @@ from srtslurm.results.files import (
     Row,
     RowGroup,
     mark_answer,
+    read_bytes,
     read_object,
     worker_labels,
 )
-from srtslurm.results.formats import inferencex, read_results
+from srtslurm.results.formats import add_traffic, inferencex, read_results
 from srtslurm.results.formats.aiperf import EXPORT as AIPERF
 from srtslurm.results.formats.names import name_labels
 from srtslurm.results.formats.rollup import ROLLUP
@@ -64,11 +65,11 @@ def job_labels(folder: str, names: list[str], problems: Problems) -> Row:
     return {}
 
 
-def finish_job(job: Row, groups: list[RowGroup]) -> list[RowGroup]:
-    """Give a job's rows its accuracy. A job that left no measurement gets a row, so that it is not overlooked."""
-    for group in groups:
-        group.labels |= job
-    if groups:
+def finish_job(job: Row, found: list[Row]) -> list[RowGroup]:
+    """Add a job's accuracy to the labels found in it. A job that left no measurement gets a row, so that it is not overlooked."""
+    for labels in found:
+        labels |= job
+    if found:
         return []
     row = {"concurrency": None, "status": "ok"}
     if job.get("accuracy_score") is None:
@@ -116,21 +117,27 @@ def read_files(folder: str, names: list[str], job: Row, problems: Problems) -> l
     for name in names:
         path = f"{folder}/{name}"
         try:
-            rows = read_results(path)
+            rows = read_results(path, read_bytes(path))
         except BAD_FILE as error:
             problems.add(path, error)
             continue
         stem = _CONCURRENCY.sub("", name.rpartition(".")[0].removeprefix("agg_"))
         for row in rows:
+            if "_exported" in row:
+                groups.setdefault((name, ""), RowGroup({})).rows.append(row)
+                continue
+            add_traffic(row, {})
             own = row.pop("labels", {})
             key = stem, repr(own)
             if key not in groups:
                 named = name_labels(folder, name) | _published_labels(folder, name, problems)
                 labels = {"name": stem if "model_prefix" in named else title, "path": folder, "group": title}
+                labels["point"] = f"{stem}#{len(groups)}" if len(rows) > 1 else stem
                 groups[key] = RowGroup(labels | {"zip_index": 0} | named | own | job)
             groups[key].rows.append(row)
     for group in groups.values():
-        mark_answer(group.rows)
+        if group.labels:  # an export's answers are marked already
+            mark_answer(group.rows)
     return list(groups.values())
 
 

@@ -1,113 +1,106 @@
-"""Groups of rows into one frame, with the figures that derive from others."""
+"""The frame of results: rows, their labels and settings, and the figures that derive from others."""
 
-import numpy as np
+from typing import Any, Self
+
 import pandas as pd
-from numpy.typing import NDArray
 
-from srtslurm.results.columns import COLUMNS, INDEX, typed, uniform
-from srtslurm.results.files import Problems, Row, RowGroup
+from srtslurm.results import traffic
+from srtslurm.results.columns import COLUMNS, INDEX, positive
+from srtslurm.results.files import Problems, Row, as_text
+from srtslurm.results.table import RowTable
+from srtslurm.results.verdicts import caveats, check_figures, check_lengths
 
-STARVED = "machine busy"
-# A client this late was waiting for a core, and so were the simulated workers.
-STARVED_LAG_MS = {"loop_lag_mean_ms": 2, "loop_lag_p99_ms": 20}
-# The column of such a setting's name already holds it.
-_SETTINGS_WITH_COLUMNS = {"isl", "osl", "name", "image", "precision", "gpu_type"}
+WORKLOAD_LABELS = ["simulated", "model", "benchmark", "dataset", "isl", "osl", "prefix_ratio"]
+_SOURCE = ["path", "result_file", "measurement_id", "concurrency"]
 
 
-def to_frame(groups: list[RowGroup], problems: Problems) -> pd.DataFrame:
-    group_of_row = np.repeat(np.arange(len(groups)), [len(group.rows) for group in groups])
-    frame = _derive(_labelled_rows(groups, group_of_row))
-    _check_figures(frame, problems)
-    settings = _settings(groups, set(frame.columns))
-    others = [name for name in frame if name not in COLUMNS]
-    frame = pd.concat([frame, settings.take(group_of_row).reset_index(drop=True)], axis=1)
-    frame = frame[[*COLUMNS, *settings, *others]].set_index(INDEX).sort_index(kind="stable")
-    frame.attrs = {"settings": list(settings), "problems": list(dict.fromkeys(problems))}
+class _Uncopied:
+    """pandas copies a frame's attrs deeply at every step, which takes seconds once they list thousands of files."""
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+class _AttrsList(_Uncopied, list[str]):
+    pass
+
+
+class _AttrsDict(_Uncopied, dict[str, Any]):
+    pass
+
+
+def to_frame(table: RowTable, problems: Problems) -> pd.DataFrame:
+    columns = table.take_columns()
+    _derive(columns)
+    settings = table.settings.columns(set(columns))
+    group_of_row = table.group_of_row()
+    for name in settings:
+        columns[str(name)] = pd.Series(settings[name].array.take(group_of_row))
+    frame = _sorted(columns, [*COLUMNS, *map(str, settings)])
+    check_figures(frame, problems)
+    check_lengths(frame)
+    frame["caveat"] = caveats(frame)
+    frame["workload"] = _workload_notes(frame)
+    frame = _without_exported_copies(frame).drop(columns=["_judged", "_exported"], errors="ignore").set_index(INDEX)
+    frame.attrs = {
+        "settings": _AttrsList(map(str, settings)),
+        "shared_settings": _AttrsDict(table.settings.shared()),
+        "problems": _AttrsList(dict.fromkeys(problems)),
+    }
     return frame
 
 
-def _labelled_rows(groups: list[RowGroup], group_of_row: NDArray[np.int_]) -> pd.DataFrame:
-    """Labels are typed once for each group and then repeated, which is much quicker than copying them into rows."""
-    measured = pd.DataFrame([row for group in groups for row in group.rows])
-    columns = {str(name): typed(values, str(name)) for name, values in measured.items()}
-    for name, values in pd.DataFrame([group.labels for group in groups]).items():
-        label = pd.Series(typed(values, str(name)).array.take(group_of_row))
-        if name not in columns:
-            columns[str(name)] = label
-        elif label.dtype == bool:  # either may say "simulated"
-            columns[name] = label | columns[name]
-        else:  # what the launcher knew wins
-            columns[name] = label.fillna(columns[name])
-    for name in COLUMNS.keys() - columns.keys():
-        columns[name] = pd.Series(typed(pd.Series([None]), name).array.take(np.zeros_like(group_of_row)))
-    return pd.DataFrame(columns)
+def _sorted(columns: dict[str, pd.Series], first: list[str]) -> pd.DataFrame:
+    """The columns as a frame in the order of its index. They are given up one by one, so that none is held twice."""
+    order = pd.DataFrame({name: columns[name] for name in INDEX}).sort_values(INDEX, kind="stable").index.to_numpy()
+    names = dict.fromkeys([*first, *columns])
+    return pd.DataFrame({name: columns.pop(name).array.take(order) for name in names}, copy=False)
 
 
-def _settings(groups: list[RowGroup], taken: set[str]) -> pd.DataFrame:
-    table = pd.DataFrame([group.settings for group in groups], dtype=object, index=range(len(groups)))
-    columns = {}
-    for name in map(str, table):
-        if name not in _SETTINGS_WITH_COLUMNS:
-            columns[f"setting.{name}" if name in taken else name] = uniform(table[name])
-    return pd.DataFrame(columns, index=table.index)
-
-
-def _derive(frame: pd.DataFrame) -> pd.DataFrame:
+def _derive(columns: dict[str, pd.Series]) -> None:
     """Per-GPU figures as InferenceX defines them: output over decode's GPUs, input over prefill's, total over all."""
-    gpus = _positive(frame["total_gpus"])
-    prefill_gpus = _positive(frame["prefill_gpus"])
-    decode_gpus = _positive(frame["decode_gpus"])
+    gpus = positive(columns["total_gpus"])
+    prefill_gpus = positive(columns["prefill_gpus"])
+    decode_gpus = positive(columns["decode_gpus"])
     disaggregated = prefill_gpus.notna() & decode_gpus.notna()
-    total = frame["total_token_throughput"]
-    output = frame["output_throughput"]
-    completed = _positive(frame["completed"])
-    derived: Row = {
-        "tput_per_gpu": total / gpus,
-        "output_tput_per_gpu": output / decode_gpus.where(disaggregated, gpus),
-        "input_tput_per_gpu": (total - output) / prefill_gpus.where(disaggregated, gpus),
-        "interactivity": 1000 / _positive(frame["median_tpot_ms"]),
-        "mean_isl": frame["total_input_tokens"].astype(float) / completed,
-        "mean_osl": frame["total_output_tokens"].astype(float) / completed,
-        "caveat": _caveats(frame),
-    }
-    if "model_id" in frame:
-        derived["model"] = frame["model"].fillna(frame["model_id"].astype("string"))
-    if "power_w" in frame:
-        derived["joules_per_token"] = frame["power_w"] / _positive(total)
-        derived["joules_per_output_token"] = frame["power_w"] / _positive(output)
-    return frame.assign(**derived)
+    total = columns["total_token_throughput"]
+    output = columns["output_throughput"]
+    completed = positive(columns["completed"])
+    columns["tput_per_gpu"] = total / gpus
+    columns["output_tput_per_gpu"] = output / decode_gpus.where(disaggregated, gpus)
+    columns["input_tput_per_gpu"] = (total - output) / prefill_gpus.where(disaggregated, gpus)
+    columns["interactivity"] = 1000 / positive(columns["median_tpot_ms"])
+    columns["mean_isl"] = columns["total_input_tokens"].astype(float) / completed
+    columns["mean_osl"] = columns["total_output_tokens"].astype(float) / completed
+    if "model_id" in columns:
+        columns["model"] = columns["model"].fillna(columns["model_id"].astype("string"))
+    if "power_w" in columns:
+        columns["joules_per_token"] = columns["power_w"] / positive(total)
+        columns["joules_per_output_token"] = columns["power_w"] / positive(output)
 
 
-def _positive(column: "pd.Series[float]") -> "pd.Series[float]":
-    """A column to divide by."""
-    values = column.astype(float)
-    return values.where(values > 0)
+def _workload_notes(frame: pd.DataFrame) -> pd.Series:
+    """For workloads with the same model, benchmark and lengths, the settings that tell each from the others."""
+    notes = pd.Series(None, frame.index, "string")
+    if frame["traffic"].nunique(dropna=False) == 1:
+        return notes
+    labels = frame[WORKLOAD_LABELS].fillna({"prefix_ratio": 0})
+    for _, texts in frame["traffic"].fillna("{}").groupby([labels[name] for name in labels], dropna=False):
+        kinds = {text: traffic.decode(text) for text in texts.unique()}
+        if len(kinds) > 1:
+            notes[texts.index] = texts.map({text: _note(kind, list(kinds.values())) for text, kind in kinds.items()})
+    return notes
 
 
-def _caveats(frame: pd.DataFrame) -> "pd.Series[str]":
-    """Why a row's figures are not a plain measurement of a real deployment, in words that travel with it."""
-    late = frame[list(STARVED_LAG_MS)].gt(pd.Series(STARVED_LAG_MS)).any(axis=1)
-    flags = {
-        "simulated": frame["simulated"],
-        "profiled": frame["profiled"],
-        STARVED: frame["simulated"] & (frame["client_limited"] | late),
-        "accuracy check failed": frame["accuracy_error"].notna(),
-        "server unverified": frame["unverified"],
-        "identity mismatch": frame["mismatches"].notna(),
-        "some requests failed": (frame["failed"].fillna(0) > 0) & (frame["status"] == "ok"),
-    }
-    # Each combination that occurs is put into words once.
-    bits = pd.DataFrame(flags).to_numpy(dtype=int) @ (1 << np.arange(len(flags)))
-    combinations, combination_of_row = np.unique(bits, return_inverse=True)
-    texts = []
-    for combination in combinations:
-        words = [word for bit, word in enumerate(flags) if combination >> bit & 1]
-        texts.append(", ".join(words) or None)
-    return pd.Series(pd.array(texts, dtype="string").take(combination_of_row))
+def _note(own: Row, everyone: list[Row]) -> str | None:
+    differing = [name for name, value in own.items() if any(other.get(name) != value for other in everyone)]
+    return ", ".join(f"{name}={as_text(own[name])}" for name in differing) or None
 
 
-def _check_figures(frame: pd.DataFrame, problems: Problems) -> None:
-    hollow = (frame["status"] == "ok") & frame["result_file"].notna() & ~np.isfinite(frame["output_throughput"])
-    if hollow.any():
-        frame.loc[hollow, ["status", "error"]] = ["unreadable", "its throughput is not a number"]
-        problems += [f"{path}: its throughput is not a number" for path in frame.loc[hollow, "result_file"]]
+def _without_exported_copies(frame: pd.DataFrame) -> pd.DataFrame:
+    """An export that lies beside its run, or beside another export of it, must not count as a repeat."""
+    if "_exported" not in frame:
+        return frame
+    origin = frame["_exported"].fillna("")  # the export's path
+    first_origin = origin.groupby([frame[name] for name in _SOURCE], dropna=False).transform("min")
+    return frame[origin == first_origin]

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from srtslurm.results import traffic
+from srtslurm.results.columns import lower_is_better
 from srtslurm.results.files import ROLES, Row, worker_labels
 from srtslurm.rundir.facts import Facts, LoadFacts, LoadKind, RoleFacts
 from srtslurm.rundir.state import Cause, State, StepState
@@ -10,6 +12,7 @@ _POINT_FIELDS = (
     "group",
     "zip_index",
     "repeat",
+    "batch",
     "deployment_id",
     "benchmark",
     "simulated",
@@ -23,6 +26,7 @@ _POINT_FIELDS = (
 # These are not known of a server that the recipe only names.
 _DEPLOYMENT_FIELDS = ("topology", "backend", "frontend", "image", "nodes", "total_gpus")
 _ROLE_FIELDS = ("tp", "pp", "ep", "dp", "dp_attention", "max_batch")
+_TRAFFIC: dict[str, str | None] = {}  # by the id of a load, which its settings decide
 _LOG_FACTS = ("kv_cache_tokens", "max_concurrency")
 
 
@@ -30,6 +34,8 @@ def fact_labels(facts: Facts) -> Row:
     labels = {name: getattr(facts, name) for name in _POINT_FIELDS}
     labels["name"] = facts.recipe_name or facts.name
     labels["point"] = facts.name
+    if facts.isolated:
+        labels["isolated"] = facts.isolated
     if prefix := _model_prefix(facts):
         labels["model_prefix"] = prefix
     if facts.server:
@@ -80,7 +86,26 @@ def load_labels(load: LoadFacts) -> Row:
     }
     if load.kind is not LoadKind.COMMAND:  # only its results can tell what a user's command sent
         labels["prefix_ratio"] = load.prefix_ratio
+        labels["traffic"] = _traffic(load)
+    if load.kind is LoadKind.SEARCH:
+        labels["slo"] = _limits(load)
     return labels
+
+
+def _traffic(load: LoadFacts) -> str | None:
+    if load.id not in _TRAFFIC:
+        _TRAFFIC[load.id] = traffic.encode(traffic.of_settings(load.settings))
+    return _TRAFFIC[load.id]
+
+
+def _limits(load: LoadFacts) -> str | None:
+    """A search's limits, such as `p99_ttft_ms <= 2000`."""
+    limits = []
+    for name, limit in load.settings.items():
+        if name.startswith("slo.") and limit is not None:
+            metric = name.removeprefix("slo.")
+            limits.append(f"{metric} {'<=' if lower_is_better(metric) else '>='} {limit:g}")
+    return ", ".join(limits) or None
 
 
 def state_labels(state: State) -> Row:

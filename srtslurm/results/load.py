@@ -21,24 +21,25 @@ class ResultsWarning(UserWarning):
     """A file could not be read. The others were."""
 
 
-def load_results(paths: Paths, *more: PathLike) -> pd.DataFrame:
+def load_results(paths: Paths, *more: PathLike, replaced: bool = False) -> pd.DataFrame:
     """A row for every planned measurement, indexed by (group, zip_index, concurrency).
 
     Each path is a run directory, one point's folder, another tool's results, or a folder holding any of those.
     The `run` column tells several apart. A bad file is named in a warning and in `frame.attrs["problems"]`.
+    `replaced` adds the measurements that a run's newest sweep no longer has.
     """
     listed = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    finder = Finder()
+    finder = Finder(replaced)
     for path in [*listed, *more]:
         finder.add(Path(path).expanduser())
     if not finder.runs:
         raise UserError("\n".join(finder.problems) or "no path was given")
-    groups = []
     for name, found in zip(_short_names(list(finder.runs)), finder.runs.values(), strict=True):
-        for group in found:
-            group.labels["run"] = name
-        groups += found
-    frame = to_frame(groups, finder.problems)
+        for labels in found:
+            if labels:  # the rows of an export have their own
+                labels["run"] = name
+    finder.runs.clear()
+    frame = to_frame(finder.table, finder.problems)
     warn(finder.problems)
     return frame
 

@@ -1,30 +1,22 @@
-"""Run directories, read into a row for every planned measurement.
+"""Run directories, read point by point."""
 
-A row takes its labels from the point's facts, its status from the measurement's record, and its figures from the
-files that the record names. Nothing else under logs/ is looked at.
-"""
-
-from pathlib import Path
+from collections.abc import Iterator
 
 from srtslurm.errors import UserError
 from srtslurm.jobs.status import PointStatus, point_statuses
-from srtslurm.results.accuracy import accuracy_labels
-from srtslurm.results.advice import advise
-from srtslurm.results.files import BAD_FILE, Problems, Row, RowGroup, mark_answer
-from srtslurm.results.foreign import without_copies
-from srtslurm.results.formats import read_results
-from srtslurm.results.labels import fact_labels, failure_labels, load_labels, setting_columns, state_labels
-from srtslurm.results.samples import PointSamples, summarize
-from srtslurm.rundir.facts import Facts, LoadFacts, LoadKind
+from srtslurm.results.fast_reader import FastReader
+from srtslurm.results.files import Problems, Row, RowGroup
+from srtslurm.results.listing import ListedSweep
+from srtslurm.results.point_rows import PointRows
 from srtslurm.rundir.layout import PointDir
-from srtslurm.rundir.measurement import ACCURACY_REPORT, Measurement, fingerprint_of
+from srtslurm.rundir.manifest import Batch
 from srtslurm.rundir.points import StoredPoint, read_point
 from srtslurm.rundir.runs import StoredRun
 from srtslurm.rundir.state import Cause
 from srtslurm.rundir.status import Status
 
 UNFINISHED = tuple(status.value for status in Status if not status.ended)
-_DAMAGED = (Status.MISSING, Status.UNREADABLE)
+_POINTS_PER_QUESTION = 2500  # unfinished points wait in memory until the scheduler has been asked about them
 
 
 def point_names(run: StoredRun) -> list[str]:
@@ -33,35 +25,54 @@ def point_names(run: StoredRun) -> list[str]:
     return list(dict.fromkeys([*run.manifest.points, *later]))
 
 
-def run_rows(run: StoredRun, names: list[str], problems: Problems) -> list[RowGroup]:
+def run_rows(run: StoredRun, names: list[str], with_replaced: bool, problems: Problems) -> Iterator[RowGroup]:
     """The rows of some of a run's points."""
     for error in run.damaged:
         problems.add(error.path, error)
-    groups = []
-    unsettled = {}
-    for name in names:
-        point = read_point(run.folder.point(name))
-        if point.outcome() is None:
-            unsettled[name] = point
-        else:
-            groups += _PointRows(point, _own_status(point), problems).groups()
-    statuses = _ask_scheduler(run, unsettled, problems)
-    for name, point in unsettled.items():
-        groups += _PointRows(point, statuses.get(name) or _own_status(point), problems).groups()
-    order = {str(run.folder.point(name).path): number for number, name in enumerate(names)}
-    return sorted(groups, key=lambda group: order[group.labels["path"]])
+    sweep = ListedSweep(run, with_replaced)
+    batch_labels = {batch.number: _batch_labels(run, batch) for batch in run.batches}
+    wanted = [name for name in names if with_replaced or not run.is_replaced(name)]
+    for point, standing, reader in _with_statuses(run, wanted, problems):
+        rows = PointRows(point, standing, reader, problems)
+        for group in rows.groups(batch_labels.get(point.facts.batch if point.facts else 1, {})):
+            yield from sweep.place(point.folder.path.name, group, rows.planned_ids(group))
+    sweep.share_accuracy()
 
 
 def copied_point_rows(folder: PointDir, problems: Problems) -> list[RowGroup]:
     """The rows of a point that was copied out of its run."""
-    point = read_point(folder)
-    return _PointRows(point, _own_status(point), problems).groups()
+    reader = FastReader()
+    point = read_point(folder, reader)
+    return PointRows(point, _own_status(point, point.outcome()), reader, problems).groups({})
 
 
-def _own_status(point: StoredPoint) -> PointStatus:
+def _batch_labels(run: StoredRun, batch: Batch) -> Row:
+    return {"submitted": run.manifest.created or None, "tags": ",".join(batch.tags) or None}
+
+
+def _with_statuses(
+    run: StoredRun, names: list[str], problems: Problems
+) -> Iterator[tuple[StoredPoint, PointStatus, FastReader]]:
+    unsettled: dict[str, StoredPoint] = {}
+    for name in names:
+        reader = FastReader()
+        point = read_point(run.folder.point(name), reader)
+        listed = run.as_listed(point)
+        if outcome := listed.outcome():
+            yield point, _own_status(listed, outcome), reader
+        else:
+            unsettled[name] = point
+        if unsettled and (len(unsettled) == _POINTS_PER_QUESTION or name == names[-1]):
+            statuses = _ask_scheduler(run, unsettled, problems)
+            for each, point in unsettled.items():
+                yield point, statuses.get(each) or _own_status(point, None), FastReader()
+            unsettled = {}
+
+
+def _own_status(point: StoredPoint, outcome: Status | None) -> PointStatus:
     """What the point's own files say has become of it."""
     state = point.state
-    status = point.outcome()
+    status = outcome
     if state is None:
         damage = [Cause(error=str(error)) for error in point.damaged if error.path == point.folder.state]
         if status is None and damage:
@@ -76,199 +87,8 @@ def _own_status(point: StoredPoint) -> PointStatus:
 
 def _ask_scheduler(run: StoredRun, points: dict[str, StoredPoint], problems: Problems) -> dict[str, PointStatus]:
     """A job that was killed outright never wrote down that it ended, and a resumed one may be queued again."""
-    if not points:
-        return {}
     try:
         return point_statuses(run, points)
     except (UserError, OSError) as error:
         problems.append(f"{run.folder.path}: its jobs could not be looked up, so statuses may be stale: {error}")
         return {}
-
-
-class _PointRows:
-    """Turns one point into a group of rows for each of its loads."""
-
-    def __init__(self, point: StoredPoint, standing: PointStatus, problems: Problems) -> None:
-        self._point = point
-        self._standing = standing
-        self._problems = problems
-        self._logs = str(point.folder.logs)
-        self._damage = {error.path: problems.add(error.path, error) for error in point.damaged}
-        self._labels: Row = {"path": str(point.folder.path), "point_status": standing.status.value}
-        if standing.failure:
-            self._labels |= failure_labels(standing.failure)
-
-    def groups(self) -> list[RowGroup]:
-        facts = self._point.facts
-        if facts is None:
-            return [self._unreadable_point()]
-        labels = fact_labels(facts) | self._labels | self._accuracy()
-        if self._point.state:
-            labels |= state_labels(self._point.state)
-        groups = [
-            RowGroup(labels | load_labels(load), self._load_rows(facts, load), setting_columns(facts))
-            for load in facts.loads
-            if not (load.kind is LoadKind.SCORE and load.evaluation)  # its scores are columns of the other rows
-        ]
-        if not groups:
-            row = self._row(None, self._standing.status, labels.get("point_error"))
-            return [RowGroup(labels, [row], setting_columns(facts))]
-        self._add_engine_figures([row for group in groups for row in group.rows], labels)
-        return groups
-
-    def _unreadable_point(self) -> RowGroup:
-        name = self._point.folder.path.name
-        cause = self._damage[self._point.folder.facts]
-        labels = self._labels | {"group": name, "zip_index": 0, "name": name, "point": name, "point_error": cause}
-        return RowGroup(labels, [self._row(None, Status.UNREADABLE, cause)])
-
-    def _load_rows(self, facts: Facts, load: LoadFacts) -> list[Row]:
-        if load.kind is LoadKind.SEARCH:
-            return self._search_rows(load, facts.measurement_id(load, None))
-        rows = []
-        for concurrency in load.concurrencies or (None,):
-            measurement_id = facts.measurement_id(load, concurrency)
-            record = self._point.measurements.get(measurement_id)
-            if record is None:
-                rows.append(self._unmeasured(measurement_id, concurrency))
-            elif load.kind is LoadKind.COMMAND:
-                rows += self._command_rows(record)
-            else:
-                rows.append(self._measured(record))
-        return rows
-
-    def _search_rows(self, load: LoadFacts, closing_id: str) -> list[Row]:
-        """A row for each probe. Until the search is closed, one more stands for those that it has yet to make."""
-        records = self._point.measurements
-        probes = [each for each in records.values() if each.load_id == load.id and each.id != closing_id]
-        rows = [self._measured(probe) for probe in probes]
-        closing = records.get(closing_id)
-        if closing is None:
-            return [*rows, self._unmeasured(closing_id, None)]
-        if not closing.status.finished or not rows:
-            return [*rows, self._measured(closing)]
-        if not self._point.is_finished(closing_id):
-            error = "a probe that the search's answer rests on is gone or damaged"
-            return [*rows, self._row(None, Status.MISSING, error) | {"measurement_id": closing_id}]
-        mark_answer(rows)
-        return rows
-
-    def _command_rows(self, record: Measurement) -> list[Row]:
-        """A row for each result that a user's command left, and one that says why if it left none or did not finish."""
-        rows = []
-        for name in self._figure_files(record):
-            for row in self._file_rows(record, name, self._command_status(record, name)):
-                row["isl"] = row["sent_isl"]  # where the recipe does not tell them
-                row["osl"] = row["sent_osl"]
-                rows.append(row)
-        if record.status is Status.RUNNING:
-            if not rows or self._standing.status.ended:
-                rows.append(self._unmeasured(record.id, None))
-        elif not rows or record.status not in (Status.OK, Status.DISRUPTED, *_DAMAGED):
-            error = record.error or self._labels.get("point_error")
-            rows.append(self._row(None, record.status, error) | self._identity(record))
-        return rows
-
-    def _command_status(self, record: Measurement, name: str) -> Status:
-        """A command that failed at its fifth result has still measured four, so each has its own verdict."""
-        if record.status is Status.DISRUPTED and name not in record.undisturbed:
-            return record.status
-        if record.status in _DAMAGED and not self._is_intact(record, name):
-            return record.status
-        return Status.OK
-
-    def _is_intact(self, record: Measurement, name: str) -> bool:
-        try:
-            return fingerprint_of(Path(self._logs, name)) == record.results[name]
-        except OSError:
-            return False
-
-    def _measured(self, record: Measurement) -> Row:
-        """The one row of a recorded measurement. Of several results in its files, that is its concurrency's last."""
-        rows = [row for name in self._figure_files(record) for row in self._file_rows(record, name, record.status)]
-        if not rows:
-            return self._row(record.concurrency, record.status, record.error) | self._identity(record)
-        if record.concurrency is None:
-            return rows[-1]
-        own = [row for row in rows if row["concurrency"] == record.concurrency]
-        row = (own or rows)[-1]
-        row["concurrency"] = record.concurrency
-        return row
-
-    def _figure_files(self, record: Measurement) -> list[str]:
-        return without_copies([name for name in record.results if not name.endswith(ACCURACY_REPORT)])
-
-    def _file_rows(self, record: Measurement, name: str, status: Status) -> list[Row]:
-        """The results in one of a record's files. Under `ok`, a result that shows failed requests says so itself."""
-        path = f"{self._logs}/{name}"
-        if status is Status.MISSING:
-            return [self._empty_result(record, status, record.error)]
-        try:
-            rows = read_results(path)
-        except BAD_FILE as error:
-            if status in (Status.OK, Status.UNREADABLE):
-                return [self._empty_result(record, Status.UNREADABLE, self._problems.add(path, error))]
-            return [self._empty_result(record, status, record.error)]  # its client was stopped while it wrote
-        if status is Status.UNREADABLE:
-            self._problems.append(record.error)
-            return [self._empty_result(record, status, record.error)]
-        for row in rows:
-            row.pop("labels", None)
-            row["sent_isl"] = row.pop("isl", None)
-            row["sent_osl"] = row.pop("osl", None)
-            row |= self._identity(record)
-            if record.start_time is not None and record.end_time is not None:
-                row["start_time"] = record.start_time
-                row["end_time"] = record.end_time
-            if status is not Status.OK:
-                row["status"] = status.value
-                row["error"] = record.error or row.get("error") or self._labels.get("point_error")
-        return rows
-
-    def _empty_result(self, record: Measurement, status: Status, error: str) -> Row:
-        lengths = {"sent_isl": None, "sent_osl": None}
-        return self._row(record.concurrency, status, error) | self._identity(record) | lengths
-
-    def _identity(self, record: Measurement) -> Row:
-        return {"measurement_id": record.id, "job_id": record.origin.job_id or None}
-
-    def _unmeasured(self, measurement_id: str, concurrency: int | None) -> Row:
-        """The row of a measurement that has no record, which shares the fate of its point."""
-        status = self._standing.status
-        error = self._labels.get("point_error")
-        if self._damage and (cause := self._damage.get(self._point.folder.measurement(measurement_id))):
-            status = Status.UNREADABLE
-            error = cause
-        elif status in (Status.OK, Status.MISSING):
-            status = Status.MISSING
-            error = "the point ended well, but this measurement is not there"
-        return self._row(concurrency, status, error) | {"measurement_id": measurement_id}
-
-    def _row(self, concurrency: int | None, status: Status, error: str | None) -> Row:
-        job_id = self._standing.job_id or None
-        return {"concurrency": concurrency, "status": status.value, "error": error or None, "job_id": job_id}
-
-    def _accuracy(self) -> Row:
-        """The scores of the point's evaluations. One that a later attempt will repeat says nothing of the model."""
-        paths = []
-        for record in self._point.measurements.values():
-            reports = [f"{self._logs}/{name}" for name in record.results if name.endswith(ACCURACY_REPORT)]
-            if reports and record.status is Status.UNREADABLE:
-                self._problems.append(record.error)
-            if record.status not in _DAMAGED and (record.status.finished or self._standing.status.ended):
-                paths += reports
-        return accuracy_labels(paths, self._problems) if paths else {}
-
-    def _add_engine_figures(self, rows: list[Row], labels: Row) -> None:
-        measured = [row for row in rows if "result_file" in row]
-        if not measured:
-            return
-        samples = PointSamples(self._point.folder, self._problems)
-        if not samples.steps:
-            return
-        steps = self._point.state.steps if self._point.state else {}
-        meters = {name for name, step in steps.items() if step.role == "power"}
-        for row in measured:
-            with self._problems.reading(row["result_file"]):
-                row |= summarize(samples.during(row), labels, meters)
-                row |= advise(row, labels)

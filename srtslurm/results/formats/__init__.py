@@ -1,32 +1,76 @@
 """Benchmark tools' result files, each turned into rows with sa-bench's keys."""
 
-from srtslurm.results.files import JsonObject, Row, parse, read_bytes, read_object
-from srtslurm.results.formats import aiperf, inferencex, rollup, sa_bench
+import json
+import re
+
+import msgspec
+
+from srtslurm.results import traffic
+from srtslurm.results.files import JsonObject, Row, to_text
+from srtslurm.results.formats import aiperf, exported, inferencex, rollup, sa_bench
 from srtslurm.results.formats.names import concurrency_in
+from srtslurm.results.formats.sheet import Sheet
+
+_NOT_A_RESULT = "not a benchmark result"
+_BLANKS = re.compile(r"\s*")
 
 
-def read_results(path: str) -> list[Row]:
+def read_results(path: str, data: bytes) -> list[Row]:
     """The measurements in one file. A row's "labels" holds what the file tells of its deployment."""
-    if path.endswith(".csv"):
-        rows = _csv_rows(read_bytes(path).decode("utf-8-sig"))
-    elif path.endswith(".jsonl"):
-        rows = [sa_bench.read(parse(line)) for line in read_bytes(path).splitlines() if line.strip()]
+    if data.startswith(b"PAR1"):
+        rows = exported.read_parquet(data, path)
+    elif path.lower().endswith((".csv", ".tsv")):
+        rows = _sheet_rows(to_text(data), path)
     else:
-        rows = _json_rows(read_object(path))
+        rows = [row for fields in _objects(data) for row in _object_rows(fields, path)]
     if not rows:
         raise ValueError("holds no measurement")
     for row in rows:
-        _complete(row, path)
+        if "_exported" not in row:
+            _complete(row, path)
     return rows
 
 
-def _csv_rows(text: str) -> list[Row]:
-    if text.startswith("Metric,avg"):
-        return [aiperf.read_csv(text)]
-    return rollup.read_csv(text)
+def _objects(data: bytes) -> list[JsonObject]:
+    """The objects of a JSON file: one, a list of them, or several that were appended to each other."""
+    try:
+        values = [msgspec.json.decode(data)]
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        values = _successive_values(to_text(data))
+    if len(values) == 1 and isinstance(values[0], dict):
+        return values
+    objects = []
+    for value in values:
+        objects += value if isinstance(value, list) else [value]
+    if not all(isinstance(each, dict) for each in objects):
+        raise ValueError(_NOT_A_RESULT)
+    return objects
 
 
-def _json_rows(fields: JsonObject) -> list[Row]:
+def _successive_values(text: str) -> list[object]:
+    """The standard library also takes NaN and Infinity, which Python's clients write though they are not JSON."""
+    decoder = json.JSONDecoder()
+    values: list[object] = []
+    position = 0
+    while (position := _BLANKS.match(text, position).end()) < len(text) or not values:  # type: ignore[union-attr]
+        value, position = decoder.raw_decode(text, position)
+        values.append(value)
+    return values
+
+
+def _sheet_rows(text: str, path: str) -> list[Row]:
+    if sheet := Sheet.find(text, exported.TITLES):
+        return exported.read_sheet(sheet, path)
+    if sheet := Sheet.find(text, aiperf.TITLES):
+        return [aiperf.read_sheet(sheet)]
+    if sheet := Sheet.find(text, rollup.TITLES):
+        return rollup.read_sheet(sheet)
+    raise ValueError(f"{_NOT_A_RESULT}: no line has the column titles of aiperf's export, srtctl's rollup or ours")
+
+
+def _object_rows(fields: JsonObject, path: str) -> list[Row]:
+    if "zip_index" in fields and all(title in fields for title in exported.TITLES):
+        return [exported.read(fields, path)]
     if "output_throughput" in fields:
         return [sa_bench.read(fields)]
     if "input_config" in fields or "aiperf_version" in fields:
@@ -35,7 +79,7 @@ def _json_rows(fields: JsonObject) -> list[Row]:
         return [inferencex.read(fields)]
     if fields.get("benchmark_type") == "sa-bench":
         return rollup.read(fields)
-    raise ValueError("not a benchmark result")
+    raise ValueError(_NOT_A_RESULT)
 
 
 def _complete(row: Row, path: str) -> None:
@@ -55,11 +99,22 @@ def _complete(row: Row, path: str) -> None:
 
 def _judge(row: Row) -> None:
     """Give a status to another tool's result, which is written whatever happened to the requests."""
+    row["_judged"] = True
     if row.get("failed") is None and row.get("num_prompts") is not None:
         row["failed"] = row["num_prompts"] - row["completed"]
+    several_tokens = (row.get("total_output_tokens") or 0) > 1.5 * (row.get("completed") or 0)
     if row.get("failed"):
         row.update(status="failed", error=f"{row['failed']:g} requests failed")
     elif not (row.get("output_throughput") or 0) > 0:
         row.update(status="failed", error="no tokens were generated")
+    elif several_tokens and row.get("median_tpot_ms") == 0:
+        row.update(status="failed", error="answers arrived all at once, so the time for each token is not known")
+    elif negative := [name for name in ("median_ttft_ms", "median_tpot_ms") if (row.get(name) or 0) < 0]:
+        row.update(status="failed", error=f"its {negative[0]} is negative")
     else:
         row["status"] = "ok"
+
+
+def add_traffic(row: Row, from_recipe: Row) -> None:
+    """Say what was sent, for a row whose recipe tells only a part of that, or which has none."""
+    row["traffic"] = traffic.encode(from_recipe | traffic.of_result(row) | traffic.decode(row.get("traffic")))

@@ -1,12 +1,11 @@
 """aiperf's export, as JSON or CSV."""
 
-import csv
-import io
-import re
-
 from srtslurm.results.files import JsonObject, Row
+from srtslurm.results.formats.sheet import Sheet, title_key
+from srtslurm.results.traffic import encode
 
 EXPORT = "profile_export_aiperf"
+TITLES = ("Metric", "avg")
 
 # aiperf's inter-token latency is each request's mean, which is sa-bench's TPOT. Its gaps between chunks are ITL.
 _LATENCIES = {
@@ -27,6 +26,10 @@ _TOTALS = {
     "total_input_tokens": "total_isl",
     "total_output_tokens": "total_osl",
 }
+_WINDOW = {"start_time": "min_request_timestamp", "end_time": "max_response_timestamp"}  # in nanoseconds
+# How many requests there are, which sample, and how they are judged.
+_NEUTRAL_INPUTS = {"name", "random_seed", "entries", "num_dataset_entries", "num", "goodput", "headers"}
+_LEAST_OUTPUT_SHARE = 0.9  # of the tokens that were asked for
 
 
 def read(export: JsonObject) -> Row:
@@ -35,12 +38,30 @@ def read(export: JsonObject) -> Row:
         statistics = export.get(name) or {}
         for ours, theirs in _STATISTICS.items():
             row[f"{ours}_{latency}_ms"] = statistics.get(theirs)
-    row |= _settings(export.get("input_config") or {})
+    for ours, theirs in _WINDOW.items():
+        if export.get(theirs):
+            row[ours] = export[theirs]["avg"] / 1e9
+    config = export.get("input_config") or {}
+    row |= _settings(config)
+    row["traffic"] = encode(_traffic(config))
+    row["client"] = "aiperf"
     row.setdefault("failed", sum(error.get("count", 1) for error in export.get("error_summary") or ()))
     if export.get("was_cancelled"):
         row.update(status="cancelled", error="aiperf was stopped early")
+    elif shortfall := _shortfall(export, row):
+        row.update(status="failed", error=shortfall)
     row["labels"] = {"benchmark": "aiperf"}
     return row
+
+
+def _shortfall(export: JsonObject, row: Row) -> str | None:
+    asked = (export.get("requested_osl") or {}).get("avg")
+    if not (asked and row.get("completed") and row.get("total_output_tokens")):
+        return None
+    mean = row["total_output_tokens"] / row["completed"]
+    if mean >= _LEAST_OUTPUT_SHARE * asked:
+        return None
+    return f"answers were cut short: {mean:,.0f} tokens on average, of {asked:,.0f}"
 
 
 def _settings(config: JsonObject) -> Row:
@@ -55,21 +76,52 @@ def _settings(config: JsonObject) -> Row:
     }
 
 
-def read_csv(text: str) -> Row:
+def _traffic(config: JsonObject) -> Row:
+    """What the export says of the requests that were sent."""
+    traffic = {"scenario": config.get("scenario"), "endpoint": config.get("endpoint", {}).get("type")}
+    _add_inputs(traffic, "input", config.get("input") or {})
+    for dataset in config.get("datasets") or ():
+        _add_inputs(traffic, str(dataset.get("name", "input")), dataset)
+    phase = (config.get("phases") or [config.get("loadgen", {})])[-1]
+    if phase.get("request_rate") or phase.get("rate"):
+        traffic["arrivals"] = "timed"
+    return {name: value for name, value in traffic.items() if value is not None}
+
+
+def _add_inputs(traffic: Row, path: str, settings: JsonObject) -> None:
+    for name, value in settings.items():
+        if name in _NEUTRAL_INPUTS:
+            continue
+        if isinstance(value, dict):
+            _add_inputs(traffic, f"{path}.{name}", value)
+        else:
+            traffic[f"{path}.{name}"] = value
+
+
+def read_sheet(sheet: Sheet) -> Row:
     """The CSV is two tables of the JSON export's figures, under their titles, and without the load's settings."""
+    wanted = {*_TOTALS.values(), *_LATENCIES.values(), *_WINDOW.values(), "requested_osl"}
     export: JsonObject = {}
-    header: list[str] = []
-    for title, *cells in filter(None, csv.reader(io.StringIO(text))):
-        if title == "Metric":
-            header = ["avg" if cell == "Value" else cell for cell in cells]
-        elif len(cells) == len(header):
-            pairs = zip(header, cells, strict=True)
-            export[_json_name(title)] = {stat: float(cell) for stat, cell in pairs if re.fullmatch(r"[\d.]+", cell)}
+    titles: list[str] = []
+    for line in sheet.lines:
+        keys = list(map(title_key, line.cells))
+        if "metric" in keys:
+            titles = ["avg" if key == "value" else key for key in keys]
+            continue
+        cells = dict(zip(titles, line.cells, strict=False))
+        name = _json_name(cells.pop("metric", ""))
+        if name not in wanted:
+            continue
+        if len(line.cells) < len(titles):
+            raise ValueError(f"cut short: line {line.number} has too few cells")
+        if any(line.cells[len(titles) :]):
+            raise ValueError(f"line {line.number} has too many cells; a number with a comma needs quotes")
+        export[name] = {stat: sheet.number(line, cells[stat]) for stat in _STATISTICS.values() if stat in cells}
     if "request_count" not in export:
         raise ValueError("cut short: it has no request count")
     return read(export)
 
 
 def _json_name(title: str) -> str:
-    name = title.partition(" (")[0].lower().replace(" ", "_")
+    name = title_key(title.partition("(")[0]).replace(" ", "_").replace("minimum", "min").replace("maximum", "max")
     return name.replace("_input_sequence_length", "_isl").replace("_output_sequence_length", "_osl")

@@ -16,6 +16,7 @@ def read(record: JsonObject) -> Row:
         "total_token_throughput": record["tput_per_gpu"] * labels["total_gpus"],
         "output_throughput": record["output_tput_per_gpu"] * (labels["decode_gpus"] or labels["total_gpus"]),
         "simulated": record.get("simulated", False),
+        "caveat": record.get("caveat"),
         "labels": labels,
     }
 

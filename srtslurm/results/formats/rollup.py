@@ -1,10 +1,9 @@
 """srtctl's summary of a job, as JSON or CSV."""
 
-import csv
-import io
 import re
 
 from srtslurm.results.files import JsonObject, Row, gpu_labels
+from srtslurm.results.formats.sheet import Line, Sheet, title_key
 
 ROLLUP = "benchmark-rollup"
 
@@ -16,6 +15,7 @@ _COLUMNS = {
     "Median TPOT": "median_tpot_ms",
     "Median ITL": "median_itl_ms",
 }
+TITLES = ("Config", *_COLUMNS)
 _KEYS = {"concurrency": "max_concurrency", "throughput_toks": "output_throughput", "completed_requests": "completed"}
 
 
@@ -33,23 +33,32 @@ def _run_row(run: JsonObject) -> Row:
     return row
 
 
-def read_csv(text: str) -> list[Row]:
-    table = csv.DictReader(io.StringIO(text))
-    if not set(_COLUMNS) <= set(table.fieldnames or ()):
-        raise ValueError("not a benchmark result")
-    return [_line_row(line) for line in table]
+def read_sheet(sheet: Sheet) -> list[Row]:
+    header, *lines = sheet.lines
+    titles = list(map(title_key, header.cells))
+    rows = []
+    for line in lines:
+        if line.cells == header.cells or not any(line.cells[1:]):  # rollups that were joined, or a note
+            continue
+        if len(line.cells) < len(titles):
+            raise ValueError(f"cut short: line {line.number} has too few cells")
+        if any(line.cells[len(titles) :]):
+            raise ValueError(f"line {line.number} has too many cells; a number with a comma needs quotes")
+        rows.append(_line_row(sheet, line, dict(zip(titles, line.cells, strict=False))))
+    return rows
 
 
-def _line_row(line: dict[str, str]) -> Row:
-    if None in line.values():
-        raise ValueError("cut short: a line has too few cells")
-    row: Row = {key: float(line[column]) if line[column] else None for column, key in _COLUMNS.items()}
-    row["labels"] = {"name": line["Config"]}
-    if total := _gpus(line, "Total"):
-        decode = _gpus(line, "Decode")
-        row["labels"] |= gpu_labels(total, total - decode, decode)
+def _line_row(sheet: Sheet, line: Line, cells: dict[str, str]) -> Row:
+    def number(title: str) -> float | None:
+        return sheet.number(line, cells.get(title_key(title), ""))
+
+    def gpus(part: str) -> int:
+        return int(number(f"{part} Working GPU Count") or number(f"{part} GPU Count") or 0)
+
+    row: Row = {key: number(title) for title, key in _COLUMNS.items()}
+    if row["max_concurrency"] is None:
+        raise ValueError(f"line {line.number} has no concurrency; if it is a total or a note, remove it")
+    row["labels"] = {"name": cells["config"]}
+    if total := gpus("Total"):
+        row["labels"] |= gpu_labels(total, total - gpus("Decode"), gpus("Decode"))
     return row
-
-
-def _gpus(line: dict[str, str], part: str) -> int:
-    return int(line.get(f"{part} Working GPU Count") or line[f"{part} GPU Count"] or 0)

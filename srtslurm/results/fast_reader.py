@@ -1,0 +1,36 @@
+"""Reads a point's files for rundir's rules, several times faster than the standard library can."""
+
+from typing import Any
+
+import msgspec
+
+from srtslurm.results.files import BAD_FILE, parse, read_bytes
+from srtslurm.rundir.measurement import fingerprint
+from srtslurm.rundir.reader import FileReader, R, Upgrade
+
+
+class FastReader(FileReader):
+    """Serves one point. It keeps the results that it checks, so that the figures are those that were checked."""
+
+    def __init__(self) -> None:
+        self._contents: dict[str, bytes] = {}
+
+    def record(self, kind: type[R], path: str, upgrade: Upgrade = dict) -> R:
+        try:
+            return msgspec.convert(upgrade(parse(read_bytes(path))), kind)
+        except FileNotFoundError:
+            raise
+        except BAD_FILE:
+            return super().record(kind, path, upgrade)  # which names the cause
+
+    def json(self, path: str) -> Any:
+        return parse(self.content(path))
+
+    def fingerprint(self, path: str) -> str:
+        content = self.content(path)
+        return fingerprint(len(content), content)
+
+    def content(self, path: str) -> bytes:
+        if path not in self._contents:
+            self._contents[path] = read_bytes(path)
+        return self._contents[path]

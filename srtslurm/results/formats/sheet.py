@@ -1,0 +1,89 @@
+"""CSV files as spreadsheets save them: any separator, lines above the titles, and numbers in either style."""
+
+import csv
+import functools
+import io
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+_SEPARATORS = ",;\t|"
+_NO_VALUE = {"", "-", "n/a", "na", "#n/a", "nan", "none", "null"}
+_GROUP_MARKS = str.maketrans("", "", " '\u00a0\u202f")
+_POINT_STYLE = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(,\d{3})+|\d{1,2}(,\d\d)+,\d{3})?(\.\d*)?([eE][-+]?\d+)?")
+_COMMA_STYLE = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)?(,\d*)?([eE][-+]?\d+)?")
+
+
+def title_key(title: str) -> str:
+    """A column's title, whatever was done to its case and spacing."""
+    return re.sub(r"[\s_-]+", " ", title).strip().lower()
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Sheet:
+    lines: list[Line]  # from the titles on, less the empty ones
+    separator: str
+
+    @classmethod
+    def find(cls, text: str, titles: Iterable[str]) -> "Sheet | None":
+        """The table that begins at the first line with all these titles, if there is one."""
+        wanted = set(map(title_key, titles))
+        for separator in _SEPARATORS:
+            lines = _lines(text, separator) if separator in text else iter(())
+            for line in lines:
+                if wanted <= set(map(title_key, line.cells)):
+                    return cls([line, *lines], separator)
+                if line.number > 50:
+                    break
+        return None
+
+    def number(self, line: Line, cell: str) -> float | None:
+        """A cell's number, or None if it says that it has none. Anything else is refused rather than lost."""
+        text = cell.translate(_GROUP_MARKS)
+        if text.lower() in _NO_VALUE:
+            return None
+        readings = {mark: value for mark in ".," if (value := _read(text, mark)) is not None}
+        if len(set(readings.values())) == 1:
+            return next(iter(readings.values()))
+        if readings and self._decimal_mark:
+            return readings[self._decimal_mark]
+        if readings:
+            raise ValueError(f"line {line.number}: {cell} may have a decimal mark or thousands; save it without those")
+        raise ValueError(f"line {line.number}: {cell!r} is not a number")
+
+    @functools.cached_property
+    def _decimal_mark(self) -> str | None:
+        """What the cells that can be read only one way show, as 1,234 alone does not."""
+        marks = set()
+        for line in self.lines:
+            for cell in line.cells:
+                possible = [mark for mark in ".," if _read(cell.translate(_GROUP_MARKS), mark) is not None]
+                if len(possible) == 1:
+                    marks.add(possible[0])
+        if not marks and self.separator == ",":
+            return "."
+        return marks.pop() if len(marks) == 1 else None
+
+
+def _lines(text: str, separator: str) -> Iterator[Line]:
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+    for cells in reader:
+        stripped = [cell.strip() for cell in cells]
+        if any(stripped):
+            yield Line(reader.line_num, stripped)
+
+
+def _read(text: str, decimal_mark: str) -> float | None:
+    style = _POINT_STYLE if decimal_mark == "." else _COMMA_STYLE
+    if not style.fullmatch(text):
+        return None
+    try:
+        return float(text.replace("," if decimal_mark == "." else ".", "").replace(",", "."))
+    except ValueError:
+        return None
