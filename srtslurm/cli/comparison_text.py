@@ -40,6 +40,8 @@ def _headline(comparison: Comparison) -> str:
     ]
     if noisy := int((comparison.changes["verdict"] == "noise").sum()):
         parts.append(f"{counted(noisy, 'change')} too noisy to call")
+    if not comparison.unmatched.empty:
+        parts.append(f"{len(comparison.unmatched):,} with no baseline")
     return f"{'PASSED' if comparison.passed else 'FAILED'}: {', '.join(parts)}"
 
 
@@ -62,7 +64,10 @@ def _change(row: Row) -> str:
 
 
 def _verdict(row: Row) -> str:
-    return ", ".join([row["verdict"].replace("regression", "REGRESSION"), *words.marks(row, say_simulated=False)])
+    notes = [row["verdict"].replace("regression", "REGRESSION"), *words.marks(row, say_simulated=False)]
+    if max(row["baseline_repeats"], row["candidate_repeats"]) > 1:
+        notes.append(f"{row['candidate_repeats']} against {row['baseline_repeats']}")
+    return ", ".join(notes)
 
 
 def _lists(comparison: Comparison) -> dict[str, list[str]]:
@@ -75,10 +80,7 @@ def _lists(comparison: Comparison) -> dict[str, list[str]]:
 
 
 def _measurement(row: Row) -> str:
-    title = " ".join(filter(None, (row["name"], row["topology"])))
-    if row["concurrency"]:
-        title += f" at {words.load_title(row)}"
-    return f"{title}: {', '.join(filter(None, (row['status'], row['error'])))}"
+    return f"{words.measurement_title(row)}: {', '.join(filter(None, (row['status'], row['error'])))}"
 
 
 def _difference(row: Row) -> str:

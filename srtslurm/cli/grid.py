@@ -1,7 +1,6 @@
 """Tables and paragraphs that fit a terminal, or go into Markdown."""
 
 import re
-import textwrap
 from collections.abc import Sequence
 
 from srtslurm.report.words import elide
@@ -13,6 +12,7 @@ METRIC_TITLES = {
     "tput_per_gpu": "tok/s/GPU",
     "output_throughput": "out tok/s",
     "interactivity": "tok/s/user",
+    "p90_e2e_interactivity": "p90 e2e tok/s/user",
     "median_ttft_ms": "TTFT ms",
     "median_tpot_ms": "TPOT ms",
     "request_goodput": "good req/s",
@@ -25,19 +25,25 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|~&!#$]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def wrap(text: str, width: int, indent: str = "") -> str:
-    return textwrap.fill(
-        inert(text),
-        width,
-        initial_indent=indent,
-        subsequent_indent=indent + indent,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    """A paragraph whose later lines are indented twice. textwrap takes seconds over a large sweep's."""
+    rest = inert(text).strip()
+    lines = []
+    prefix = indent
+    while len(prefix) + len(rest) > width:
+        cut = rest.rfind(" ", 0, width - len(prefix) + 1)
+        if cut < 0 and (cut := rest.find(" ")) < 0:  # a long word, such as a path, stays whole
+            break
+        lines.append(prefix + rest[:cut].rstrip())
+        rest = rest[cut:].lstrip()
+        prefix = indent + indent
+    return "\n".join([*lines, prefix + rest])
 
 
 def grid(columns: Columns, left: Sequence[str], spare: Sequence[str], width: int) -> str:
     """A table without its empty columns. To fit, the spare columns go first, and then the middle of the first one."""
-    cells = {title: [title, *values] for title, values in columns.items() if set(values) - {"-", ""}}
+    cells = {
+        title: [title, *values] for title, values in columns.items() if any(value not in ("-", "") for value in values)
+    }
     sizes = {title: max(map(len, values)) for title, values in cells.items()}
     first = next(iter(cells))
 

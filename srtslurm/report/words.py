@@ -2,19 +2,31 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 
 import pandas as pd
 
 from srtslurm.results.files import Row
+from srtslurm.results.load import flat, records
 from srtslurm.results.runs import UNFINISHED
 
 SIMULATED = "These figures come from the simulator, and say nothing about real GPUs."
+TITLE_COLUMNS = ["group", "zip_index", "name", "point_status"]  # what point_title reads
+MARK_COLUMNS = "status caveat search answer slo_met evaluation benchmark prefix_ratio steady repeats".split()  # noqa: SIM905
+# What an entry of `failures` or `advised` holds of its row.
+_LABELS = [
+    *TITLE_COLUMNS,
+    *("concurrency", "run", "path", "point", "topology", "simulated", "benchmark", "evaluation", "prefix_ratio"),
+    *("status", "error", "point_error", "accuracy_error", "fix", "search", "advice", "repeat"),
+]
 
 
 def figure(value: float | None) -> str:
     """Three significant digits, and every digit before the point."""
-    if value is None or pd.isna(value) or not math.isfinite(value):
+    if value is None or value is pd.NA or not math.isfinite(value):  # type: ignore[comparison-overlap]
         return "-"
+    if value >= 100:
+        return f"{value:,.0f}"
     decimals = 0 if value == 0 else max(0, 2 - math.floor(math.log10(abs(value))))
     return f"{value:,.{min(decimals, 6)}f}"
 
@@ -71,6 +83,12 @@ def load_title(row: Row) -> str:
     return " ".join(filter(None, (str(row["concurrency"] or ""), words and f"({words})")))
 
 
+def measurement_title(row: Row) -> str:
+    """Such as `sweep_lowlat_2 1p4d at 20`."""
+    title = " ".join(filter(None, (row["name"], row["topology"])))
+    return f"{title} at {load_title(row)}" if row["concurrency"] else title
+
+
 def model_title(model: str | None) -> str:
     """A client records the folder that it was given, where the hub's name would say the same in far less."""
     parts = [part for part in (model or "").split("/") if part]
@@ -79,8 +97,10 @@ def model_title(model: str | None) -> str:
     return parts[-1] if parts and str(model).startswith("/") else model or ""
 
 
-def shortened(rows: list[Row]) -> list[str]:
+def shortened(rows: list[Row] | pd.DataFrame) -> list[str]:
     """The lengths that --simulate sent in place of the recipe's."""
+    if isinstance(rows, pd.DataFrame):
+        rows = records(rows[["isl", "osl", "sent_isl", "sent_osl"]].reset_index(drop=True).drop_duplicates())
     sent = {
         f"{row['sent_isl']:,}/{row['sent_osl']:,} for {row['isl']:,}/{row['osl']:,}": None
         for row in rows
@@ -90,8 +110,12 @@ def shortened(rows: list[Row]) -> list[str]:
     return [f"Input/output lengths were shortened to {', '.join(sent)}."] if sent else []
 
 
-def failures(rows: list[Row]) -> list[Row]:
+def failures(rows: list[Row] | pd.DataFrame) -> list[Row]:
     """One entry for each cause on each point: its first row, with `title`, `fix`, and the concurrencies `lost`."""
+    if isinstance(rows, pd.DataFrame):
+        fine = ("ok", *UNFINISHED)
+        troubled = ~rows["status"].isin(fine) | ~rows["point_status"].fillna("ok").isin(fine)
+        rows = _labels_of(rows[troubled | rows["accuracy_error"].notna()])
     causes: defaultdict[tuple[str, str, str, str | None], list[Row]] = defaultdict(list)
     for row in rows:
         overshot = row["search"] and row["point_status"] == "ok"  # a probe that fails is how a search finds a limit
@@ -125,11 +149,30 @@ def _failure(lost: list[Row], status: str, error: str | None) -> Row:
     }
 
 
-def advised(rows: list[Row]) -> list[Row]:
+def advised(rows: list[Row] | pd.DataFrame) -> list[Row]:
     """Each load's advice where the balance matters most: at its search's answer, or its highest throughput."""
-    ranked = sorted((row for row in rows if row["advice"]), key=lambda row: (row["answer"], row["output_throughput"]))
-    best = {(row["path"], row["benchmark"]): row for row in ranked}
-    return [row for row in rows if best.get((row["path"], row["benchmark"])) is row]
+    table = flat(rows) if isinstance(rows, pd.DataFrame) else pd.DataFrame(rows)
+    ranked = table[["run", "group", "zip_index", "deployment_id", "benchmark", "answer", "output_throughput"]]
+    ranked = ranked[table["advice"].notna()].sort_values(["answer", "output_throughput"])
+    best = ranked.drop_duplicates(
+        ["run", "group", "zip_index", "deployment_id", "benchmark"], keep="last"
+    ).index.sort_values()
+    if not isinstance(rows, pd.DataFrame):
+        return [rows[number] for number in best]
+    return _labels_of(table[_LABELS].loc[best])
+
+
+def _labels_of(frame: pd.DataFrame) -> list[Row]:
+    return records(flat(frame)[_LABELS])
+
+
+def describe_each(frame: pd.DataFrame, columns: list[str], describe: Callable[[Row], str]) -> list[str]:
+    """A text for every row, made once for each combination of these columns."""
+    table = flat(frame)
+    table = table[[name for name in columns if name in table]]
+    kinds = table.groupby(list(table), dropna=False, sort=False).ngroup()
+    texts = [describe(row) for row in records(table[~kinds.duplicated()])]
+    return [texts[kind] for kind in kinds.tolist()]
 
 
 def marks(row: Row, say_simulated: bool) -> list[str]:
@@ -138,6 +181,8 @@ def marks(row: Row, say_simulated: bool) -> list[str]:
     if row.get("search") and row["status"] == "ok":
         words.append(_probe_verdict(row))
     words += load_marks(row)
+    if (row.get("repeats") or 0) > 1:
+        words.append(f"mean of {row['repeats']}")
     if row.get("steady"):
         words.append("stopped when steady")
     return words

@@ -8,10 +8,12 @@ from srtslurm.results.export import inferencex_records
 from srtslurm.results.load import ResultsWarning, load_results
 from srtslurm.results.repeats import pool_repeats
 from srtslurm.results.select import best_under_slo, pareto
+from srtslurm.results.trends import Trend, trend
 
 __all__ = [
     "Comparison",
     "ResultsWarning",
+    "Trend",
     "best_under_slo",
     "compare",
     "inferencex_records",
@@ -22,4 +24,5 @@ __all__ = [
     "pareto",
     "pool_repeats",
     "read_engine_log",
+    "trend",
 ]

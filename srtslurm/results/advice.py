@@ -35,6 +35,8 @@ def advise(row: Row, labels: Row) -> Row:
     decoding = _decoding(row)
     if row["status"] != "ok" or "prefill_busy" not in row or not users or decoding is None or "isolated" in labels:
         return {}
+    if not labels.get("total_gpus"):
+        return {}
     uses = _decode_uses(row, labels, decoding)
     if not uses:
         return {}
@@ -60,6 +62,8 @@ def advise(row: Row, labels: Row) -> Row:
 
 def _when_neither_is_full(row: Row, labels: Row) -> str:
     """A search has already raised the concurrency as far as it may."""
+    if row.get("at_search_bound"):
+        return "raise the search's max_concurrency"
     if labels.get("search") and (row.get("answer") or not row.get("slo_met")):
         return "the search's limits, not the balance, hold it here"
     return "raise the concurrency"

@@ -39,7 +39,7 @@ _SOMETIMES = {
     re.compile(r".*_ms|accuracy_score|accuracy\..*|power_w"): "float64",
     re.compile(rf"({'|'.join(ROLES)})_(tp|pp|ep|dp|max_batch|kv_cache_tokens)|num_prompts|seed"): "Int64",
     re.compile(
-        r".*_dp_attention|slo_met|steady|multinode|agentic|warm_start|submission_valid|workers_reused|local_traces"
+        r".*_dp_attention|slo_met|at_search_bound|steady|multinode|agentic|warm_start|submission_valid|workers_reused|local_traces"
     ): "boolean",
 }
 
@@ -85,3 +85,8 @@ def positive(column: pd.Series) -> pd.Series:
 
 def lower_is_better(metric: str) -> bool:
     return bool(re.search(r"(_ms|(?<!_per)_s|_w|queued_requests)$|^(joules|failed)", metric))
+
+
+def limit_text(metric: str, limit: float) -> str:
+    """Such as `p99_ttft_ms <= 2000`."""
+    return f"{metric} {'<=' if lower_is_better(metric) else '>='} {limit:g}"

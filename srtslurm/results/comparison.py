@@ -1,28 +1,34 @@
-"""Two runs, measurement by measurement: what changed, by how much, and whether that is a regression."""
+"""A candidate against a baseline, measurement by measurement: what changed, and whether that is a regression."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from statistics import fmean, variance
 
 import pandas as pd
 
 from srtslurm.errors import UserError
-from srtslurm.results.columns import lower_is_better
-from srtslurm.results.details import provenance_of, varying
+from srtslurm.results.changes import (
+    THRESHOLD,
+    Change,
+    Criteria,
+    add_own_noise,
+    differences,
+    judge,
+    note_trade,
+    scored_alike,
+)
 from srtslurm.results.files import Problems, Row
-from srtslurm.results.intervals import interval, is_throughput, may_stray, read_requests, standard_error, unseen_error
-from srtslurm.results.load import Source, as_frame, warn
-from srtslurm.results.matching import Entry, entries, match
+from srtslurm.results.intervals import FREEDOM
+from srtslurm.results.load import Source, as_frame, runs_in_order, warn
+from srtslurm.results.matching import Entry, entries, match, nearest, pooled
 from srtslurm.results.select import check_metric
-from srtslurm.results.verdicts import STARVED
 
-THRESHOLD = 0.05
-SEARCH_STEP = 0.05  # a search stops this near its limit, so two answers can lie this far apart by chance
-METRICS = ("tput_per_gpu", "median_tpot_ms", "median_ttft_ms", "accuracy_score")
-_LABELS = ["group", "zip_index", "concurrency", "name", "topology", "benchmark", "evaluation", "prefix_ratio", "caveat"]
+LABELS = ["group", "zip_index", "concurrency", "name", "topology", "benchmark", "evaluation", "prefix_ratio", "caveat"]
 _FIGURES = ["metric", "baseline", "candidate", "change", "low", "high", "verdict"]
-
-Pair = tuple[Entry, Entry]  # the baseline's and the candidate's
+_COUNTS = ["baseline_repeats", "candidate_repeats"]
+_FEWEST_OWN_REPEATS = 3  # with two, a candidate's one slow deployment would be its own excuse
 
 
 @dataclass(frozen=True)
@@ -43,151 +49,170 @@ class Comparison:
 
 
 @dataclass
-class _Change:
-    """One metric of one pair."""
-
-    labels: Row
-    metric: str
-    baseline: float
-    candidate: float
-    threshold: float
-    error: float  # the standard error of the logarithm of their ratio; NaN where it cannot be told
-    margin: float  # what that error cannot show, as a share
-    starved: bool  # the simulator lacked a core, and nothing else differed
-    throughput_rose: bool = False
-
-    @property
-    def share(self) -> float:
-        return self.candidate / self.baseline - 1
-
-    def judged(self, noisy_figures: int) -> Row:
-        low, high = interval(self.share, self.error, self.margin, noisy_figures)
-        figures = [self.metric, self.baseline, self.candidate, self.share, low, high, self._verdict(low, high)]
-        return self.labels | dict(zip(_FIGURES, figures, strict=True))
-
-    def _verdict(self, low: float, high: float) -> str:
-        if abs(self.share) <= self.threshold:
-            return "same"
-        if low <= 0 <= high or self.starved:
-            return "noise"
-        if (self.share < 0) == lower_is_better(self.metric):
-            return "better"
-        # In a closed loop, a faster decode sends users back to prefill sooner: longer TTFT is the price of a gain.
-        if self.throughput_rose and "ttft" in self.metric:
-            return "traded"
-        return "regression"
+class _Pair:
+    baseline: Entry
+    candidate: Entry
+    changes: list[Change] = field(default_factory=list)
 
 
 def compare(
     baseline: Source, candidate: Source, threshold: float = THRESHOLD, metrics: Mapping[str, float] | None = None
 ) -> Comparison:
-    """Judge a candidate against a baseline. `metrics` maps the metrics to judge to their own thresholds, as shares."""
-    baseline_frame = as_frame(baseline)
-    for metric in metrics or ():
-        check_metric(baseline_frame, metric)
-    old = [entry for entry in entries(baseline_frame) if entry.ok]
-    new = entries(as_frame(candidate))
-    if len({entry.row["simulated"] for entry in old + new if entry.ok}) > 1:
-        raise UserError("some of these results are simulated and some are real; compare like with like")
-    if not old:
-        raise UserError("the baseline has no valid measurement to compare with; `srtslurm results` shows why")
-    partners = match(old, new)
-    pairs = []
-    missing = []
-    for ours in old:
-        theirs = partners.get(ours)
-        if theirs is None:
-            missing.append(ours.row | {"status": "absent", "error": "the candidate has no such deployment and load"})
-        elif theirs.ok:
-            pairs.append((ours, theirs))
-        else:
-            missing.append(ours.row | {"status": theirs.row["status"], "error": theirs.row["error"]})
+    """Judge a candidate against a baseline. `metrics` maps the metrics to judge to their own thresholds, as shares.
+
+    Either side may hold repeats, or several runs, which are pooled.
+    """
+    criteria = Criteria(threshold, metrics)
+    baseline_runs = _baseline_runs(as_frame(baseline), criteria)
+    new = entries(as_frame(candidate), criteria.columns())
+    refuse_mixture([*new, *(entry for run in baseline_runs for entry in run)])
+    pairs, absent = _pair(baseline_runs, new)
+    measured = [pair for pair in pairs if pair.candidate.valid]
+    _measure(measured, criteria)
+    missing = [row for pair in pairs for row in _shortfalls(pair, criteria)]
+    missing += [
+        each.row | {"status": "absent", "error": "the candidate has no such deployment and load"} for each in absent
+    ]
     if not metrics:
-        missing += _unscored(pairs)
-    taken = set(partners.values())
+        missing += _unscored(measured)
+    if not missing and not any(pair.changes for pair in pairs):
+        raise UserError("these results have no figure in common, so nothing can be judged")
+    judged = {pair.candidate for pair in pairs}
     return Comparison(
-        changes=_changes(pairs, dict(metrics or dict.fromkeys(METRICS, threshold)), chosen=bool(metrics)),
-        differences=_differences(pairs),
+        changes=_change_table(measured),
+        differences=_difference_table(measured),
         missing=_listed(missing),
-        unmatched=_listed(entry.row for entry in new if entry not in taken),
-        simulated=bool(old[0].row["simulated"]),
+        unmatched=_listed(entry.row for entry in new if entry not in judged),
+        simulated=any(entry.row["simulated"] for run in baseline_runs for entry in run if entry.valid),
     )
 
 
-def _unscored(pairs: list[Pair]) -> list[Row]:
+def _baseline_runs(frame: pd.DataFrame, criteria: Criteria) -> list[list[Entry]]:
+    """The measurements of each run, oldest first."""
+    for metric in criteria.chosen or ():
+        check_metric(frame, metric)
+    runs = [entries(frame[frame["run"] == run], criteria.columns()) for run in runs_in_order(frame)]
+    if not any(entry.valid for run in runs for entry in run):
+        raise UserError("the baseline has no valid measurement to compare with; `srtslurm results` shows why")
+    return runs
+
+
+def refuse_mixture(everyone: list[Entry]) -> None:
+    if len({entry.row["simulated"] for entry in everyone if entry.valid}) > 1:
+        raise UserError("some of these results are simulated and some are real; compare like with like")
+
+
+def _pair(baseline_runs: list[list[Entry]], new: list[Entry]) -> tuple[list[_Pair], list[Entry]]:
+    """Each candidate that can be judged with its baseline, and the baselines that the candidate lacks."""
+    baselines: defaultdict[Entry, list[Entry]] = defaultdict(list)
+    absent = []
+    matched = set()
+    for run in baseline_runs:
+        partners = match(run, new)
+        matched |= set(partners.values())
+        # Another tool does not say which results are repeats, so those that nothing tells apart are taken to be.
+        spare = [entry for entry in run if entry not in partners and entry.row["deployment_id"] is None]
+        for entry, twin in nearest(spare, [entry for entry in partners if entry.valid]).items():
+            if entry.settings == twin.settings:
+                partners[entry] = partners[twin]
+        for entry in run:
+            if entry.valid and entry in partners:
+                baselines[partners[entry]].append(entry)
+            elif entry.valid:
+                absent.append(entry)
+    pairs = [_Pair(pooled(parts), entry) for entry, parts in baselines.items()]
+    # A second candidate for one baseline is judged too, or a slow one could hide behind a good one.
+    others = nearest([entry for entry in new if entry not in matched], [pair.baseline for pair in pairs])
+    pairs += [_Pair(ours, theirs) for theirs, ours in others.items()]
+    return pairs, absent
+
+
+def _measure(pairs: list[_Pair], criteria: Criteria) -> None:
+    problems = Problems()
+    for pair in pairs:
+        for metric, threshold in criteria.shared_by([pair.baseline, pair.candidate]).items():
+            before = fmean(pair.baseline.values(metric))
+            pair.changes.append(Change(metric, before, fmean(pair.candidate.values(metric)), threshold))
+        add_own_noise(pair.changes, pair.baseline, pair.candidate, problems)
+        if not criteria.chosen:
+            note_trade(pair.changes)
+    warn(problems)
+    changes = [change for pair in pairs for change in pair.changes]
+    if pairs and (unknown := set(criteria.chosen or ()) - {change.metric for change in changes}):
+        raise UserError(f"no measurement has {' or '.join(sorted(unknown))} in both runs; judge another metric")
+    _add_spread_of_repeats(pairs)
+    judge(changes)
+
+
+def _add_spread_of_repeats(pairs: list[_Pair]) -> None:
+    """Widen each change by how much its repeats differ. A few say little, so each borrows from the others."""
+    repeated: defaultdict[str, list[tuple[_Pair, Change, list[float]]]] = defaultdict(list)
+    for pair in pairs:
+        for change in pair.changes:
+            if logs := _repeats_to_learn_from(pair, change.metric):
+                repeated[change.metric].append((pair, change, logs))
+    for found in repeated.values():
+        usual = fmean(variance(logs) for _, _, logs in found)
+        freedom = max(FREEDOM, sum(len(logs) - 1 for _, _, logs in found) // 2)
+        for pair, change, logs in found:
+            weight = 1 / len(pair.baseline.valid) + 1 / len(pair.candidate.valid)
+            change.widen(math.sqrt((variance(logs) + usual) / 2 * weight), freedom)
+
+
+def _repeats_to_learn_from(pair: _Pair, metric: str) -> list[float]:
+    """The logarithms of the baseline's repeats if it has any, so that an unsteady candidate cannot excuse itself."""
+    values = pair.baseline.values(metric)
+    if len(values) < 2:
+        values = pair.candidate.values(metric)
+        if len(values) < _FEWEST_OWN_REPEATS:
+            return []
+    return [math.log(value) for value in values] if min(values) > 0 else []
+
+
+def _shortfalls(pair: _Pair, criteria: Criteria) -> list[Row]:
+    """What the candidate owes this baseline: each repeat that is not valid, and each figure that it lacks."""
+    ours = pair.baseline.row
+    rows = [ours | {"status": row["status"], "error": row["error"]} for row in pair.candidate.invalid]
+    if pair.candidate.valid and (criteria.chosen or not pair.changes):
+        lacking = criteria.shared_by([pair.baseline]).keys() - {change.metric for change in pair.changes}
+        if lacking:
+            rows.append(ours | {"status": "unjudged", "error": f"the candidate has no {' or '.join(sorted(lacking))}"})
+    return rows
+
+
+def _unscored(pairs: list[_Pair]) -> list[Row]:
     """One row for each point whose accuracy can no longer be judged."""
     lost = {}
-    for ours, theirs in pairs:
-        if ours.row.get("accuracy_score") is not None and not _scored_alike(ours.row, theirs.row):
-            error = f"the candidate has no {ours.row['accuracy_task']} score"
-            lost[ours.row["path"]] = ours.row | {"concurrency": None, "status": "unscored", "error": error}
+    for pair in pairs:
+        ours = pair.baseline.row
+        if ours.get("accuracy_score") is not None and not scored_alike(ours, pair.candidate.row):
+            error = f"the candidate has no {ours['accuracy_task']} score"
+            lost[ours["path"]] = ours | {"concurrency": None, "status": "unscored", "error": error}
     return list(lost.values())
 
 
-def _scored_alike(ours: Row, theirs: Row) -> bool:
-    return all(ours.get(key) == theirs.get(key) for key in ("accuracy_task", "accuracy_metric"))
-
-
 def _listed(rows: Iterable[Row]) -> pd.DataFrame:
-    return pd.DataFrame(list(rows), columns=[*_LABELS, "status", "error"]).convert_dtypes()
+    return pd.DataFrame(list(rows), columns=[*LABELS, "status", "error"]).convert_dtypes()
 
 
-def _differences(pairs: list[Pair]) -> pd.DataFrame:
-    names = defaultdict(list)
-    one_for_each_load = {(id(ours.settings), id(theirs.settings)): (ours, theirs) for ours, theirs in pairs}
-    for ours, theirs in one_for_each_load.values():
-        before = ours.settings | provenance_of(ours.row)
-        after = theirs.settings | provenance_of(theirs.row)
-        complete = ours.row["point_status"] and theirs.row["point_status"]  # otherwise, absent means only unknown
-        for key in varying([before, after]):
-            if complete or (key in before and key in after):
-                names[key, before.get(key), after.get(key)].append(theirs.row["name"])
-    lines = [(*difference, list(dict.fromkeys(points))) for difference, points in names.items()]
-    return pd.DataFrame(lines, columns=["setting", "baseline", "candidate", "points"])
-
-
-def _changes(pairs: list[Pair], thresholds: dict[str, float], chosen: bool) -> pd.DataFrame:
-    """`chosen` says that the user named the metrics, so that none is replaced or excused."""
-    problems = Problems()
-    changes = [change for pair in pairs for change in _pair_changes(pair, thresholds, chosen, problems)]
-    warn(problems)
-    if pairs and chosen and (unknown := set(thresholds) - {change.metric for change in changes}):
-        raise UserError(f"no measurement has {' or '.join(sorted(unknown))} in both runs; judge another metric")
-    noisy_figures = sum(may_stray(change.error, change.threshold) for change in changes)
-    table = pd.DataFrame([change.judged(noisy_figures) for change in changes], columns=[*_LABELS, *_FIGURES])
+def _change_table(pairs: list[_Pair]) -> pd.DataFrame:
+    lines = []
+    for pair in pairs:
+        caveat = max((row["caveat"] or "" for row in pair.candidate.valid + pair.baseline.valid), key=len)
+        labels = [*(pair.candidate.row[name] for name in LABELS[:-1]), caveat or None]
+        counts = [len(pair.baseline.valid), len(pair.candidate.valid)]
+        for each in pair.changes:
+            figures = [each.metric, each.baseline, each.candidate, each.share, each.low, each.high, each.verdict]
+            lines.append(labels + figures + counts)
+    table = pd.DataFrame(lines, columns=[*LABELS, *_FIGURES, *_COUNTS])
     return table.astype({"zip_index": "Int64", "concurrency": "Int64"})
 
 
-def _pair_changes(pair: Pair, thresholds: dict[str, float], chosen: bool, problems: Problems) -> list[_Change]:
-    ours = pair[0].row
-    theirs = pair[1].row
-    before = read_requests(ours, problems)
-    after = read_requests(theirs, problems)
-    caveats = [theirs["caveat"] or "", ours["caveat"] or ""]
-    labels = {key: theirs[key] for key in _LABELS} | {"caveat": max(caveats, key=len) or None}
-    # The simulator keeps time only while it has a core. Under the same settings, that is all that can differ.
-    starved = any(STARVED in caveat for caveat in caveats) and pair[0].settings == pair[1].settings
-    changes = []
-    for wanted, threshold in thresholds.items():
-        metric = wanted if chosen else _stand_in(wanted, ours, theirs)
-        if not metric or not ours.get(metric) or theirs.get(metric) is None:
-            continue
-        if metric == "accuracy_score" and not _scored_alike(ours, theirs):
-            continue
-        error = standard_error(before, after, metric)
-        margin = max(unseen_error(ours, before, metric), unseen_error(theirs, after, metric))
-        if ours["search"] and ours["concurrency"] != theirs["concurrency"]:
-            margin += SEARCH_STEP
-        changes.append(_Change(labels, metric, ours[metric], theirs[metric], threshold, error, margin, starved))
-    if not chosen and any(is_throughput(each.metric) and each.share > each.threshold for each in changes):
-        for change in changes:
-            change.throughput_rose = True
-    return changes
-
-
-def _stand_in(metric: str, ours: Row, theirs: Row) -> str | None:
-    """The nearest metric that both rows have, since other tools leave out GPU counts or medians."""
-    if ours["search"] and metric.endswith("_ms"):  # the answers' concurrencies differ, and the limits held for both
-        return None
-    nearest = (metric, metric.replace("median", "mean"), metric.replace("tput_per_gpu", "output_throughput"))
-    return next((name for name in nearest if None not in (ours.get(name), theirs.get(name))), None)
+def _difference_table(pairs: list[_Pair]) -> pd.DataFrame:
+    names: defaultdict[tuple[str | None, ...], dict[str, None]] = defaultdict(dict)
+    one_for_each_load = {(id(pair.baseline.settings), id(pair.candidate.settings)): pair for pair in pairs}
+    for pair in one_for_each_load.values():
+        for difference in differences(pair.baseline, pair.candidate):
+            names[difference][pair.candidate.row["name"]] = None
+    lines = [(*difference, list(points)) for difference, points in names.items()]
+    return pd.DataFrame(lines, columns=["setting", "baseline", "candidate", "points"])

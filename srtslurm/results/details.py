@@ -21,7 +21,11 @@ def _flatten(value: object, key: str) -> dict[str, str]:
     if isinstance(value, dict):
         flat: dict[str, str] = {}
         for name, inner in value.items():
-            flat |= _flatten(inner, f"{key}.{name}" if key else name)
+            path = f"{key}.{name}" if key else name
+            if type(inner) in (str, int):  # nearly all are, and a comparison reads millions
+                flat[path] = str(inner)
+            else:
+                flat |= _flatten(inner, path)
         return flat
     if isinstance(value, list | tuple) and value and all(isinstance(item, str) for item in value):
         return {key: ", ".join(value)}
@@ -40,7 +44,8 @@ def settings_of(row: Row) -> dict[str, str]:
         told["server"] = "unverified" if row["unverified"] else "standing"  # its address differs for each job
     if row["sent_isl"] not in (None, row["isl"]):
         told["lengths sent"] = f"{row['sent_isl']}/{row['sent_osl']}"
-    return {key: text for key, text in told.items() if text not in stored.values()} | stored
+    values = set(stored.values())
+    return {key: text for key, text in told.items() if text not in values} | stored
 
 
 def _stored_settings(row: Row) -> dict[str, str]:
@@ -51,7 +56,7 @@ def _stored_settings(row: Row) -> dict[str, str]:
     settings = _flatten(facts.deployment, "")
     for load in facts.loads:
         if load.id == row["load_id"]:
-            settings |= _flatten(load.settings, "benchmark")
+            settings |= _flatten({"type": load.benchmark} | load.settings, "benchmark")
     return settings
 
 

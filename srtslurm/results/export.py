@@ -1,6 +1,9 @@
 """Frames as files for other programs."""
 
+import functools
+import io
 import re
+from collections.abc import Iterator
 
 import msgspec
 import pandas as pd
@@ -12,19 +15,41 @@ from srtslurm.results.repeats import pool_repeats
 from srtslurm.results.select import valid
 
 _TRACES = ("trace-replay", "mooncake-router")
-_FORMULA = r"^(?=\s*[=+\-@]|[\t\r])"
+_FORMULA = r"^(?:\s*[=+\-@]|[\t\r])"
+_ROWS_AT_ONCE = 2048
 
 
-def to_csv(frame: pd.DataFrame) -> bytes:
+def csv_chunks(frame: pd.DataFrame) -> Iterator[bytes]:
     """A spreadsheet would run text that starts like a formula, so such text gets a leading apostrophe."""
+    import pyarrow as pa
+    import pyarrow.csv
+
     table = flat(frame)
-    text = table.select_dtypes(exclude=["number", "bool"])
-    table = table.assign(**{str(name): text[name].map(_inert, na_action="ignore") for name in text})
-    return table.rename(columns=_inert).to_csv(index=False).encode()
+    columns = {re.sub(_FORMULA, r"'\g<0>", str(name)): _for_spreadsheets(values) for name, values in table.items()}
+    for start in range(0, max(1, len(table)), _ROWS_AT_ONCE):
+        part = pa.table({name: values[start : start + _ROWS_AT_ONCE] for name, values in columns.items()})
+        buffer = io.BytesIO()
+        pyarrow.csv.write_csv(part, buffer, pyarrow.csv.WriteOptions(include_header=not start))
+        yield buffer.getvalue()
 
 
-def _inert(text: object) -> str:
-    return re.sub(_FORMULA, "'", str(text))
+def _for_spreadsheets(values: pd.Series) -> pd.Series:
+    if values.dtype.kind in "iuf":
+        return values
+    text = values.astype("string")
+    return text.mask(text.str.contains(_FORMULA, na=False), "'" + text)
+
+
+def json_chunks(frame: pd.DataFrame) -> Iterator[bytes]:
+    """A list of the rows, a part at a time, since a large run's would not fit in memory as dictionaries."""
+    table = flat(frame)
+    yield b"["
+    for start in range(0, len(table), _ROWS_AT_ONCE):
+        if start:
+            yield b","
+        listed = to_json(records(table[start : start + _ROWS_AT_ONCE]))
+        yield listed.removeprefix(b"[").removesuffix(b"\n]\n")
+    yield b"\n]\n"
 
 
 def to_json(value: object, indent: int = 1) -> bytes:
@@ -37,8 +62,11 @@ def to_parquet(frame: pd.DataFrame) -> bytes:
 
 def inferencex_records(source: Source) -> list[Row]:
     """InferenceX's agg_ records, of the valid rows with known GPU counts. Repeats become one record of their means."""
-    rows = records(valid(pool_repeats(as_frame(source))).dropna(subset="tput_per_gpu"))
-    return [_aggregate(row) for row in rows if _is_fixed_length(row)]
+    table = flat(valid(pool_repeats(as_frame(source))).dropna(subset="tput_per_gpu"))
+    found = []
+    for start in range(0, len(table), _ROWS_AT_ONCE):
+        found += [_aggregate(row) for row in records(table[start : start + _ROWS_AT_ONCE]) if _is_fixed_length(row)]
+    return found
 
 
 def _is_fixed_length(row: Row) -> bool:
@@ -73,14 +101,19 @@ def _aggregate(row: Row) -> Row:
     else:
         record |= _parallelism(row, "agg")
     record |= {key: row[key] for key in ("tput_per_gpu", "output_tput_per_gpu", "input_tput_per_gpu")}
-    for key, value in row.items():
-        if value is not None and re.fullmatch(r"(mean|median|std|p[\d.]+)_(ttft|tpot|itl|e2el)_ms", key):
+    for key in _latencies(tuple(row)):
+        if (value := row[key]) is not None:
             record[key.removesuffix("_ms")] = value / 1000
             if key.endswith("_tpot_ms") and value:
                 record[key.replace("tpot_ms", "intvty")] = 1000 / value
     if row["caveat"]:
         record |= {"simulated": row["simulated"], "caveat": row["caveat"]}
     return record
+
+
+@functools.lru_cache(maxsize=1)
+def _latencies(columns: tuple[str, ...]) -> list[str]:
+    return [name for name in columns if re.fullmatch(r"(mean|median|std|p[\d.]+)_(ttft|tpot|itl|e2el)_ms", name)]
 
 
 def _parallelism(row: Row, role: str) -> Row:

@@ -19,6 +19,7 @@ from srtslurm.rundir.records import DamagedFileError
 # The columns of a frame depend on the client that measured and on what the sweep varied, so a row is no fixed record.
 Row = dict[str, Any]
 JsonObject = dict[str, Any]  # as another program wrote it
+JUDGED_HERE = "_judged"  # marks a result whose client gave no status, until the frame is made
 ROLES = ("prefill", "decode", "agg")
 
 # All that a file of the wrong shape can raise in code that takes its shape for granted.
@@ -128,4 +129,6 @@ def mark_answer(probes: list[Row]) -> None:
     """Mark the highest probe of a search that kept within the limits."""
     within = [row for row in probes if row.get("slo_met") and row["status"] == "ok" and row["concurrency"]]
     if within:
-        max(within, key=lambda row: row["concurrency"])["answer"] = True
+        answer = max(within, key=lambda row: row["concurrency"])
+        answer["answer"] = True
+        answer["at_search_bound"] = all((row["concurrency"] or 0) <= answer["concurrency"] for row in probes)

@@ -66,7 +66,7 @@ def job_labels(folder: str, names: list[str], problems: Problems) -> Row:
 
 
 def finish_job(job: Row, found: list[Row]) -> list[RowGroup]:
-    """Add a job's accuracy to the labels found in it. A job that left no measurement gets a row, so that it is not overlooked."""
+    """Add a job's accuracy to the labels found in it. One that left no measurement gets a row, to be noticed."""
     for labels in found:
         labels |= job
     if found:
@@ -123,7 +123,7 @@ def read_files(folder: str, names: list[str], job: Row, problems: Problems) -> l
             continue
         stem = _CONCURRENCY.sub("", name.rpartition(".")[0].removeprefix("agg_"))
         for row in rows:
-            if "_exported" in row:
+            if "export_file" in row:
                 groups.setdefault((name, ""), RowGroup({})).rows.append(row)
                 continue
             add_traffic(row, {})

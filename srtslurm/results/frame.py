@@ -6,7 +6,7 @@ import pandas as pd
 
 from srtslurm.results import traffic
 from srtslurm.results.columns import COLUMNS, INDEX, positive
-from srtslurm.results.files import Problems, Row, as_text
+from srtslurm.results.files import JUDGED_HERE, Problems, Row, as_text
 from srtslurm.results.table import RowTable
 from srtslurm.results.verdicts import caveats, check_figures, check_lengths
 
@@ -29,7 +29,7 @@ class _AttrsDict(_Uncopied, dict[str, Any]):
     pass
 
 
-def to_frame(table: RowTable, problems: Problems) -> pd.DataFrame:
+def to_frame(table: RowTable, runs: list[str], problems: Problems) -> pd.DataFrame:
     columns = table.take_columns()
     _derive(columns)
     settings = table.settings.columns(set(columns))
@@ -41,8 +41,9 @@ def to_frame(table: RowTable, problems: Problems) -> pd.DataFrame:
     check_lengths(frame)
     frame["caveat"] = caveats(frame)
     frame["workload"] = _workload_notes(frame)
-    frame = _without_exported_copies(frame).drop(columns=["_judged", "_exported"], errors="ignore").set_index(INDEX)
+    frame = _without_exported_copies(frame).drop(columns=JUDGED_HERE, errors="ignore").set_index(INDEX)
     frame.attrs = {
+        "runs": _AttrsList(runs),
         "settings": _AttrsList(map(str, settings)),
         "shared_settings": _AttrsDict(table.settings.shared()),
         "problems": _AttrsList(dict.fromkeys(problems)),
@@ -99,8 +100,8 @@ def _note(own: Row, everyone: list[Row]) -> str | None:
 
 def _without_exported_copies(frame: pd.DataFrame) -> pd.DataFrame:
     """An export that lies beside its run, or beside another export of it, must not count as a repeat."""
-    if "_exported" not in frame:
+    if "export_file" not in frame:
         return frame
-    origin = frame["_exported"].fillna("")  # the export's path
+    origin = frame["export_file"].fillna("")
     first_origin = origin.groupby([frame[name] for name in _SOURCE], dropna=False).transform("min")
     return frame[origin == first_origin]

@@ -1,11 +1,11 @@
 """How much of the change between two measurements may be chance."""
 
+import functools
 import math
 import re
 from statistics import NormalDist
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from srtslurm.results.breakdown import read_table, requests_file
@@ -94,10 +94,10 @@ def _throughput_by_block(requests: Requests, block: NDArray[np.int_], metric: st
 def unseen_error(row: Row, requests: Requests | None, metric: str) -> float:
     """What blocks cannot show, as a share of the figure: the client's lag, and the last requests' lengths."""
     lag_ms = row["loop_lag_p99_ms" if re.match(r"p\d", metric) else "loop_lag_mean_ms"] or 0
-    span_ms = row[metric] if "ttft" in metric else row["median_e2el_ms"]
+    span_ms = row.get(metric) if "ttft" in metric else row["median_e2el_ms"]
     error = lag_ms / span_ms if span_ms else 0
     if is_throughput(metric) and requests is not None and row["duration_s"] and row["median_tpot_ms"]:
-        error += 3 * pd.Series(requests["output_tokens"]).std() * row["median_tpot_ms"] / 1000 / row["duration_s"]
+        error += 3 * np.nanstd(requests["output_tokens"]) * row["median_tpot_ms"] / 1000 / row["duration_s"]
     return error
 
 
@@ -106,14 +106,15 @@ def may_stray(error: float, threshold: float) -> bool:
     return student(0.9995, FREEDOM) * error > threshold
 
 
-def interval(change: float, error: float, margin: float, figures: int) -> tuple[float, float]:
+def interval(change: float, error: float, margin: float, figures: int, freedom: int) -> tuple[float, float]:
     """The more figures may stray, the wider each interval, so that chance fails a comparison 5 times in 100."""
     if not math.isfinite(error):
         return math.nan, math.nan
-    spread = math.exp(min(student(1 - 0.025 / max(1, figures), FREEDOM) * error + margin, 50))
+    spread = math.exp(min(student(1 - 0.025 / max(1, figures), freedom) * error + margin, 50))
     return (1 + change) / spread - 1, (1 + change) * spread - 1
 
 
+@functools.cache
 def student(level: float, freedom: int) -> float:
     """A quantile of Student's t, by the Cornish-Fisher expansion around the normal's."""
     z = NormalDist().inv_cdf(level)

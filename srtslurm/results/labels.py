@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from srtslurm.results import traffic
-from srtslurm.results.columns import lower_is_better
+from srtslurm.results.columns import limit_text
 from srtslurm.results.files import ROLES, Row, worker_labels
 from srtslurm.rundir.facts import Facts, LoadFacts, LoadKind, RoleFacts
 from srtslurm.rundir.state import Cause, State, StepState
@@ -60,7 +60,9 @@ def setting_columns(facts: Facts) -> Row:
 
 def _role_labels(role: str, shape: RoleFacts) -> Row:
     labels = worker_labels(role, shape.workers, shape.working_gpus)
-    if shape.workers:
+    if shape.workers and not shape.working_gpus:  # its parallelism could not be read
+        labels[f"{role}_gpus"] = None
+    elif shape.workers:
         for name in _ROLE_FIELDS:
             labels[f"{role}_{name}"] = getattr(shape, name)
     return labels
@@ -103,8 +105,7 @@ def _limits(load: LoadFacts) -> str | None:
     limits = []
     for name, limit in load.settings.items():
         if name.startswith("slo.") and limit is not None:
-            metric = name.removeprefix("slo.")
-            limits.append(f"{metric} {'<=' if lower_is_better(metric) else '>='} {limit:g}")
+            limits.append(limit_text(name.removeprefix("slo."), limit))
     return ", ".join(limits) or None
 
 

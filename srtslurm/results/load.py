@@ -34,12 +34,13 @@ def load_results(paths: Paths, *more: PathLike, replaced: bool = False) -> pd.Da
         finder.add(Path(path).expanduser())
     if not finder.runs:
         raise UserError("\n".join(finder.problems) or "no path was given")
-    for name, found in zip(_short_names(list(finder.runs)), finder.runs.values(), strict=True):
+    names = _short_names(list(finder.runs))
+    for name, found in zip(names, finder.runs.values(), strict=True):
         for labels in found:
             if labels:  # the rows of an export have their own
                 labels["run"] = name
     finder.runs.clear()
-    frame = to_frame(finder.table, finder.problems)
+    frame = to_frame(finder.table, names, finder.problems)
     warn(finder.problems)
     return frame
 
@@ -61,6 +62,15 @@ def as_frame(source: Source) -> pd.DataFrame:
 def flat(frame: pd.DataFrame) -> pd.DataFrame:
     """The frame with its index as columns, whether or not the caller has already made it so."""
     return frame.reset_index(drop=frame.index.names == [None] or frame.index.names[0] in frame.columns)
+
+
+def runs_in_order(frame: pd.DataFrame) -> list[str]:
+    """The frame's runs by the time of their submission, or else of their first measurement, or else as given."""
+    given = {name: number for number, name in enumerate(frame.attrs.get("runs", ()))}
+    times = frame.groupby("run", sort=False).agg(submitted=("submitted", "first"), began=("start_time", "min"))
+    times["submitted"] = pd.to_datetime(times["submitted"], utc=True, errors="coerce", format="ISO8601")
+    times["given"] = [given.get(name, len(given)) for name in times.index]
+    return list(times.sort_values([str(name) for name in times if times[name].notna().all()], kind="stable").index)
 
 
 def records(frame: pd.DataFrame) -> list[Row]:

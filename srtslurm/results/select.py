@@ -1,5 +1,7 @@
 """Choose among measurements: the frontier, and the best within limits."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
@@ -95,10 +97,13 @@ def best_under_slo(
     A limit on a latency or on energy is a ceiling, and any other, such as `interactivity`, is a floor.
     Repeats compete, and are held to the limits, by their mean.
     """
-    rows = pool_repeats(as_frame(source))
-    merit = _merit(rows, metric)
-    for name, limit in limits.items():
-        within = _merit(rows, name) >= (-limit if lower_is_better(name) else limit)
-        merit = np.where(within, merit, np.nan)
-    merits = _best_first(rows, by, merit=merit)
+    rows = within_limits(pool_repeats(as_frame(source)), limits)
+    merits = _best_first(rows, by, merit=_merit(rows, metric))
     return rows.iloc[merits.drop_duplicates("workload").sort_values("workload").index]
+
+
+def within_limits(frame: pd.DataFrame, limits: Mapping[str, float]) -> pd.DataFrame:
+    within = np.ones(len(frame), bool)
+    for name, limit in limits.items():
+        within &= _merit(frame, name) >= (-limit if lower_is_better(name) else limit)
+    return frame[within]

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from srtslurm.results.columns import positive
-from srtslurm.results.files import Problems
+from srtslurm.results.files import JUDGED_HERE, Problems
 
 STARVED = "machine busy"
 # A client this late was waiting for a core, and so were the simulated workers.
@@ -24,9 +24,9 @@ def check_lengths(frame: pd.DataFrame) -> None:
     These clients draw both lengths from one range below the stated ones, so the prompts show what the answers should
     average. The allowance is a tenth, and four standard errors of that draw.
     """
-    if "_judged" not in frame:
+    if JUDGED_HERE not in frame:
         return
-    rows = frame[frame["_judged"].notna() & (frame["status"] == "ok") & frame["dataset"].isna()]
+    rows = frame[frame[JUDGED_HERE].notna() & (frame["status"] == "ok") & frame["dataset"].isna()]
     isl = positive(rows["sent_isl"].fillna(rows["isl"]))
     osl = positive(rows["sent_osl"].fillna(rows["osl"]))
     prompt_share = rows["mean_isl"] / isl

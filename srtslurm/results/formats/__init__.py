@@ -6,7 +6,7 @@ import re
 import msgspec
 
 from srtslurm.results import traffic
-from srtslurm.results.files import JsonObject, Row, to_text
+from srtslurm.results.files import JUDGED_HERE, JsonObject, Row, to_text
 from srtslurm.results.formats import aiperf, exported, inferencex, rollup, sa_bench
 from srtslurm.results.formats.names import concurrency_in
 from srtslurm.results.formats.sheet import Sheet
@@ -26,7 +26,7 @@ def read_results(path: str, data: bytes) -> list[Row]:
     if not rows:
         raise ValueError("holds no measurement")
     for row in rows:
-        if "_exported" not in row:
+        if "export_file" not in row:
             _complete(row, path)
     return rows
 
@@ -99,7 +99,7 @@ def _complete(row: Row, path: str) -> None:
 
 def _judge(row: Row) -> None:
     """Give a status to another tool's result, which is written whatever happened to the requests."""
-    row["_judged"] = True
+    row[JUDGED_HERE] = True
     if row.get("failed") is None and row.get("num_prompts") is not None:
         row["failed"] = row["num_prompts"] - row["completed"]
     several_tokens = (row.get("total_output_tokens") or 0) > 1.5 * (row.get("completed") or 0)

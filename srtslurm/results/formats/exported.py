@@ -13,7 +13,7 @@ _FLAGS = {"true": True, "false": False}
 
 
 def read(fields: JsonObject, path: str) -> Row:
-    return {name: value for name, value in fields.items() if value is not None} | {"_exported": path}
+    return {name: value for name, value in fields.items() if value is not None} | {"export_file": path}
 
 
 def read_parquet(data: bytes, path: str) -> list[Row]:
