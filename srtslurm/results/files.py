@@ -6,6 +6,7 @@ Paths are plain strings here: over thousands of small files, pathlib costs more 
 import csv
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -35,6 +36,8 @@ BAD_FILE = (
     msgspec.DecodeError,
     DamagedFileError,
 )
+NOT_A_RESULT = "not a benchmark result"
+_BLANKS = re.compile(r"\s*")
 _USUAL_FILE_BYTES = 1 << 16
 
 
@@ -103,8 +106,35 @@ def parse(data: bytes) -> JsonObject:
     except msgspec.DecodeError:
         value = json.loads(data)  # Python's clients write NaN and Infinity, which are not JSON
     if not isinstance(value, dict):
-        raise ValueError("not a benchmark result")
+        raise ValueError(NOT_A_RESULT)
     return value
+
+
+def parse_objects(data: bytes) -> list[JsonObject]:
+    """The objects of a JSON file: one, a list of them, or several that were appended to each other."""
+    try:
+        values = [msgspec.json.decode(data)]
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        values = _successive_values(to_text(data))
+    if len(values) == 1 and isinstance(values[0], dict):
+        return values
+    objects = []
+    for value in values:
+        objects += value if isinstance(value, list) else [value]
+    if not all(isinstance(each, dict) for each in objects):
+        raise ValueError(NOT_A_RESULT)
+    return objects
+
+
+def _successive_values(text: str) -> list[object]:
+    """The standard library also takes NaN and Infinity, which Python's clients write though they are not JSON."""
+    decoder = json.JSONDecoder()
+    values: list[object] = []
+    position = 0
+    while (position := _BLANKS.match(text, position).end()) < len(text) or not values:  # type: ignore[union-attr]
+        value, position = decoder.raw_decode(text, position)
+        values.append(value)
+    return values
 
 
 def read_object(path: str) -> JsonObject:

@@ -6,13 +6,10 @@ import re
 import msgspec
 
 from srtslurm.results import traffic
-from srtslurm.results.files import JUDGED_HERE, JsonObject, Row, to_text
-from srtslurm.results.formats import aiperf, exported, inferencex, rollup, sa_bench
+from srtslurm.results.files import JUDGED_HERE, NOT_A_RESULT, JsonObject, Row, parse_objects, to_text
+from srtslurm.results.formats import agentic, aiperf, exported, inferencex, rollup, sa_bench
 from srtslurm.results.formats.names import concurrency_in
 from srtslurm.results.formats.sheet import Sheet
-
-_NOT_A_RESULT = "not a benchmark result"
-_BLANKS = re.compile(r"\s*")
 
 
 def read_results(path: str, data: bytes) -> list[Row]:
@@ -22,7 +19,7 @@ def read_results(path: str, data: bytes) -> list[Row]:
     elif path.lower().endswith((".csv", ".tsv")):
         rows = _sheet_rows(to_text(data), path)
     else:
-        rows = [row for fields in _objects(data) for row in _object_rows(fields, path)]
+        rows = _json_rows(parse_objects(data), path)
     if not rows:
         raise ValueError("holds no measurement")
     for row in rows:
@@ -31,31 +28,14 @@ def read_results(path: str, data: bytes) -> list[Row]:
     return rows
 
 
-def _objects(data: bytes) -> list[JsonObject]:
-    """The objects of a JSON file: one, a list of them, or several that were appended to each other."""
-    try:
-        values = [msgspec.json.decode(data)]
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        values = _successive_values(to_text(data))
-    if len(values) == 1 and isinstance(values[0], dict):
-        return values
-    objects = []
-    for value in values:
-        objects += value if isinstance(value, list) else [value]
-    if not all(isinstance(each, dict) for each in objects):
-        raise ValueError(_NOT_A_RESULT)
-    return objects
-
-
-def _successive_values(text: str) -> list[object]:
-    """The standard library also takes NaN and Infinity, which Python's clients write though they are not JSON."""
-    decoder = json.JSONDecoder()
-    values: list[object] = []
-    position = 0
-    while (position := _BLANKS.match(text, position).end()) < len(text) or not values:  # type: ignore[union-attr]
-        value, position = decoder.raw_decode(text, position)
-        values.append(value)
-    return values
+def _json_rows(objects: list[JsonObject], path: str) -> list[Row]:
+    rows = []
+    for position, fields in enumerate(objects):
+        for row in _object_rows(fields, path):
+            if position and "export_file" not in row:
+                row["result_position"] = position
+            rows.append(row)
+    return rows
 
 
 def _sheet_rows(text: str, path: str) -> list[Row]:
@@ -65,21 +45,26 @@ def _sheet_rows(text: str, path: str) -> list[Row]:
         return [aiperf.read_sheet(sheet)]
     if sheet := Sheet.find(text, rollup.TITLES):
         return rollup.read_sheet(sheet)
-    raise ValueError(f"{_NOT_A_RESULT}: no line has the column titles of aiperf's export, srtctl's rollup or ours")
+    raise ValueError(f"{NOT_A_RESULT}: no line has the column titles of aiperf's export, srtctl's rollup or ours")
 
 
 def _object_rows(fields: JsonObject, path: str) -> list[Row]:
     if "zip_index" in fields and all(title in fields for title in exported.TITLES):
         return [exported.read(fields, path)]
+    if agentic.is_record(fields):
+        return [agentic.read(fields)]
     if "output_throughput" in fields:
         return [sa_bench.read(fields)]
     if "input_config" in fields or "aiperf_version" in fields:
-        return [aiperf.read(fields)]
+        row = aiperf.read(fields)
+        if agentic.is_agentx_export(fields, path):
+            return [agentic.read_export(path, row)]
+        return [row | agentic.request_window(fields, path)]
     if "tput_per_gpu" in fields and "conc" in fields:
         return [inferencex.read(fields)]
     if fields.get("benchmark_type") == "sa-bench":
         return rollup.read(fields)
-    raise ValueError(_NOT_A_RESULT)
+    raise ValueError(NOT_A_RESULT)
 
 
 def _complete(row: Row, path: str) -> None:
