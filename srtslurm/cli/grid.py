@@ -16,6 +16,8 @@ METRIC_TITLES = {
     "median_ttft_ms": "TTFT ms",
     "median_tpot_ms": "TPOT ms",
     "request_goodput": "good req/s",
+    "cache_hit_rate": "cache hits",
+    "predicted_cache_hit_rate": "predicted",
     "accuracy_score": "accuracy",
 }
 _GAP = 2

@@ -153,6 +153,7 @@ def _heading(limits: dict[str, float], frontier: bool) -> str:
 
 def _exported(frame: "pd.DataFrame", format: Format) -> Iterable[bytes]:
     from srtslurm.results import export, pool_repeats
+    from srtslurm.results.select import is_agentic
 
     if format == "csv":
         return export.csv_chunks(frame)
@@ -160,9 +161,9 @@ def _exported(frame: "pd.DataFrame", format: Format) -> Iterable[bytes]:
         return export.json_chunks(frame)
     if format == "parquet":
         return [export.to_parquet(frame)]
-    pooled = pool_repeats(frame)
-    kept = export.inferencex_records(pooled)
-    if left_out := len(pooled) - len(kept):
+    kept = export.inferencex_records(frame)
+    agentic = is_agentic(frame)
+    if left_out := len(pool_repeats(frame[~agentic])) + int(agentic.sum()) - len(kept):
         print_message(f"left out {counted(left_out, 'row')}: invalid, no GPU count, or another workload")
     return [export.to_json(kept)]
 
@@ -170,7 +171,6 @@ def _exported(frame: "pd.DataFrame", format: Format) -> Iterable[bytes]:
 def report(
     paths: Paths,
     output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
-    merge: Annotated[bool, typer.Option("--merge", help="Draw one frontier over all the runs.")] = False,
     replaced: Replaced = False,
 ) -> None:
     """Write one HTML page that opens offline. Several runs overlay.
@@ -183,7 +183,7 @@ def report(
     from srtslurm.results import load_results
 
     with _naming_bad_files():
-        _emit([render(load_results(paths, replaced=replaced), merge=merge).encode()], output)
+        _emit([render(load_results(paths, replaced=replaced)).encode()], output)
         print(output)
 
 

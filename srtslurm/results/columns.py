@@ -36,13 +36,11 @@ COLUMNS = {name: dtype for dtype, names in _ALWAYS for name in names.split()}
 
 # Present only where something reported them.
 _SOMETIMES = {
-    re.compile(r".*_ms|accuracy_score|accuracy\..*|power_w"): "float64",
-    re.compile(
-        rf"({'|'.join(ROLES)})_(tp|pp|ep|dp|max_batch|kv_cache_tokens)|num_prompts|seed|result_position"
-    ): "Int64",
-    re.compile(
-        r".*_dp_attention|slo_met|at_search_bound|steady|multinode|agentic|warm_start|submission_valid|workers_reused|local_traces"
-    ): "boolean",
+    re.compile(r".*_ms|accuracy_score|accuracy\..*|power_w|.*_interactivity|.*_hit_rate"): "float64",
+    re.compile(rf"({'|'.join(ROLES)})_(tp|pp|ep|dp|max_batch|kv_cache_tokens)"): "Int64",
+    re.compile(r"num_prompts|seed|result_position|kv_capacity_tokens|predicted_cliff_concurrency"): "Int64",
+    re.compile(r".*_dp_attention|slo_met|at_search_bound|steady|multinode|warm_start"): "boolean",
+    re.compile(r"agentic|submission_valid|workers_reused|local_traces"): "boolean",
 }
 
 

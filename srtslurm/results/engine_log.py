@@ -12,7 +12,10 @@ def read_engine_log(path: str | os.PathLike[str]) -> dict[str, float]:
     from srtslurm.engines import ENGINES  # brings in pydantic, which loading results does not need
 
     patterns = [
-        (name, re.compile(text, re.M)) for engine in ENGINES.values() for name, text in engine.log_facts.items()
+        (name, re.compile(text, re.M))
+        for engine in ENGINES.values()
+        for name, text in engine.log_facts.items()
+        if not name.startswith("logged_")  # those only let the supervisor check the plan
     ]
     facts: dict[str, float] = {}
     try:

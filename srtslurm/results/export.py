@@ -9,10 +9,11 @@ import msgspec
 import pandas as pd
 
 from srtslurm.results import traffic
-from srtslurm.results.files import Row
-from srtslurm.results.load import Source, as_frame, flat, records
+from srtslurm.results.files import Problems, Row
+from srtslurm.results.formats import agentic
+from srtslurm.results.load import Source, as_frame, flat, records, warn
 from srtslurm.results.repeats import pool_repeats
-from srtslurm.results.select import valid
+from srtslurm.results.select import is_agentic, valid
 
 _TRACES = ("trace-replay", "mooncake-router")
 _FORMULA = r"^(?:\s*[=+\-@]|[\t\r])"
@@ -61,11 +62,20 @@ def to_parquet(frame: pd.DataFrame) -> bytes:
 
 
 def inferencex_records(source: Source) -> list[Row]:
-    """InferenceX's agg_ records, of the valid rows with known GPU counts. Repeats become one record of their means."""
-    table = flat(valid(pool_repeats(as_frame(source))).dropna(subset="tput_per_gpu"))
+    """InferenceX's agg_ records, of the valid rows with known GPU counts.
+
+    Repeats of a fixed-length measurement become one record of their means. An agentic record is each client's own.
+    """
+    frame = valid(as_frame(source)).dropna(subset="tput_per_gpu")
+    table = flat(pool_repeats(frame[~is_agentic(frame)]))
     found = []
     for start in range(0, len(table), _ROWS_AT_ONCE):
         found += [_aggregate(row) for row in records(table[start : start + _ROWS_AT_ONCE]) if _is_fixed_length(row)]
+    problems = Problems()
+    for row in records(frame[is_agentic(frame)]):
+        with problems.reading(row["result_file"]):
+            found.append(agentic.inferencex_record(row, _deployment(row)) | _caveat(row))
+    warn(problems)
     return found
 
 
@@ -77,7 +87,7 @@ def _is_fixed_length(row: Row) -> bool:
     return not (row["prefix_ratio"] or row["dataset"] or row["benchmark"] in _TRACES or timed)
 
 
-def _aggregate(row: Row) -> Row:
+def _deployment(row: Row) -> Row:
     disagg = bool(row["prefill_gpus"] and row["decode_gpus"])
     multinode = bool(disagg or row.get("multinode") or (row["nodes"] or 1) > 1 or (row["agg_workers"] or 1) > 1)
     record = {
@@ -100,15 +110,22 @@ def _aggregate(row: Row) -> Row:
             record |= {f"{theirs}_num_workers": row[f"{ours}_workers"], f"num_{theirs}_gpu": row[f"{ours}_gpus"]}
     else:
         record |= _parallelism(row, "agg")
+    return record
+
+
+def _aggregate(row: Row) -> Row:
+    record = _deployment(row)
     record |= {key: row[key] for key in ("tput_per_gpu", "output_tput_per_gpu", "input_tput_per_gpu")}
     for key in _latencies(tuple(row)):
         if (value := row[key]) is not None:
             record[key.removesuffix("_ms")] = value / 1000
             if key.endswith("_tpot_ms") and value:
                 record[key.replace("tpot_ms", "intvty")] = 1000 / value
-    if row["caveat"]:
-        record |= {"simulated": row["simulated"], "caveat": row["caveat"]}
-    return record
+    return record | _caveat(row)
+
+
+def _caveat(row: Row) -> Row:
+    return {"simulated": row["simulated"], "caveat": row["caveat"]} if row["caveat"] else {}
 
 
 @functools.lru_cache(maxsize=1)

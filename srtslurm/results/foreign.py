@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from srtslurm.evals.agentx import driver as agentx
 from srtslurm.results.files import (
     BAD_FILE,
     ROLES,
@@ -33,6 +34,10 @@ def result_files(folder: str, names: list[str], logs: bool) -> list[str]:
     Among a job's logs or aiperf's files, only some names are results. Anywhere else, each file is expected to be one.
     """
     present = [name for name in names if name.endswith(SUFFIXES) and name != ACCURACY_REPORT]
+    if agentx.RESULT in present:
+        return [agentx.RESULT]
+    if folder.endswith(f"/{agentx.ARTIFACTS}") and Path(folder).with_name(agentx.RESULT).exists():
+        return []  # that result was made of these files
     if logs or f"{AIPERF}.json" in present or f"{AIPERF}.csv" in present:
         present = list(filter(is_result_name, present))
     if any(name.startswith(ROLLUP) for name in present) and any(Path(folder).glob("sa-bench_*/*.json")):

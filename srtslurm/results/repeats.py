@@ -46,7 +46,7 @@ def pool_repeats(source: Source) -> pd.DataFrame:
     by_pool = frame[averaged].astype(float).groupby(pool)
     pooled = frame[~pd.Series(pool).duplicated().to_numpy()].copy()
     for name, means in by_pool.mean().items():
-        pooled[name] = pd.array(means.round(), dtype="Int64") if name in _COUNTS else means.to_numpy()
+        pooled[name] = means.round().astype("Int64").array if name in _COUNTS else means.to_numpy()
     sizes = by_pool.size().to_numpy()
     pooled["repeat"] = pooled["repeat"].mask(sizes > 1)
     pooled["answer"] = frame["answer"].groupby(pool).any().to_numpy()

@@ -14,8 +14,8 @@ from srtslurm.results.files import Row
 _OWN_COLUMNS = {"type", "isl", "osl", "prefix_ratio", "prefix_ratios", "dataset_path", "trace_file"}
 _NEUTRAL = re.compile(
     r"concurrency|max_concurrency|slo\..*"  # how hard
-    r"|num_prompts_mult|num_requests|num_warmup_mult|warmup_.*|steady(\..*)?|seed"  # how long, and which sample
-    r"|stall_timeout_seconds|(ttft|itl)_threshold_ms"  # how it is judged
+    r"|num_prompts_mult|num_requests|num_warmup_mult|warmup_req_rate|steady(\..*)?|seed"  # how long, and which sample
+    r"|stall_timeout_seconds|(ttft|itl)_threshold_ms|eval_results"  # how it is judged
     r"|container_image|.*_package|placement\..*|colocate_with_frontend|custom_tokenizer|tokenizer_mode"  # the client
 )
 # A user's script is also told, through variables, where it runs and what it measures.
@@ -31,7 +31,7 @@ _RECORDED = {"range_ratio": None, "random_range_ratio": None, "burstiness": 1, "
 
 def of_settings(settings: Row) -> Row:
     """The settings of a recipe's load that decide what is sent."""
-    traffic = {}
+    traffic: Row = {}
     for name, value in settings.items():
         if value is None or name in _OWN_COLUMNS or _NEUTRAL.fullmatch(name) or _NEUTRAL_VARIABLE.fullmatch(name):
             continue

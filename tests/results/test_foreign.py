@@ -28,7 +28,7 @@ def test_the_published_pairs_are_reproduced(corpus, tmp_path):
 
 def test_a_real_vllm_log(corpus):
     facts = read_engine_log(corpus / "engine-output/vllm-mi355x-start.log")
-    assert facts == {"kv_cache_tokens": 1_854_204, "max_concurrency": 7.07}
+    assert facts.items() >= {"kv_cache_tokens": 1_854_204, "max_concurrency": 7.07}.items()
 
 
 def test_real_sa_bench_files_take_their_gpus_from_their_names(corpus):

@@ -1,10 +1,5 @@
 """Benchmark tools' result files, each turned into rows with sa-bench's keys."""
 
-import json
-import re
-
-import msgspec
-
 from srtslurm.results import traffic
 from srtslurm.results.files import JUDGED_HERE, NOT_A_RESULT, JsonObject, Row, parse_objects, to_text
 from srtslurm.results.formats import agentic, aiperf, exported, inferencex, rollup, sa_bench
