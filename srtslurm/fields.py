@@ -133,7 +133,8 @@ class _OneOf:
 
     @functools.cached_property
     def adapter(self) -> TypeAdapter[Model]:
-        return TypeAdapter(Annotated[self.union, Field(discriminator="type")])
+        tagged: Any = Annotated[self.union, Field(discriminator="type")]
+        return TypeAdapter(tagged)
 
     def validate(self, section: Any) -> Model:
         if isinstance(section, str):

@@ -44,7 +44,7 @@ class RawPoint:
     def name(self) -> str:
         return str(self.data.get("name") or "unnamed")
 
-    def find(self, *keys: Key) -> tuple[MAX_CHARACTERS, Document, Key, Key]:
+    def find(self, *keys: Key) -> tuple[Document, Key, Key]:
         """What comes closest to any of these spellings of a key: a file, a section of it, and the key in that."""
         places = [(self.document, section) for section in self.sections]
         places += [(defaults, ()) for defaults in self.document.defaults]
