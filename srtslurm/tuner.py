@@ -98,8 +98,7 @@ def resume(path: Path) -> list[str]:
 def succeeded(path: Path) -> bool:
     """Whether the search has ended with an answer for every target."""
     run = read_tuning_run(path)
-    ended = all(each.outcomes for each in run.trials)
-    return ended and 0 < len(run.winners()) == len(run.forecast.targets)
+    return run.is_between_rounds and 0 < len(run.winners()) == len(run.forecast.targets)
 
 
 def _only_recipe(sweep: Sweep) -> RawPoint:
@@ -194,6 +193,7 @@ def _add_round(tracker: Tracker, run: TuningRun, jobs: dict[str, JobStatus]) -> 
     if points := _points(recipe, planned, number):
         first = tracker.manifest
         options = BatchOptions(first.tags, limits_local_jobs=True, simulate=first.simulate, images=first.images)
+        options = replace(options, saved_environment=first.saved_environment)
         bundle.append(tracker.run, points, recipe.site.cluster, options)
     return True
 

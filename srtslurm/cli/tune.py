@@ -54,7 +54,7 @@ def show_answers(path: Path) -> None:
     from srtslurm.results.tuning import read_tuning_run
 
     run = read_tuning_run(path)
-    if not all(each.outcomes for each in run.trials):
+    if not run.is_between_rounds:
         print_message(f"The search was stopped; `srtslurm resume {path} --wait` carries it on")
         return
     lines = []

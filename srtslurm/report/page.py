@@ -1,89 +1,148 @@
-"""The report: one HTML file, with its data, its styles and Plotly inside it."""
+"""The report: one HTML file, with its data, its style, its script and Plotly inside it.
 
+The page draws itself in the browser, so that one selection of points drives all of it. See templates/report/.
+"""
+
+import os
 import time
-from collections import defaultdict
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
 import jinja2
+import msgspec
 import pandas as pd
 
 import srtslurm
-from srtslurm.report import charts, words
-from srtslurm.report.tables import differences_table, measurements_table
-from srtslurm.report.words import count, figure, point_title
+from srtslurm.errors import UserError
+from srtslurm.report import words
+from srtslurm.report.balance import PointLoad, advice_table, point_loads
+from srtslurm.report.history import TrendSection, trend_section
+from srtslurm.report.measurements import Workload, measurements
+from srtslurm.report.packing import PackedTable, pack
+from srtslurm.report.points import Points
+from srtslurm.report.search import SearchSection, search_sections
 from srtslurm.results.cost import PHASES, load_costs
 from srtslurm.results.details import provenance_of, run_facts
-from srtslurm.results.export import to_json
-from srtslurm.results.files import Problems, Row
-from srtslurm.results.load import records
-from srtslurm.results.runs import UNFINISHED
-from srtslurm.results.samples import PointSamples
-from srtslurm.results.select import pareto, valid, workloads
-from srtslurm.rundir.layout import PointDir
+from srtslurm.results.files import as_text
+from srtslurm.results.load import Source, as_frame, flat, records
+from srtslurm.rundir.files import publish
 from srtslurm.text import counted
 
-LOADS_DRAWN = 100  # points; past that, the page grows heavy and nobody opens them all
-VALUES_LISTED = 20  # of one fact in a run's provenance
+PROVENANCE_POINTS = 1000  # for each, a file is read
+PROBLEMS_LISTED = 200
+_SCRIPTS = ("data", "selection", "plot", "charts", "tables", "sections", "trend", "tuning", "main")
 
 
 @dataclass(frozen=True)
-class WorkloadSection:
-    title: str
-    simulated: bool
-    evaluation: bool
-    y: str  # the column of its throughput axis
-    peak: Row | None
-    fastest: Row | None
-    frontier: charts.Figure | None
-    latencies: list[charts.Figure]
+class FailureCard:
+    point: int | None
+    status: str
+    lost: str  # the concurrencies
+    error: str
+    fix: str | None
 
 
 @dataclass(frozen=True)
-class LoadSection:
-    title: str
-    simulated: bool
-    charts: list[charts.Figure]
+class PageData:
+    """What the page's script is given. Whatever has a `point` is shown only while that point is selected."""
+
+    made: str
+    merge: bool
+    points: PackedTable
+    settings: PackedTable  # a row for each point
+    shared: dict[str, str]  # the settings that have no column, since all rows have the same
+    rows: PackedTable
+    figures: dict[str, str]
+    workloads: list[Workload]
+    failures: list[FailureCard]
+    advice: PackedTable
+    loads: list[PointLoad]
+    costs: PackedTable
+    phases: dict[str, str]
+    runs: dict[str, dict[str, str]]  # when and how each was submitted
+    provenance: list[dict[str, str]]  # of the first points
+    trend: TrendSection | None
+    tuning: list[SearchSection]
 
 
-def render(frame: pd.DataFrame) -> str:
-    rows = sorted(records(frame), key=lambda row: row["run"])
-    runs = list(dict.fromkeys(row["run"] for row in rows))
-    for row in rows:
-        row["title"] = point_title(row)
-        if len(runs) > 1:
-            row["title"] = f"{row['run']} · {row['title']}"
-    points = list({(row["path"], row["name"]): row for row in rows}.values())
-    simulated = []
-    if frame["simulated"].any():
-        simulated = [words.SIMULATED, *words.shortened(rows)]
+def write_report(source: Source, output: str | os.PathLike[str] = "report.html", *, merge: bool = False) -> Path:
+    """Write the page for some runs, or for any selection of a frame's rows. `merge` gives all runs one frontier."""
+    path = Path(output).expanduser()
+    page = render(as_frame(source), merge=merge)
+    try:
+        publish(path.resolve(), page.encode(errors="replace"))
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}; give a file that you can write") from None
+    return path
+
+
+def render(frame: pd.DataFrame, *, merge: bool = False) -> str:
+    if frame.empty:
+        raise UserError("the frame has no rows to report on; loosen the filter that made it")
+    table = flat(frame)
+    if missing := [name for name in ("run", "status", "point_status", "tput_per_gpu", "path") if name not in table]:
+        raise UserError(f"the frame lacks the column {missing[0]}; select rows of load_results, and keep its columns")
+    points = Points(table)
+    data = _page_data(frame, table, points, merge)
+    problems = list(frame.attrs.get("problems", ()))
+    if len(problems) > PROBLEMS_LISTED:
+        problems[PROBLEMS_LISTED:] = [f"and {len(problems) - PROBLEMS_LISTED:,} more"]
+    simulated = table[table["simulated"]][["isl", "osl", "sent_isl", "sent_osl"]]
     templates = _templates_folder()
-    template = _environment(templates).get_template("report.html.j2")
-    return template.render(
-        title=_title(rows, runs),
-        chips=_chips(rows),
-        runs=runs,
-        rows=rows,
-        points=points,
-        simulated=simulated,
-        all_simulated=bool(frame["simulated"].all()),
-        workloads=_workloads(frame, runs),
-        failures=words.failures(rows),
-        problems=frame.attrs.get("problems", []),
-        advice=words.advised(rows),
-        loads=_loads(rows),
-        measurements=measurements_table(rows),
-        differences=differences_table(points),
-        costs=records(load_costs(frame).query("gpu_hours > 0")),
-        phases=PHASES,
-        unfinished=UNFINISHED,
-        provenance={run: _provenance([point for point in points if point["run"] == run]) for run in runs},
-        made=f"srtslurm {srtslurm.__version__}, {time.strftime('%Y-%m-%d %H:%M %Z')}",
-        style=(templates / "report.css").read_text(encoding="utf-8"),
-        script=(templates / "report.js").read_text(encoding="utf-8"),
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(templates), undefined=jinja2.StrictUndefined, autoescape=True, trim_blocks=True
+    )
+    environment.filters["counted"] = counted
+    return environment.get_template("report.html.j2").render(
+        title=_title(points),
+        chips=_chips(points.first_rows),
+        simulated=[words.SIMULATED, *words.shortened(simulated)] if len(simulated) else [],
+        all_simulated=len(simulated) == len(table),
+        problems=problems,
+        provenance_limit=PROVENANCE_POINTS if len(points.first_rows) > PROVENANCE_POINTS else None,
+        data=data,
+        data_json=msgspec.json.encode(data).replace(b"<", rb"\u003c").decode(),  # so that no name ends the script
+        style=(templates / "report/style.css").read_text(encoding="utf-8"),
+        script="\n".join((templates / f"report/{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS),
         plotly=(files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
     )
+
+
+def _page_data(frame: pd.DataFrame, table: pd.DataFrame, points: Points, merge: bool) -> PageData:
+    measured = measurements(frame, points)
+    first_rows = points.first_rows[["run", "path", "point_status"]]
+    return PageData(
+        made=f"srtslurm {srtslurm.__version__}, {time.strftime('%Y-%m-%d %H:%M:%S %Z')}",
+        merge=merge,
+        points=pack(points.labels()),
+        settings=pack(points.settings(frame.attrs.get("settings", ()))),
+        shared={name: as_text(value) for name, value in frame.attrs.get("shared_settings", {}).items()},
+        rows=pack(measured.rows),
+        figures=measured.figures,
+        workloads=measured.workloads,
+        failures=[
+            FailureCard(points.find(row), row["status"], row["lost"], row["error"], row["fix"])
+            for row in words.failures(frame)
+        ],
+        advice=pack(advice_table(table, points)),
+        loads=point_loads(table, points),
+        costs=pack(_costs(frame, points)),
+        phases=PHASES,
+        runs={points.run_titles[row["run"]]: run_facts(row) for row in records(first_rows.drop_duplicates("run"))},
+        provenance=[provenance_of(row, placement=True) for row in records(first_rows[:PROVENANCE_POINTS])],
+        trend=trend_section(frame, points),
+        tuning=search_sections(points),
+    )
+
+
+def _costs(frame: pd.DataFrame, points: Points) -> pd.DataFrame:
+    """A row for each point, over its repeats and the jobs that extended it."""
+    costs = flat(load_costs(frame))
+    costs = costs[costs["gpu_hours"] > 0]
+    numbers = [points.find(row) for row in records(costs[["run", "group", "zip_index", "name"]])]
+    sums = dict.fromkeys(["attempts", "gpu_hours", *(f"{phase}_gpu_hours" for phase in PHASES)], "sum")
+    return costs.assign(point=numbers).groupby("point", as_index=False).agg({"allocated_gpus": "max", **sums})
 
 
 def _templates_folder() -> Path:
@@ -94,94 +153,20 @@ def _templates_folder() -> Path:
     return package.parent / "templates"
 
 
-def _environment(templates: Path) -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(templates), undefined=jinja2.StrictUndefined, autoescape=True, trim_blocks=True
-    )
-    environment.filters.update(figure=figure, count=count, plural=counted, point=point_title, elide=words.elide)
-    environment.filters["load"] = words.load_title
-    # The standard encoder writes NaN, which a browser refuses.
-    environment.policies["json.dumps_function"] = lambda value, **_: to_json(value, indent=-1).decode()
-    return environment
-
-
-def _title(rows: list[Row], runs: list[str]) -> str:
-    models = {words.model_title(row["model"]) for row in rows} - {""}
+def _title(points: Points) -> str:
+    models = {words.model_title(model) for model in points.first_rows["model"].dropna().unique()} - {""}
     if len(models) == 1:
         return models.pop()
-    if len(runs) < 3:
-        return " and ".join(runs)
-    return f"{len(runs)} runs"
+    if len(points.run_titles) < 3:
+        return " and ".join(points.run_titles.values())
+    return f"{len(points.run_titles)} runs"
 
 
-def _chips(rows: list[Row]) -> list[str]:
-    """The hardware and software, where every row knows them and they are few."""
+def _chips(points: pd.DataFrame) -> list[str]:
+    """The hardware and software, where every point knows them and they are few."""
     chips = []
-    for key in ("gpu_type", "precision", "backend", "frontend"):
-        values = list(dict.fromkeys(row[key] for row in rows))
+    for name in ("gpu_type", "precision", "backend", "frontend"):
+        values = points[name].fillna("").unique().tolist()
         if all(values) and len(values) < 4:
             chips.append(", ".join(values))
     return chips
-
-
-def _workloads(frame: pd.DataFrame, runs: list[str]) -> list[WorkloadSection]:
-    measured = valid(frame).dropna(subset="output_throughput")
-    # Rows without a GPU count have no place on an axis that is per GPU.
-    parts = measured.groupby([workloads(measured), measured["total_gpus"].isna().to_numpy()])
-    sections = [_workload(part, runs) for _, part in parts]
-    return sorted(sections, key=lambda section: section.evaluation)
-
-
-def _workload(frame: pd.DataFrame, runs: list[str]) -> WorkloadSection:
-    y = "tput_per_gpu" if frame["tput_per_gpu"].notna().any() else "output_throughput"
-    rows = records(frame)
-    frontier = records(pareto(frame, y=y, by="run"))
-    charts.assign_colors(rows + frontier, runs)
-    return WorkloadSection(
-        title=words.workload_title(rows[0]),
-        simulated=rows[0]["simulated"],
-        evaluation=rows[0]["evaluation"],
-        y=y,
-        peak=max(frontier, key=lambda row: row[y], default=None),
-        fastest=max(frontier, key=lambda row: row["interactivity"], default=None),
-        frontier=charts.frontier_chart(rows, frontier, y) if frontier else None,
-        latencies=[charts.latency_chart(rows, latency) for latency in ("ttft", "tpot")],
-    )
-
-
-def _loads(rows: list[Row]) -> list[LoadSection]:
-    """The load over time of each point, those with the most throughput first."""
-    measured = [row for row in rows if row["point_status"] and row["start_time"]]
-    parts = charts.grouped(measured, lambda row: (row["path"], row["benchmark"], row["prefix_ratio"])).values()
-    ranked = sorted(parts, key=lambda part: max(row["output_throughput"] or 0 for row in part), reverse=True)
-    sections = []
-    for part in ranked[:LOADS_DRAWN]:
-        first = part[0]
-        drawn = charts.load_charts(
-            part, PointSamples(PointDir(Path(first["path"])), Problems())
-        )  # loading has named any bad file
-        if drawn:
-            title = " · ".join(filter(None, (first["title"], first["topology"], *words.load_marks(first))))
-            sections.append(LoadSection(title, first["simulated"], drawn))
-    return sections
-
-
-def _provenance(points: list[Row]) -> dict[str, str]:
-    found: defaultdict[str, list[str]] = defaultdict(list)
-    for point in points:
-        labels = {
-            key: point[key] for key in ("model", "image", "precision", "gpu_type", "backend", "frontend", "job_id")
-        }
-        for key, value in (labels | provenance_of(point, placement=True)).items():
-            if value:
-                found[key.replace("_", " ")].append(value)
-    facts = run_facts(points[0]) | {key: _listed(values) for key, values in found.items()}
-    return facts or {"source": "another tool's results, which record no provenance"}
-
-
-def _listed(values: list[str]) -> str:
-    distinct = list(dict.fromkeys(values))
-    text = ", ".join(distinct[:VALUES_LISTED])
-    if len(distinct) > VALUES_LISTED:
-        text += " …"
-    return text

@@ -142,6 +142,11 @@ class TuningRun:
         return sum(each.gpu_hours for each in self.trials)
 
     @property
+    def is_between_rounds(self) -> bool:
+        """Whether every trial so far has given its outcomes."""
+        return all(each.outcomes for each in self.trials)
+
+    @property
     def wants_more(self) -> bool:
         """Whether the search would go on, were there budget for it."""
         return bool(propose(self.goal.space, self.outcomes))
