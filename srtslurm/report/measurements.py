@@ -100,7 +100,7 @@ def _workloads(table: pd.DataFrame) -> tuple[np.ndarray, list[Workload]]:
     found = []
     for number, (_, members) in enumerate(keys.groupby(list(keys))):
         numbers[members.index] = number
-        first = table.take(members.index[:1])
+        first = table.loc[members.index[:1]]
         x, y = axes(first)
         (row,) = records(first)
         found.append(Workload(words.workload_title(row), row["simulated"], x, y, _AXIS_TITLES[x], _AXIS_TITLES[y]))

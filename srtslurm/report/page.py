@@ -142,7 +142,8 @@ def _costs(frame: pd.DataFrame, points: Points) -> pd.DataFrame:
     costs = costs[costs["gpu_hours"] > 0]
     numbers = [points.find(row) for row in records(costs[["run", "group", "zip_index", "name"]])]
     sums = dict.fromkeys(["attempts", "gpu_hours", *(f"{phase}_gpu_hours" for phase in PHASES)], "sum")
-    return costs.assign(point=numbers).groupby("point", as_index=False).agg({"allocated_gpus": "max", **sums})
+    by_point = costs.assign(point=pd.array(numbers, dtype="Int64")).groupby("point", as_index=False)
+    return by_point.agg({"allocated_gpus": "max", **sums})
 
 
 def _templates_folder() -> Path:

@@ -164,14 +164,15 @@ function drawSettings() {
   byId("shared").lastElementChild.replaceWith(definitions(shared));
 }
 
-const PHASE_COLORS = {loading: "#94a3b8", warmup: "#93c5fd", measuring: "#2563eb", idle: "#f59e0b", waiting: "#f59e0b"};
-const OTHER_PHASE_COLORS = ["#a78bfa", "#f0abfc", "#0d9488", "#65a30d", "#fcd34d", "#fb7185", "#475569", "#cbd5e1", "#a16207"];
+const PHASE_COLORS = {
+  import: "#a78bfa", install: "#f0abfc", weights: "#0d9488", compile: "#65a30d", capture: "#bef264",
+  waiting: "#f59e0b", warmup: "#93c5fd", measuring: "#2563eb", stopping: "#475569",
+};
 
 function drawCosts() {
   const shown = selected(costs);
-  const spare = [...OTHER_PHASE_COLORS];
   const phases = Object.entries(report.phases)
-    .map(([name, title]) => ({key: `${name}_gpu_hours`, title, color: PHASE_COLORS[name] ?? spare.shift()}))
+    .map(([name, title]) => ({key: `${name}_gpu_hours`, title, color: PHASE_COLORS[name] ?? "#cbd5e1"}))
     .filter(phase => shown.some(cost => cost[phase.key] > 0));
   const most = maxBy(shown, cost => cost.gpu_hours)?.gpu_hours;
   const swatch = (phase, className) => {
