@@ -1,13 +1,14 @@
 # GLM-5.2 in NVFP4 on GB200 under AgentX's coding sessions: one prefill worker that offloads its KV cache to host
 # memory, and four decode workers. The settings follow InferenceX's recipe disagg-gb200-1p4d-dep8-tp4-c48-mtp, which
-# was published at 48 lanes. This has not been run on a GPU.
+# was published at 48 lanes on a nightly image; the release named here is that of its other GLM-5.2 entries.
+# This has not been run on a GPU.
 #
 # Session headers, router affinity and the client's data are set up by `type: agentx`. See docs/agentic.md.
 schema: 2
 name: gb200-fp4-glm5.2-agentx
 model:
   path: hf:nvidia/GLM-5.2-NVFP4
-  container: lmsysorg/sglang:nightly-dev-cu13-20260805-211ee642
+  container: lmsysorg/sglang:v0.5.17-cu130
   precision: fp4
 resources: {gpu_type: gb200, gpus_per_node: 4}
 slurm: {time_limit: "8:00:00"}

@@ -10,7 +10,6 @@ import srtslurm
 from srtslurm.cache.store import Cache
 from srtslurm.evals.agentx import cliff, memory, record, traces
 from srtslurm.jobs.cache_cliff import cliff_warnings
-from srtslurm.results.formats import read_results
 from srtslurm.rundir import tokens
 from srtslurm.rundir.steps import Call
 from tests.evals.sessions import growing_session, write_traces
@@ -100,7 +99,7 @@ def test_hits_are_told_apart_by_tier(tmp_path, counters):
 )
 def test_the_clients_rules_decide_the_status_of_a_recipes_own_run(tmp_path, failures, reasons, status):
     calls = [call(10 + second, 1, 80, 20) for second in range(10)] + [{"error": {"code": 500}}] * failures
-    (row,) = read_results(str(write_artifacts(tmp_path, calls, reasons) / record.SUMMARY))
+    (row,) = srtslurm.load_results(write_artifacts(tmp_path, calls, reasons)).reset_index().to_dict("records")
     assert (row["status"], row["concurrency"], row["p90_e2e_interactivity"]) == (status, 3, pytest.approx(20))
 
 

@@ -14,6 +14,7 @@ from srtslurm.evals import common
 from srtslurm.evals.agentx import memory, official, record
 from srtslurm.evals.agentx.forecast import Prediction, forecast
 from srtslurm.evals.agentx.official import OfficialClient
+from srtslurm.evals.agentx.record import ARTIFACTS, RESULT
 from srtslurm.evals.agentx.stand_in import StandInClient
 from srtslurm.evals.agentx.traces import trace_files
 from srtslurm.evals.spec import Agentic
@@ -25,8 +26,6 @@ from srtslurm.rundir.state import Phase
 from srtslurm.rundir.status import Status
 from srtslurm.rundir.steps import Call
 
-RESULT = "agentx_result.json"
-ARTIFACTS = "aiperf_artifacts"  # InferenceX's scripts look for the client's files under this name
 _RESET_PATIENCE_S = 300  # a worker refuses while it still holds the requests that the last drain cancelled
 _RATE_SUFFIX = "_interactivity"
 

@@ -16,6 +16,8 @@ from srtslurm.evals.agentx.server_counters import server_metrics
 from srtslurm.rundir.files import read_json
 
 SCENARIO = "agentic-coding"
+RESULT = "agentx_result.json"
+ARTIFACTS = "aiperf_artifacts"  # InferenceX's scripts look for the client's files under this name
 CALLS = "profile_export.jsonl"
 SUMMARY = "profile_export_aiperf.json"
 OURS = "srtslurm"  # the key of what we add to a record
@@ -237,6 +239,8 @@ def figures(record: Record) -> dict[str, Any]:
     row["gpu_cache_hit_rate"] = cache.get("gpu_cache_hit_rate")
     row["host_cache_hit_rate"] = cache.get("cpu_cache_hit_rate")
     row["cache_hit_rate"] = cache.get("overall_cache_hit_rate")
+    if row["cache_hit_rate"] is None:
+        row["cache_hit_rate"] = cache.get("frontend_cache_hit_rate")
     if metrics["throughput"]:
         duration_s = metrics["throughput"]["duration_seconds"]
         input_rate = metrics["throughput"]["input"]["tokens_per_second"]

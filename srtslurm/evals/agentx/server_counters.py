@@ -61,7 +61,7 @@ def server_metrics(folder: Path) -> dict[str, Any]:
             "gpu_cache_hit_rate": gpu,
             "cpu_cache_hit_rate": host,
             "external_cache_hit_rate": host,
-            "overall_cache_hit_rate": frontend if overall is None else overall,
+            "overall_cache_hit_rate": overall,
             "frontend_cache_hit_rate": frontend,
         },
         "kv_cache": {"gpu_usage_pct": usage},

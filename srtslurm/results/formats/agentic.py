@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from srtslurm.evals.agentx import record as agentx
-from srtslurm.results.files import JsonObject, Row, read_object
+from srtslurm.results.files import JsonObject, Row, parse_objects, read_bytes
 from srtslurm.results.formats import inferencex
 from srtslurm.rundir.status import Status
 
@@ -58,7 +58,10 @@ def request_window(export: JsonObject, path: str) -> Row:
 def inferencex_record(row: Row, deployment: JsonObject) -> JsonObject:
     """InferenceX's record of an agentic row. `deployment` holds the labels that its fixed-length records have too."""
     path = Path(row["result_file"])
-    measured = agentx.aggregate(path.parent) if path.name == agentx.SUMMARY else read_object(str(path))
+    if path.name == agentx.SUMMARY:
+        measured = agentx.aggregate(path.parent)
+    else:
+        measured = parse_objects(read_bytes(str(path)))[row.get("result_position") or 0]
     record = {**measured, **{name: value for name, value in deployment.items() if name not in ("isl", "osl")}}
     if record["is_multinode"]:
         record["tp"] = (record["prefill_tp"] or 0) + (record["decode_tp"] or 0)
