@@ -1,5 +1,6 @@
 """What `srtslurm results` prints."""
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -8,11 +9,13 @@ import pandas as pd
 from srtslurm.cli.grid import METRIC_TITLES, Columns, grid, wrap
 from srtslurm.report import words
 from srtslurm.report.words import count, figure, point_title
-from srtslurm.results.cost import PHASES, load_costs
+from srtslurm.results.columns import positive
+from srtslurm.results.cost import load_costs
 from srtslurm.results.files import Row
 from srtslurm.results.load import flat, records
 from srtslurm.results.repeats import pool_repeats
 from srtslurm.results.select import workloads
+from srtslurm.results.timeline import PHASES
 from srtslurm.text import inert
 
 _LEFT = ("point", "run", "topology", "status")
@@ -54,7 +57,7 @@ def _run_lines(frame: pd.DataFrame, settings: list[str], width: int) -> Iterator
     yield from _search_lines(frame, width)
     yield from _failure_lines(frame, width)
     yield from _advice_lines(frame, width)
-    yield from _cost_lines(load_costs(frame), width)
+    yield from _timeline_lines(load_costs(frame, replaced=True), width)
 
 
 def _simulated_lines(frame: pd.DataFrame, width: int) -> Iterator[str]:
@@ -138,13 +141,40 @@ def _advice_lines(frame: pd.DataFrame, width: int) -> Iterator[str]:
         yield wrap(f"{point_title(row)} {row['topology']} at {words.load_title(row)}: {row['advice']}", width, "  ")
 
 
-def _cost_lines(costs: pd.DataFrame, width: int) -> Iterator[str]:
+def _timeline_lines(costs: pd.DataFrame, width: int) -> Iterator[str]:
+    """Each point's time by phase: as a table, or in sentences where that would not fit."""
     if not costs["gpu_hours"].sum():
         return
-    titles = {"gpu_hours": "all", **{f"{phase}_gpu_hours": title for phase, title in PHASES.items()}}
-    columns = {"GPU-hours": [*words.describe_each(costs, words.TITLE_COLUMNS, point_title), "total"]}
-    for key, title in titles.items():
-        columns[title] = [f"{hours:,.2f}" for hours in (*costs[key].tolist(), costs[key].sum())]
+    yield "\nTime and cost"
+    seconds_per_gpu_hour = 3600 / positive(costs["allocated_gpus"])
+    names = words.describe_each(costs, [*words.TITLE_COLUMNS, "replaced"], _cost_title)
+    columns = {"point": [*names, "total"]}
+    columns["GPU-hours"] = [f"{hours:,.2f}" for hours in (*costs["gpu_hours"].tolist(), costs["gpu_hours"].sum())]
     columns["attempts"] = [str(attempts) if attempts > 1 else "" for attempts in (*costs["attempts"].tolist(), 0)]
-    yield ""
-    yield grid(columns, ("GPU-hours",), (), width)
+    for key, title in {"gpu_hours": "all", **{f"{phase}_gpu_hours": title for phase, title in PHASES.items()}}.items():
+        seconds = (costs[key] * seconds_per_gpu_hour).fillna(0)
+        columns[title] = [_duration(round(each)) for each in (*seconds.tolist(), seconds.sum())]
+    table = grid(columns, ("point",), (), width)
+    if len(table.partition("\n")[0]) <= width:
+        yield table
+        return
+    for name, hours, _, whole, *parts in zip(*columns.values(), strict=True):
+        phases = [f"{title} {part}" for title, part in zip(PHASES.values(), parts, strict=True) if part != "-"]
+        yield wrap(f"{name}: {hours} GPU-hours" + (f" in {whole}: {', '.join(phases)}" if phases else ""), width, "  ")
+
+
+def _cost_title(row: Row) -> str:
+    if row["replaced"]:
+        return f"{row['name']} (replaced)"
+    return point_title(row)
+
+
+@functools.lru_cache(maxsize=4096)
+def _duration(seconds: int) -> str:
+    if not seconds:
+        return "-"
+    if seconds < 60:
+        return f"{seconds}s"
+    if seconds < 3600:
+        return f"{seconds // 60}m{seconds % 60:02}s"
+    return f"{seconds // 3600:,}h{seconds // 60 % 60:02}m"

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from srtslurm.results import traffic
 from srtslurm.results.columns import limit_text
 from srtslurm.results.files import ROLES, Row, worker_labels
+from srtslurm.results.timeline import warm_start
 from srtslurm.rundir.facts import Facts, LoadFacts, LoadKind, RoleFacts
 from srtslurm.rundir.state import Cause, State, StepState
 
@@ -113,6 +114,8 @@ def state_labels(state: State) -> Row:
     labels = _step_labels(state.steps.values())
     if state.provenance.mismatches:
         labels["mismatches"] = "; ".join(state.provenance.mismatches)
+    if (warm := warm_start(state)) is not None:
+        labels["warm_start"] = warm
     if state.packed_with:
         labels["packed"] = True
     return labels

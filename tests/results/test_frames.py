@@ -14,6 +14,7 @@ import srtslurm
 from srtslurm import ResultsWarning, load_requests, load_results
 from srtslurm.cli.results_text import results_text
 from srtslurm.errors import UserError
+from srtslurm.results.timeline import PHASES
 from tests.results.builders import (
     START,
     Run,
@@ -303,9 +304,25 @@ def test_costs_cover_every_attempt_and_every_allocated_gpu(run, invoke):
     hours = [cost[f"{phase}_gpu_hours"] for phase in ("loading", "warmup", "measuring", "idle")]
     assert hours == pytest.approx([16 * seconds / 3600 for seconds in (600 + 900, 180, 900, 120)])
     assert (cost["gpu_hours"], cost["attempts"]) == (pytest.approx(12), 2)
-    assert ["total", "12.00", "6.67", "0.80", "4.00", "0.53"] in map(
-        str.split, invoke("results", run).stdout.splitlines()
-    )
+    total = ["total", "12.00", "45m00s", "3m00s", "15m00s", "2m00s", "25m00s"]
+    assert total in map(str.split, invoke("results", run).stdout.splitlines())
+
+
+@pytest.mark.parametrize("columns", [60, 160])
+def test_the_timeline_accounts_for_every_minute(run, invoke, columns):
+    facts = {"weights_s": 200, "compile_s": 100, "capture_s": 50, "restored_kernel_files": 7}
+    steps = {
+        "import": {"role": "setup", "started": START, "ready": START + 60},
+        "decode-0": {"role": "decode", "started": START + 60, "ready": START + 570, "log_facts": facts},
+    }
+    run.point(state={"steps": steps})
+    cost = srtslurm.load_costs(run).iloc[0]
+    seconds = {phase: cost[f"{phase}_gpu_hours"] * 3600 / 16 for phase in PHASES}
+    assert list(seconds.values()) == pytest.approx([60, 0, 200, 100, 50, 30, 180, 900, 120, 160])
+    assert load_results(run)["warm_start"].all()
+    timeline = invoke("results", run, columns=columns).stdout.partition("Time and cost")[2]
+    assert max(map(len, timeline.splitlines())) <= columns
+    assert all(text in timeline for text in ("weights", "3m20s", "unexplained", "2m40s", "30m00s"))
 
 
 @pytest.mark.parametrize("columns", [72, 80, 120])

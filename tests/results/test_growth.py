@@ -148,5 +148,7 @@ def test_the_samples_of_an_unfinished_measurement_load(run, status, ended):
     assert set(zip(samples["benchmark"], samples["status"], strict=True)) == {("sa-bench", status)}
 
 
-def test_the_cost_of_a_grown_run_counts_what_was_replaced(grown):
-    assert len(load_costs(grown)) == 5
+def test_the_cost_of_a_grown_run_counts_what_was_replaced(grown, invoke):
+    assert load_costs(grown)["gpu_hours"].sum() == 8 + 10 + 6 + 8 + 10
+    assert len(load_costs(load_results(grown))) == 4 and len(load_costs(load_results(grown, replaced=True), True)) == 5
+    assert "sweep_lowlat_1 (replaced)" in invoke("results", grown).stdout
