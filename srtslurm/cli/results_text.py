@@ -160,7 +160,8 @@ def _timeline_lines(costs: pd.DataFrame, width: int) -> Iterator[str]:
         return
     for name, hours, _, whole, *parts in zip(*columns.values(), strict=True):
         phases = [f"{title} {part}" for title, part in zip(PHASES.values(), parts, strict=True) if part != "-"]
-        yield wrap(f"{name}: {hours} GPU-hours" + (f" in {whole}: {', '.join(phases)}" if phases else ""), width, "  ")
+        split = f" in {whole}: {', '.join(phases)}" if phases else ""
+        yield wrap(f"{words.elide(name)}: {hours} GPU-hours{split}", width, "  ")
 
 
 def _cost_title(row: Row) -> str:
