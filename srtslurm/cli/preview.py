@@ -10,8 +10,9 @@ from srtslurm.planning.checks.examine import ValidPoint
 from srtslurm.recipe.model import ROLES
 from srtslurm.rundir.facts import Facts, LoadKind
 from srtslurm.rundir.steps import Job, Step
-from srtslurm.text import counted, table
+from srtslurm.text import counted, inert, table
 
+_MOST_TO_ESTIMATE = 200  # points; an estimate holds their plans in memory
 _HEADINGS = ("point", "topology", "nodes", "GPUs", "GPU-h", "concurrency", "varies")
 _RIGHT = (2, 3, 4)
 _SHOWN = {f"{role}.{count}" for role in ROLES for count in ("workers", "nodes")}  # by the other columns
@@ -94,7 +95,7 @@ class SweepTable:
         if point.raw.tuning:
             self.tuning_budget = float(point.raw.tuning.data["tune"]["budget_gpu_hours"])
         self.deployments.add((facts.deployment_id, facts.repeat))
-        if self.pack:
+        if self.pack or len(self.rows) <= _MOST_TO_ESTIMATE:
             self.points.append(point)
 
     def show(self) -> None:
@@ -117,6 +118,8 @@ class SweepTable:
             print(textwrap.fill(legend, 120, subsequent_indent="    ", break_on_hyphens=False))
         count = len(self.rows)
         print(f"\n{counted(count, 'point')}, at most {self.gpu_hours:,.0f} GPU-hours at the time limit.")
+        if count <= _MOST_TO_ESTIMATE:
+            self._show_estimate()
         if self.tuning_budget:
             print(
                 "This is the first round of a search. `srtslurm tune` chooses the later ones, "
@@ -127,6 +130,15 @@ class SweepTable:
             self._show_packing()
         elif len(self.deployments) < count:
             print("Some points share a deployment. With --pack they share its start; add it here to see the saving.")
+
+    def _show_estimate(self) -> None:
+        outputs = self.points[0].context.site.outputs
+        if not any(outputs.glob("*/run.json")):
+            return
+        from srtslurm.results import estimate
+
+        if text := estimate.describe([point.planned for point in self.points], outputs):
+            print(f"{inert(text)}.")
 
     def _show_packing(self) -> None:
         from srtslurm.jobs import packing

@@ -92,6 +92,11 @@ class Site:
         variables: dict[str, str] = {}
         return secrets.extract(rows, secrets.hardware_environments(rows), variables, prefix="CLUSTER_"), variables
 
+    @property
+    def outputs(self) -> Path:
+        """The folder that runs go into by default."""
+        return Path(self.cwd, self.cluster.output_dir or "outputs")
+
     def expand(self, text: str) -> str:
         """Fills in $VARS and ~, leaving unknown ones as they are."""
         text = re.sub(r"^~(?=/|$)", "$HOME", text)

@@ -12,7 +12,6 @@ import yaml
 
 from srtslurm.convert.migrate import migrate
 from srtslurm.planning.checks.review import Review
-from srtslurm.recipe.edits import parse_set
 from srtslurm.site.cluster import Cluster
 from srtslurm.site.site import Site, load_cluster
 from srtslurm.sweep import stream
@@ -143,15 +142,16 @@ def test_published_recipes_migrate(shared):
     assert migrated > 130
 
 
-def test_each_schema_2_file_plans_or_names_what_we_lack(shared):
-    lacking = ["model.path=/m", "model.container=org/i:1", "benchmark.type=custom", "benchmark.command=true"]
+def test_each_schema_2_file_plans_or_names_what_we_lack(shared, tmp_path):
+    defaults = tmp_path / "defaults.yaml"
+    defaults.write_text("model: {path: /m, container: org/i:1}\nbenchmark: {type: custom, command: 'true'}\n")
     outcomes = []
     for path in sorted((shared / "corpus/recipes-schema2").rglob("*.yaml")):
         data = yaml.safe_load(path.read_text())
         fragment = "model" not in data.get("base", data)
-        review = Review(Site(Cluster()), list(map(parse_set, lacking)) if fragment else ())
-        plans = [point.planned for point in stream(review, [path])]
+        review = Review(Site(Cluster(dram={"total-gb": 800})))
+        plans = [point.planned for point in stream(review, [path], [str(defaults)] if fragment else ())]
         errors = [str(finding) for finding in review.findings if finding.level == "error"]
         assert all("not supported" in error for error in errors), errors
         outcomes.append("fragment" if fragment and plans else "plans" if plans else "refused")
-    assert [outcomes.count(kind) for kind in ("plans", "fragment", "refused")] == [8, 4, 4]
+    assert [outcomes.count(kind) for kind in ("plans", "fragment", "refused")] == [9, 4, 3]

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from srtslurm.errors import Problem, RecipeError
+from srtslurm.planning import isolation
 from srtslurm.planning.checks import flags, ignored, placeholders, rules, wiring
 from srtslurm.planning.checks.naming import RunName
 from srtslurm.planning.context import Context
@@ -107,7 +108,7 @@ def examine(point: RawPoint, site: Site, adjust: Adjust | None = None) -> Verdic
             data = fill_references(data, site, foreign_ones)
             problems += foreign_ones
             unfilled += foreign_ones
-        recipe = _validate(data, problems)
+        recipe = isolation.fitted(_validate(data, problems))
         roles = size_roles(recipe, site)
         for role in roles:
             problems += flags.review(role)

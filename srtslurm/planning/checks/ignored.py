@@ -35,7 +35,7 @@ def review(point: RawPoint, context: Context) -> Iterator[Problem]:
 
 def _idle_roles(point: RawPoint, context: Context) -> Iterator[tuple[str, str, str]]:
     for role, keys in _ROLE_SETTINGS.items():
-        if role in context.roles.by_name:
+        if role in context.roles.by_name or context.recipe.isolate:
             continue
         given = [key for key in keys if get(point.data, key)]
         if given and not _used_elsewhere(point, role):

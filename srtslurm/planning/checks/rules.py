@@ -20,7 +20,7 @@ def review(recipe: Recipe, roles: Roles) -> Iterator[Problem]:
     for role in roles:
         yield from _parallelism(role)
         yield from _context_length(recipe, role)
-    if "prefill" in roles.by_name:
+    if len(roles.by_name) == 2:
         yield from _agreement(roles.by_name["prefill"], roles.by_name["decode"])
     yield from _load(recipe, roles.decoding)
     benchmark = recipe.benchmark

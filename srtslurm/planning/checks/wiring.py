@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.frontends import FRONTENDS
-from srtslurm.planning import services
+from srtslurm.planning import reuse, services
 from srtslurm.planning.clients import base_target
 from srtslurm.planning.context import Context
 from srtslurm.planning.profiling import profiler_for
@@ -22,9 +22,12 @@ _OUR_DIRECTIVES = {
 }
 
 
-def review(context: Context) -> Iterator[Problem]:
-    for part in (_frontend, _engines, _site, _services, _profiling, _clients, _slurm_options):
-        yield from part(context)
+def review(context: Context) -> list[Problem]:
+    parts = (_frontend, _engines, _site, _services, _profiling, _clients, _slurm_options)
+    problems = [problem for part in parts for problem in part(context)]
+    if not any(problem.level in ("error", "unfit") for problem in problems):
+        problems += _caches(context)  # this plans the workers, which takes all the rest to be right
+    return problems
 
 
 def _frontend(context: Context) -> Iterator[Problem]:
@@ -118,14 +121,30 @@ def _profiling(context: Context) -> Iterator[Problem]:
                 yield from error.problems
 
 
+def _benchmark_key(index: int) -> str:
+    return f"evaluations.{index - 1}" if index else "benchmark"
+
+
 def _clients(context: Context) -> Iterator[Problem]:
-    target = base_target(context)
+    target = replace(
+        base_target(context),
+        forced_acceptance=context.roles.decoding.shape.forced_acceptance,
+        isolated=context.recipe.isolate or "",
+    )
     for index, benchmark in enumerate(context.recipe.benchmarks):
-        key = f"evaluations.{index - 1}" if index else "benchmark"
+        key = _benchmark_key(index)
         if index and benchmark.holds:
             cause = f"{benchmark.type} cannot follow another benchmark"
             yield Problem(f"{key}.type", cause, "use it only as the recipe's `benchmark`")
-        yield from (replace(found, key=found.key.replace("benchmark", key, 1)) for found in benchmark.problems(target))
+        for problem in benchmark.problems(replace(target, evaluation=index > 0)):
+            yield replace(problem, key=problem.key.replace("benchmark", key, 1))
+
+
+def _caches(context: Context) -> Iterator[Problem]:
+    for index, benchmark in enumerate(context.recipe.benchmarks):
+        if benchmark.empties_caches and not context.site.server and not reuse.can_empty_caches(context):
+            cause = "these workers have a cache that cannot be emptied while they run"
+            yield Problem(f"{_benchmark_key(index)}.workers", cause, "use `workers: fresh`")
 
 
 def _slurm_options(context: Context) -> Iterator[Problem]:
