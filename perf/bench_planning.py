@@ -2,6 +2,7 @@
 
     SRTCTL=/path/to/venv/bin/srtctl python perf/bench_planning.py
 
+srtctl's look-ups on the hub are turned off.
 CPU is user + system time of the whole process tree, the least of several alternating runs, with bytecode cached.
 CORPUS names a folder of published recipes that holds pr175; by default ../shared/corpus/recipes.
 """
@@ -30,6 +31,14 @@ for path in pathlib.Path(sys.argv[1]).rglob("*.yaml"):
     validate_config_file(path)
 """
 
+# Its dry run asks the hub about each point's model, which would time the network.
+OFFLINE = """
+from srtctl.cli.submit import main
+from srtctl.core import validation
+validation.validate_hf_model = lambda *model: validation.ValidationResult("hf_model", True, "not asked")
+main()
+"""
+
 
 def cost(argv, folder):
     """CPU seconds and peak MB."""
@@ -56,15 +65,14 @@ def grid(folder, points):
     return path
 
 
-def compare(label, ours, theirs, target, folder, repeats):
+def compare(label, ours, theirs, folder, repeats):
     runs = [(cost([OURS, *ours], folder), SRTCTL and cost(theirs, folder)) for _ in range(repeats)]
     mine = min(run[0][0] for run in runs)
     line = f"{label:<24} srtslurm {mine:6.2f} s"
     if SRTCTL:
         peer = min(run[1][0] for run in runs)
-        line += f"   srtctl {peer:6.2f} s   {peer / mine:5.1f}x (target {target}x)"
+        line += f"   srtctl {peer:6.2f} s   {peer / mine:5.1f}x"
     print(line, flush=True)
-    return mine
 
 
 def main():
@@ -75,14 +83,15 @@ def main():
         print("SRTCTL is not set, so there is no comparison with it")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        thousand, python = grid(folder, 1000), Path(SRTCTL or ".").absolute().parent / "python"
-        compare("dry run of pr175", ["dry-run", PR175], [SRTCTL, "dry-run", "-f", PR175], 4, folder, 6)
-        small = compare(
-            "dry run of 1,000 points", ["dry-run", thousand], [SRTCTL, "dry-run", "-f", thousand], 10, folder, 3
-        )
-        compare("check of the corpus", ["check", CORPUS], [python, "-c", VALIDATE, CORPUS], 5, folder, 3)
-        seconds, megabytes = cost([OURS, "dry-run", grid(folder, 10_000)], folder)
-        print(f"dry run of 10,000 points: {seconds / small:.1f}x 1,000 (target 10x), {megabytes:.0f} MB (target 300)")
+        python = Path(SRTCTL or ".").absolute().parent / "python"
+        dry_run = [python, "-c", OFFLINE, "dry-run", "-f"]
+        thousand = grid(folder, 1000)
+        compare("dry run of pr175", ["dry-run", PR175], [*dry_run, PR175], folder, 12)
+        compare("dry run of 1,000 points", ["dry-run", thousand], [*dry_run, thousand], folder, 3)
+        compare("check of the corpus", ["check", CORPUS], [python, "-c", VALIDATE, CORPUS], folder, 3)
+        for points in (2000, 20_000):
+            seconds, megabytes = cost([OURS, "dry-run", grid(folder, points)], folder)
+            print(f"dry run of {points:,} points: {seconds:.1f} s, {megabytes:.0f} MB")
 
 
 if __name__ == "__main__":

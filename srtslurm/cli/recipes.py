@@ -56,7 +56,9 @@ def check(
 
 
 def dry_run(
-    targets: Annotated[list[str] | None, typer.Argument(metavar="FILE[:SELECTOR]", help="Recipe files.")] = None,
+    targets: Annotated[
+        list[str] | None, typer.Argument(metavar="FILE[:SELECTOR]", help="Recipe files, or folders.")
+    ] = None,
     files: Files = None,
     sets: Sets = None,
     unsets: Unsets = None,
@@ -68,6 +70,7 @@ def dry_run(
     simulate: Simulate = False,
     pack: Pack = False,
     max_gpus: MaxGpus = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", "--sweep", hidden=True)] = False,  # srtctl's; they change nothing
     extend: Annotated[
         Path | None,
         typer.Option("--extend", metavar="RUN", help="Show what a run has already, and what would be added."),
@@ -81,8 +84,9 @@ def dry_run(
     """
     from srtslurm import sweep
     from srtslurm.cli import preview
+    from srtslurm.recipe.sources import search_folders
 
-    sources = [*(targets or ()), *(files or ())]
+    sources = search_folders([*(targets or ()), *(files or ())])
     if not sources:
         raise typer.BadParameter("name a recipe file")
     if as_json and commands:
