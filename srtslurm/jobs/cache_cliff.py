@@ -35,14 +35,16 @@ class _Judge:
 
     def _judge(self, point: ValidPoint, benchmark: AgentX) -> str:
         target = base_target(point.context)
-        capacity = memory.recall_capacity(self._cache, point.facts) or target.prompt_cache.stated_tokens
+        earlier = memory.recall_deployment(self._cache, point.facts)
+        capacity = earlier.capacity_tokens if earlier else target.prompt_cache.stated_tokens
         if not capacity or not benchmark.measured:
             return ""
         whole = self._corpus(benchmark.source(target), local=bool(benchmark.traces))
         corpus = whole.within(benchmark.context(target)) if whole else None
         if not corpus or not corpus.sessions:
             return ""
-        edge = cliff.find_cliff(corpus, cliff.Schedule(benchmark.duration_s, benchmark.warmup_calls), capacity)
+        pace = earlier.seconds_per_token if earlier else None
+        edge = cliff.find_cliff(corpus, cliff.Schedule(benchmark.duration_s, benchmark.warmup_calls, pace), capacity)
         beyond = [str(lanes) for lanes in benchmark.measured if edge and lanes >= edge]
         if not edge or not beyond:
             return ""

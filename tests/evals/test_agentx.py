@@ -182,9 +182,9 @@ def test_the_cliff_is_announced_before_the_queue_once_the_capacity_is_known(tmp_
     sweep = srtslurm.plan(RECIPE | {"benchmark": section})
     assert cliff_warnings(sweep, tmp_path / "cache") == []
 
-    memory.remember_capacity(Cache(tmp_path / "cache"), sweep.facts[0], 10 * 1040 * 64)
+    memory.remember_deployment(Cache(tmp_path / "cache"), sweep.facts[0], memory.Experience(700_000, 0.01))
     (warning,) = cliff_warnings(sweep, tmp_path / "cache")
-    assert "665,600 tokens at 11 lanes" in warning.message and "at 16, 32;" in warning.message
+    assert "700,000 tokens at 11 lanes" in warning.message and "at 16, 32;" in warning.message
 
     stated = {"agg": {"gpus": 1, "args": {"max-total-tokens": 20 * 1040 * 64}}}
     (warning,) = cliff_warnings(srtslurm.plan(RECIPE | {"benchmark": section, "roles": stated}), tmp_path / "cache")

@@ -91,7 +91,7 @@ def test_sessions_are_measured_through_a_kill_and_resume(submit, cli, slurm):
     assert any(each["metadata"]["agent_depth"] for each in calls)
 
 
-@pytest.mark.parametrize(("blocks", "lanes"), [(1200, [7, 10, 13, 17]), (2400, [17, 23, 30, 38])])
+@pytest.mark.parametrize(("blocks", "lanes"), [(1200, [4, 13, 19]), (2400, [4, 30, 48])])
 def test_the_predicted_cliff_is_near_the_measured_one(submit, cli, blocks, lanes):
     run, _ = submit("1a", blocks, concurrencies=lanes, duration_s=25, warmup_calls=1)
     cli("wait", "run", timeout=1500)
@@ -104,5 +104,7 @@ def test_the_predicted_cliff_is_near_the_measured_one(submit, cli, blocks, lanes
     assert past > 0
     between = (kept[past - 1] - CLIFF_SHARE) / (kept[past - 1] - kept[past])
     measured = lanes[past - 1] + between * (lanes[past] - lanes[past - 1])
-    print(f"measured {measured:.1f}, predicted {frame['predicted_cliff_concurrency'][0]}")
-    assert frame["predicted_cliff_concurrency"][0] == pytest.approx(measured, rel=0.25)
+    # The first row's prediction knows the cache's size. The later ones know the deployment's pace too.
+    predicted = list(frame["predicted_cliff_concurrency"])
+    print(f"measured {measured:.1f}, predicted {predicted}")
+    assert predicted[1] == pytest.approx(measured, rel=0.25)

@@ -1,6 +1,6 @@
 """Predicts the prefix cache's hit rate, by playing the traces' hashes through a cache that evicts the least recent.
 
-The lanes keep the recorded pace, and all workers count as one cache, as they do behind a router that follows sessions.
+All workers count as one cache, as they do behind a router that follows sessions.
 """
 
 from __future__ import annotations
@@ -25,6 +25,14 @@ _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 class Schedule:
     duration_s: float
     warmup_calls: int  # on each lane
+    # How long the deployment takes for each token of a reply. Without it, replies take their recorded time.
+    seconds_per_token: float | None = None
+
+    def delay_s(self, call: SessionCall) -> float:
+        """From the start of the call before. A fast server bunches a session's calls, which keeps them in the cache."""
+        if self.seconds_per_token is None:
+            return call.pause_s + call.awaited_s
+        return call.pause_s + call.awaited_tokens * self.seconds_per_token
 
 
 @dataclass(frozen=True)
@@ -115,16 +123,16 @@ class _Player:
                 yield play, call, False
         due = []
         for index, lane in enumerate(self._lanes):
-            pause_s, play, call = next(lane)
-            due.append((pause_s, index, play, call))
+            delay_s, play, call = next(lane)
+            due.append((delay_s, index, play, call))
         heapq.heapify(due)
         now_s = due[0][0]
         elapsed_s = 0.0
         while elapsed_s < self._schedule.duration_s:
             _, index, play, call = due[0]
             yield play, call, True
-            pause_s, play, call = next(self._lanes[index])
-            heapq.heapreplace(due, (now_s + pause_s, index, play, call))
+            delay_s, play, call = next(self._lanes[index])
+            heapq.heapreplace(due, (now_s + delay_s, index, play, call))
             elapsed_s += min(due[0][0] - now_s, _LONGEST_IDLE_S)
             now_s = due[0][0]
 
@@ -140,10 +148,9 @@ class _Player:
         earlier = sum(call.time_s <= share * calls[-1].time_s for call in calls)
         calls = calls[earlier - 1 :]
         while True:
-            previous_s = calls[0].time_s - 1  # so that time passes even if a trace has a single call
-            for call in calls:
-                yield call.time_s - previous_s, play, call
-                previous_s = call.time_s
+            yield 1, play, calls[0]  # time must pass, even if a trace has a single call
+            for call in calls[1:]:
+                yield self._schedule.delay_s(call), play, call
             play = self._next_play()
             calls = play.session.calls
 

@@ -12,7 +12,7 @@ from srtslurm import web
 from srtslurm.errors import UserError
 from srtslurm.evals import common
 from srtslurm.evals.agentx import memory, official, record
-from srtslurm.evals.agentx.forecast import Prediction, forecast
+from srtslurm.evals.agentx.forecast import Prediction, forecast, learn
 from srtslurm.evals.agentx.official import OfficialClient
 from srtslurm.evals.agentx.record import ARTIFACTS, RESULT
 from srtslurm.evals.agentx.stand_in import StandInClient
@@ -135,6 +135,7 @@ def _measure(spec: Agentic, client: OfficialClient | StandInClient, lanes: int, 
     )
     if problem:
         raise UserError(f"at {lanes} lanes, {problem}; see the workers' logs")
+    learn(spec, prediction.result(), record.figures(measured))
     return measured
 
 

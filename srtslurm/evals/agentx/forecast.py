@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from srtslurm.errors import UserError
 from srtslurm.evals.agentx import cliff, memory
@@ -38,18 +40,28 @@ def _forecast(spec: Agentic, lanes: int) -> Prediction:
     if not capacity:
         return Prediction()
     cache = memory.site_cache(spec)
-    memory.remember_capacity(cache, read_facts(point), capacity)
+    earlier = memory.recall_deployment(cache, read_facts(point))
     whole = memory.recall_corpus(cache, spec.source, spec.local)
     corpus = whole.within(spec.context) if whole else None
     if not corpus or not corpus.sessions:
         return Prediction(capacity)
-    schedule = cliff.Schedule(spec.duration_s, spec.warmup_calls)
+    schedule = cliff.Schedule(spec.duration_s, spec.warmup_calls, earlier.seconds_per_token if earlier else None)
     rates = cliff.hit_rates(corpus, schedule, lanes, capacity)
     edge = cliff.find_cliff(corpus, schedule, capacity)
     print(f"{rates.predicted:.1%} of the prompts' tokens are predicted to hit, of a possible {rates.possible:.1%}")
     if edge and rates.past_cliff:
         print(f"warning: {cliff.describe_cliff(edge, capacity)}", flush=True)
     return Prediction(capacity, rates.predicted, edge)
+
+
+def learn(spec: Agentic, prediction: Prediction, figures: dict[str, Any]) -> None:
+    """Keep what a sound measurement showed, for the next one's prediction and for warnings before the queue."""
+    if not prediction.kv_capacity_tokens or not figures["total_output_tokens"]:
+        return
+    reply_s = figures["mean_e2el_ms"] / 1000 * figures["completed"]
+    experience = memory.Experience(prediction.kv_capacity_tokens, reply_s / figures["total_output_tokens"])
+    with contextlib.suppress(UserError, OSError):
+        memory.remember_deployment(memory.site_cache(spec), read_facts(PointDir(Path(spec.point))), experience)
 
 
 def _capacity(spec: Agentic, point: PointDir) -> int | None:

@@ -1,8 +1,9 @@
-"""What jobs leave in the site's cache for predicting the cliff: the sessions, and each deployment's KV capacity."""
+"""What jobs leave in the site's cache for predicting the cliff: the sessions, and each deployment's size and pace."""
 
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from srtslurm.cache.entries import digest
@@ -14,7 +15,7 @@ from srtslurm.rundir.facts import Facts, content_id
 from srtslurm.rundir.measurement import fingerprint_of
 
 _SESSIONS = "sessions.json"
-_CAPACITY = "tokens"
+_EXPERIENCE = "experience.json"
 
 
 def site_cache(spec: Agentic) -> Cache:
@@ -57,17 +58,25 @@ def _corpus_entry(source: str, local: bool) -> str:
     return f"tools/agentx-sessions-{corpus_key(source, local)}"
 
 
-def remember_capacity(cache: Cache, facts: Facts, tokens: int) -> None:
-    with cache.claim(_capacity_entry(facts), "a deployment's KV capacity") as draft:
+@dataclass(frozen=True)
+class Experience:
+    """What a deployment's first agentic measurement showed of it."""
+
+    capacity_tokens: int
+    seconds_per_token: float  # of a reply, the wait for its first token included
+
+
+def remember_deployment(cache: Cache, facts: Facts, experience: Experience) -> None:
+    with cache.claim(_deployment_entry(facts), "a deployment's KV capacity and pace") as draft:
         if draft:
-            (draft / _CAPACITY).write_text(str(tokens))
+            records.write(draft / _EXPERIENCE, experience)
 
 
-def recall_capacity(cache: Cache, facts: Facts) -> int | None:
-    entry = cache.find(_capacity_entry(facts))
-    return int((entry / _CAPACITY).read_text()) if entry else None
+def recall_deployment(cache: Cache, facts: Facts) -> Experience | None:
+    entry = cache.find(_deployment_entry(facts))
+    return records.read(Experience, entry / _EXPERIENCE) if entry else None
 
 
-def _capacity_entry(facts: Facts) -> str:
+def _deployment_entry(facts: Facts) -> str:
     """By the recipe's settings alone, since a deployment's id is complete only once its image has been looked up."""
-    return f"tools/agentx-capacity-{content_id(facts.deployment, facts.gpu_type)}"
+    return f"tools/agentx-deployment-{content_id(facts.deployment, facts.gpu_type)}"

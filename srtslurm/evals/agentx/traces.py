@@ -15,7 +15,11 @@ LONGEST_PAUSE_S = 300  # the client cuts a session's longer pauses to this
 
 @dataclass(frozen=True)
 class SessionCall:
-    time_s: float  # from the session's first call
+    time_s: float  # from the session's first call, as recorded
+    # Between the start of the call before and this one, the agent paused, or waited for so many tokens of a reply.
+    pause_s: float
+    awaited_s: float
+    awaited_tokens: float
     segment: int  # the last one of its prompt, or -1 if the prompt is shorter than a block
     input_tokens: int
     output_tokens: int
@@ -94,12 +98,25 @@ def _session(trace: dict[str, Any]) -> RecordedSession:
     numbers[root] = -1
 
     calls = []
-    clock_s = 0.0
-    previous = timed[0][0] if timed else 0
-    for (start, call), end in zip(timed, ends):
-        clock_s += min(start - previous, LONGEST_PAUSE_S)
-        previous = start
-        calls.append(SessionCall(clock_s, numbers[end], call["in"], call["out"]))
+    first_s = timed[0][0] if timed else 0
+    previous: dict[str, Any] = {}
+    previous_s = first_s
+    for (start_s, call), end in zip(timed, ends):
+        reply_s = previous.get("api_time") or 0
+        awaited_s = min(start_s - previous_s, reply_s)
+        calls.append(
+            SessionCall(
+                time_s=start_s - first_s,
+                pause_s=min(start_s - previous_s - awaited_s, LONGEST_PAUSE_S),
+                awaited_s=awaited_s,
+                awaited_tokens=previous["out"] * awaited_s / reply_s if reply_s else 0,
+                segment=numbers[end],
+                input_tokens=call["in"],
+                output_tokens=call["out"],
+            )
+        )
+        previous = call
+        previous_s = start_s
     return RecordedSession(
         parents=[numbers[segment.parent] for segment in segments],
         tokens=[len(segment.hashes) * block for segment in segments],
