@@ -171,6 +171,7 @@ def _exported(frame: "pd.DataFrame", format: Format) -> Iterable[bytes]:
 def report(
     paths: Paths,
     output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
+    merge: Annotated[bool, typer.Option("--merge", help="Draw one frontier over all the runs.")] = False,
     replaced: Replaced = False,
 ) -> None:
     """Write one HTML page that opens offline. Several runs overlay.
@@ -183,7 +184,7 @@ def report(
     from srtslurm.results import load_results
 
     with _naming_bad_files():
-        _emit([render(load_results(paths, replaced=replaced)).encode()], output)
+        _emit([render(load_results(paths, replaced=replaced), merge=merge).encode()], output)
         print(output)
 
 

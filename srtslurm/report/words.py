@@ -97,10 +97,9 @@ def model_title(model: str | None) -> str:
     return parts[-1] if parts and str(model).startswith("/") else model or ""
 
 
-def shortened(rows: list[Row] | pd.DataFrame) -> list[str]:
+def shortened(frame: pd.DataFrame) -> list[str]:
     """The lengths that --simulate sent in place of the recipe's."""
-    if isinstance(rows, pd.DataFrame):
-        rows = records(rows[["isl", "osl", "sent_isl", "sent_osl"]].reset_index(drop=True).drop_duplicates())
+    rows = records(frame[["isl", "osl", "sent_isl", "sent_osl"]].reset_index(drop=True).drop_duplicates())
     sent = {
         f"{row['sent_isl']:,}/{row['sent_osl']:,} for {row['isl']:,}/{row['osl']:,}": None
         for row in rows
@@ -110,12 +109,12 @@ def shortened(rows: list[Row] | pd.DataFrame) -> list[str]:
     return [f"Input/output lengths were shortened to {', '.join(sent)}."] if sent else []
 
 
-def failures(rows: list[Row] | pd.DataFrame) -> list[Row]:
+def failures(frame: pd.DataFrame) -> list[Row]:
     """One entry for each cause on each point: its first row, with `title`, `fix`, and the concurrencies `lost`."""
-    if isinstance(rows, pd.DataFrame):
-        fine = ("ok", *UNFINISHED)
-        troubled = ~rows["status"].isin(fine) | ~rows["point_status"].fillna("ok").isin(fine)
-        rows = _labels_of(rows[troubled | rows["accuracy_error"].notna()])
+    table = flat(frame)[_LABELS]
+    fine = ("ok", *UNFINISHED)
+    troubled = ~table["status"].isin(fine) | ~table["point_status"].fillna("ok").isin(fine)
+    rows = records(table[troubled | table["accuracy_error"].notna()])
     causes: defaultdict[tuple[str, str, str, str | None], list[Row]] = defaultdict(list)
     for row in rows:
         overshot = row["search"] and row["point_status"] == "ok"  # a probe that fails is how a search finds a limit
@@ -149,21 +148,13 @@ def _failure(lost: list[Row], status: str, error: str | None) -> Row:
     }
 
 
-def advised(rows: list[Row] | pd.DataFrame) -> list[Row]:
+def advised(frame: pd.DataFrame) -> list[Row]:
     """Each load's advice where the balance matters most: at its search's answer, or its highest throughput."""
-    table = flat(rows) if isinstance(rows, pd.DataFrame) else pd.DataFrame(rows)
-    ranked = table[["run", "group", "zip_index", "deployment_id", "benchmark", "answer", "output_throughput"]]
-    ranked = ranked[table["advice"].notna()].sort_values(["answer", "output_throughput"])
-    best = ranked.drop_duplicates(
-        ["run", "group", "zip_index", "deployment_id", "benchmark"], keep="last"
-    ).index.sort_values()
-    if not isinstance(rows, pd.DataFrame):
-        return [rows[number] for number in best]
-    return _labels_of(table[_LABELS].loc[best])
-
-
-def _labels_of(frame: pd.DataFrame) -> list[Row]:
-    return records(flat(frame)[_LABELS])
+    table = flat(frame)
+    load = ["run", "group", "zip_index", "deployment_id", "benchmark"]
+    ranked = table[[*load, "answer", "output_throughput"]][table["advice"].notna()]
+    best = ranked.sort_values(["answer", "output_throughput"]).drop_duplicates(load, keep="last")
+    return records(table[_LABELS].loc[best.index.sort_values()])
 
 
 def describe_each(frame: pd.DataFrame, columns: list[str], describe: Callable[[Row], str]) -> list[str]:

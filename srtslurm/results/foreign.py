@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from srtslurm.evals.agentx import driver as agentx
+from srtslurm.evals.agentx import record as agentx
 from srtslurm.results.files import (
     BAD_FILE,
     ROLES,

@@ -35,6 +35,8 @@ def fact_labels(facts: Facts) -> Row:
     labels = {name: getattr(facts, name) for name in _POINT_FIELDS}
     labels["name"] = facts.recipe_name or facts.name
     labels["point"] = facts.name
+    if forced := facts.deployment.get("acceptance_length"):
+        labels["acceptance_length"] = forced
     if facts.isolated:
         labels["isolated"] = facts.isolated
     if prefix := _model_prefix(facts):

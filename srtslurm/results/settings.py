@@ -10,7 +10,7 @@ from srtslurm.results.files import Row, RowGroup
 from srtslurm.rundir.facts import LoadFacts
 
 # The column of such a setting's name already holds it.
-_SAME_NAME = {"isl", "osl", "name", "image", "precision", "gpu_type"}
+_SAME_NAME = {"isl", "osl", "name", "image", "precision", "gpu_type", "acceptance_length"}
 # Columns such as `image` and `decode_workers` tell these, so they get one of their own only if they are swept.
 _TOLD_BY_LABELS = {
     *("model.container", "model.precision", "resources.gpu_type", "resources.gpus_per_node"),
