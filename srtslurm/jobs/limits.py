@@ -82,7 +82,7 @@ def architecture(partition_names: str) -> str:
 
 def unavailable_nodes(partition: Partition) -> int:
     """How many of its nodes are down, drained or reserved just now."""
-    listing = _ask("sinfo", "--noheader", "--all", f"--partition={partition.name}", "--format=%t %D")
+    listing = _ask("sinfo", "--noheader", f"--partition={partition.name}", "--format=%t %D")
     counts = re.findall(r"^(\S+) (\d+)$", listing, re.MULTILINE)
     return sum(int(count) for state, count in counts if not state.startswith(_WORKING) or state.endswith(("*", "$")))
 

@@ -206,7 +206,7 @@ def check(
 ) -> dict[str, object]:
     """Meet a `nodes.Needs`, and return the fields of a `nodes.Unmet`. A port in use gets a moment to be let go."""
     for folder in folders:
-        with contextlib.suppress(FileExistsError):  # a file is mounted as it is
+        with contextlib.suppress(OSError):  # a file is mounted as it is, and a failure is reported below
             Path(folder).mkdir(parents=True)
     for link, target in links.items():
         with contextlib.suppress(FileExistsError):
@@ -217,7 +217,7 @@ def check(
     return {
         "ports": busy,
         "gpus": gpu_holders(gpus),
-        "paths": [path for path in paths if not os.access(path, os.F_OK)],
+        "paths": [path for path in paths + folders if not os.access(path, os.F_OK)],
         "programs": [name for name, path in programs.items() if not shutil.which(name, path=path)],
     }
 

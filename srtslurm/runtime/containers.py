@@ -14,7 +14,7 @@ from pathlib import Path
 from srtslurm.rundir import tokens
 from srtslurm.rundir.steps import Job
 from srtslurm.runtime.failure import Failure
-from srtslurm.runtime.launchers import EACH_NODE
+from srtslurm.runtime.launchers import EACH_NODE, FIRST_NODE
 from srtslurm.runtime.values import INSIDE, Mount
 
 # These variables are the submitting shell's, and would be wrong inside an image.
@@ -23,6 +23,15 @@ RDMA = "/dev/infiniband"
 _UNSAFE_IN_PATH = re.compile(r"[^\w/.+@=-]")
 _READ_BY_ENROOT = re.compile("ENROOT_|NVIDIA_(VISIBLE_DEVICES|DRIVER_CAP|DISABLE_REQUIRE|IMEX)|MELLANOX_|PMIX_MCA_")
 _PYXIS_LOG = re.compile(r"pyxis: printing \w+ log file:\n((?:.*pyxis: {5}.*\n?)+)")
+# For a user with no subordinate ids, `apptainer --fakeroot` (1.4) starts itself again as a child, and on SIGTERM exits
+# without passing it on. So the signal goes to that child, where there is one.
+_PAST_FAKEROOT = """\
+trap 'again=1; grep -qx apptainer /proc/$first/comm && pkill -P $first || kill $first' TERM
+exec 7<&0
+(trap - INT QUIT; {run}) <&7 7<&- &
+first=$!
+while again=; wait $first; code=$?; [ -n "$again" ]; do :; done
+exit $code"""
 
 
 @dataclass(frozen=True)
@@ -146,9 +155,11 @@ class Pyxis(FileRuntime):
             name = spec.launch_name
             at_exit[name] = self.remove_command(name, spec.scratch)
         if name:
-            on_node = f"{name}-{EACH_NODE}" if self.shared_folder else name
+            if self.shared_folder:
+                # Every node gets its own install. Ranks that must share an srun all use their first node's.
+                name += f"-{EACH_NODE if spec.installs else FIRST_NODE}"
             # Without no_exec, pyxis joins a running container of that name and ignores this step's mounts.
-            options.append(f"--container-name={on_node}:no_exec")
+            options.append(f"--container-name={name}:no_exec")
         if spec.name:
             options.append("--container-remap-root")
         # enroot's hooks read these as the container starts, which is before our script has run.
@@ -205,7 +216,8 @@ class Apptainer(FileRuntime):
         words = ["apptainer", "exec", "--no-eval", "--no-home", "--no-mount=cwd", "--pwd=/"]
         if spec.nvidia:
             words.append("--nv")
-        if spec.name and os.geteuid() != 0:
+        fakeroot = spec.name and os.geteuid() != 0
+        if fakeroot:
             # The host's fakeroot program may not suit the image, and would slow an engine's system calls.
             words += ["--fakeroot", "--ignore-fakeroot-command"]
         words += [f"--bind={_bind(mount)}" for mount in spec.mounts]
@@ -219,7 +231,10 @@ class Apptainer(FileRuntime):
         if spec.installed and not spec.installs:
             overlays = f"--overlay={named}:ro {overlays}"
         rest = shlex.join([*self.args, spec.image, "/bin/sh", "-c", spec.script])
-        return Launch(f"mkdir -p {writable}/upper {writable}/work\nexec {shlex.join(words)} {overlays} {rest}")
+        run = f"exec {shlex.join(words)} {overlays} {rest}"
+        if fakeroot:
+            run = _PAST_FAKEROOT.format(run=run)
+        return Launch(f"mkdir -p {writable}/upper {writable}/work\n{run}")
 
     def remove_command(self, name: str, scratch: str) -> list[str]:
         script = 'overlay="$0/${SLURMD_NODENAME-}-$1"; chmod -R u+rwX "$overlay"; rm -rf "$overlay"'

@@ -24,8 +24,7 @@ _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 class Images:
     """A job's images. A registry image is run by the digest that its name had at submission, if that is known."""
 
-    def __init__(self, runtime: ContainerRuntime, cache_dir: Path, agents: Agents, job: Job | None = None) -> None:
-        job = job or Job("", (), ())
+    def __init__(self, runtime: ContainerRuntime, cache_dir: Path, agents: Agents, job: Job) -> None:
         self._runtime = runtime
         self._agents = agents
         self._job = job

@@ -6,11 +6,12 @@ import asyncio
 import contextlib
 import os
 import re
+import shlex
 import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, Union
 
 from srtslurm.rundir.status import Status
@@ -24,8 +25,9 @@ _STILL_TRUE = re.compile(
     r"SLURM_(CONF|JOB|HET_|CLUSTER_NAME|WORKING_CLUSTER|NODELIST|NODE_ALIASES|TASKS_PER_NODE|SUBMIT_|RESTART_COUNT"
     r"|JWT|NETWORK|MPI_TYPE|PMIX_|TMPDIR)"
 )
-# In a launch's options this stands for the node's name, so that each node can be given options of its own.
-EACH_NODE = "%NODE%"
+# In a launch's options, these stand for a node's name. pyxis takes one container name for all nodes of an srun.
+EACH_NODE = "%EACH%"  # each node gets an srun of its own
+FIRST_NODE = "%FIRST%"  # the first node has to have started a command with these options before the others do
 # slurmstepd's own words as it ends a step. They are all that tells these apart while the job is still completing.
 _CANCELLED = re.compile(r"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]+))?")
 _ENDINGS = {
@@ -111,7 +113,27 @@ class SlurmLauncher:
         return node
 
     def wrap(self, step: Step, nodes: Sequence[Node], options: list[str], command: list[str]) -> list[str]:
-        """The srun command that runs `command` on a step's nodes."""
+        """The command that runs `command` on a step's nodes, with more options for srun."""
+
+        def srun(indices: Sequence[int], argv: list[str]) -> list[str]:
+            name = nodes[indices[0]].name
+            filled = [option.replace(EACH_NODE, name).replace(FIRST_NODE, name) for option in options]
+            return self._srun(replace(step, nodes=tuple(indices)), nodes, filled, argv)
+
+        if len(step.nodes) > 1 and any(EACH_NODE in option for option in options):
+            return _side_by_side([srun([index], command) for index in step.nodes])
+        parts = [[index for index in step.nodes if index in component] for component in self._components]
+        if sum(map(bool, parts)) > 1 and any(option.startswith("--container-name") for option in options):
+            # pyxis 0.24 refuses a second name, even an equal one, in the next component of an srun.
+            steps = [replace(step, nodes=tuple(part)) for part in parts if part]
+            return _side_by_side([self.wrap(each, nodes, options, command) for each in steps])
+        whole = srun(step.nodes, command)
+        if len(step.nodes) > 1 and any(FIRST_NODE in option for option in options):
+            first = srun(step.nodes[:1], ["/bin/sh", "-c", "true"])
+            return ["/bin/sh", "-c", f'{shlex.join(first)} </dev/null && exec "$@"', "sh", *whole]
+        return whole
+
+    def _srun(self, step: Step, nodes: Sequence[Node], options: list[str], command: list[str]) -> list[str]:
         wanted = {"job-name": step.name, "kill-on-bad-exit": "1", "cpu-bind": "none"}
         if step.mpi:
             wanted["mpi"] = step.mpi
@@ -119,12 +141,12 @@ class SlurmLauncher:
         words: list[str] = []
         for group, component in enumerate(self._components):
             names = [nodes[index].name for index in step.nodes if index in component]
-            for part in _parts(names, options):
-                if words:
-                    words.append(":")
-                words += self._options(group, len(part), step.tasks_per_node, {**wanted, "nodelist": ",".join(part)})
-                words += [option.replace(EACH_NODE, part[0]) for option in options]
-                words += command
+            if not names:
+                continue
+            if words:
+                words.append(":")
+            words += self._options(group, len(names), step.tasks_per_node, {**wanted, "nodelist": ",".join(names)})
+            words += [*options, *command]
         return ["srun", *words]
 
     def _options(self, group: int, nodes: int, tasks_per_node: int, more: dict[str, str]) -> list[str]:
@@ -184,11 +206,13 @@ def job_components(job: Job) -> list[range]:
     return components
 
 
-def _parts(names: list[str], options: list[str]) -> list[list[str]]:
-    """Divide a step's nodes among the components of its srun. These still form one step, with one set of ranks."""
-    if any(EACH_NODE in option for option in options):
-        return [[name] for name in names]
-    return [names] if names else []
+def _side_by_side(commands: list[list[str]]) -> list[str]:
+    """One command that runs these at once, and fails if any does."""
+    lines = ["trap 'kill $pids' TERM", "pids= code=0"]
+    lines += [f'eval "${{{number}}} &"; pids="$pids $!"' for number in range(1, len(commands) + 1)]
+    lines += ["for pid in $pids; do wait $pid || code=$?; done", "exit $code"]
+    # Each is an argument of its own, as one argument cannot be longer than 128 kB.
+    return ["/bin/sh", "-c", "\n".join(lines), "sh", *map(shlex.join, commands)]
 
 
 def _reaches_srun(variable: str, job: Job) -> bool:

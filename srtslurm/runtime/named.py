@@ -74,6 +74,8 @@ class NamedContainers:
             return await start(False)
         name = self.name(step)
         self._agents.at_exit(step.nodes, name, self._runtime.remove_command(name, self._scratch))
+        if isinstance(self._runtime, Pyxis) and self._runtime.shared_folder and not installs:
+            instances = [_Instance(name, step.nodes[0])]  # the only one that it uses
         async with contextlib.AsyncExitStack() as held:
             for instance in instances:
                 await held.enter_async_context(self._locks[instance])

@@ -69,8 +69,13 @@ def _needs(allocation: Allocation, step: Step, node: int, values: Values) -> Nee
         if not (allocation.launcher.local or gpus_are_ours):
             mask = "CUDA_VISIBLE_DEVICES" if values.nodes[node].nvidia else "ROCR_VISIBLE_DEVICES"
             needs.gpus = command.given_gpus(values.nodes[node], mask, list(map(str, step.gpus)))
+        # A folder that is named after the job cannot exist yet.
+        per_job = tuple(text for text in step.container.mounts if tokens.JOB_ID in text)
+        to_make = {mount.source for mount in values.own_mounts(per_job)}
         for mount in values.mounts(step.container):
-            if mount.source.startswith((allocation.scratch, f"{values.fixed[tokens.POINT]}/")):
+            if mount.source in to_make or mount.source.startswith(
+                (allocation.scratch, f"{values.fixed[tokens.POINT]}/")
+            ):
                 needs.folders.append(mount.source)
             elif mount.source != "tmpfs":
                 needs.paths.append(mount.source)
@@ -110,6 +115,8 @@ def _problem(allocation: Allocation, step: Step, node: int, needs: Needs, unmet:
         if path in needs.paths:
             fix = "correct the model, image or mount, or put it on shared storage"
             return f"{path} does not exist on this node", fix
+        if path in needs.folders:
+            return f"{path} cannot be made on this node", "choose a folder that you may write to, or free some space"
     for port in unmet.ports:
         if port in needs.ports:
             fix = f"stop what holds it (`ss -ltnp sport = {port}`), or exclude the node"

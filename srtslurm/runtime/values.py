@@ -53,14 +53,19 @@ class Values:
 
     def mounts(self, container: Container) -> list[Mount]:
         """Our mounts and the container's own. Of two with one target, the later wins."""
-        mounts = {target: Mount(self.fixed[token], target) for token, target in INSIDE.items()}
+        ours = [Mount(self.fixed[token], target) for token, target in INSIDE.items()]
+        return list({mount.target: mount for mount in ours + self.own_mounts(container.mounts)}.values())
+
+    def own_mounts(self, texts: Sequence[str]) -> list[Mount]:
+        """Read mounts that are written SOURCE:TARGET[:FLAGS]."""
         inside = replace(self, fixed={**self.fixed, **INSIDE})
-        for text in container.mounts:
+        mounts = []
+        for text in texts:
             source, *rest = _MOUNT_FIELD.findall(text)
             target = inside.fill(rest[0] if rest else source).rstrip("/")
             flags = rest[1] if len(rest) > 1 else ""
-            mounts[target] = Mount(self.fill(source), target, flags)
-        return list(mounts.values())
+            mounts.append(Mount(self.fill(source), target, flags))
+        return mounts
 
     def fill(self, text: str, quote: Callable[[str], str] = str, secret: bool = False) -> str:
         """Replace the tokens in one pass, so that nothing in a value is taken for a token or a path to rename."""
