@@ -11,7 +11,7 @@ TOKENIZER_FILES := config.json generation_config.json tokenizer.json tokenizer_c
 # Jobs start many short Python processes, which would each compile their libraries again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: docs golden demo test test-slurm test-slurm-oldest test-slurm-newest test-slow test-engines lint check bench
+.PHONY: docs golden tutorial demo test test-slurm test-slurm-oldest test-slurm-newest test-slow test-engines test-gpu lint check bench
 
 demo: .venv/.installed
 	@run=$$($(BIN)/srtslurm submit configs/gb300-fp4-glm5-8k1k.yaml --local --simulate) && $(BIN)/srtslurm results "$$run"
@@ -28,7 +28,8 @@ test-slurm: $(SLURM_TOOLS) .tools/slurm-24.11
 # A short pass on the machine's own Slurm, which in Debian 12 is 22.05.
 test-slurm-oldest: $(SLURM_TOOLS)
 	SRTSLURM_TEST_SLURM=system $(SLURM_TESTS) tests/runtime/test_slurm.py \
-		tests/jobs/test_cluster.py::test_a_pipeline_written_for_srtctl
+		tests/jobs/test_cluster.py::test_the_flagship_sweep \
+		tests/jobs/test_site.py::test_a_job_that_is_preempted_with_grace_says_so_and_runs_again
 
 test-slurm-newest: $(SLURM_TOOLS) .tools/slurm-newest
 	SRTSLURM_TEST_SLURM=newest $(SLURM_TESTS)
@@ -38,6 +39,11 @@ test-slow: .venv/.installed-dev
 
 test-engines: $(SLURM_TOOLS) .tools/slurm-24.11
 	$(BIN)/pytest -m engines $(ARGS)
+
+# For a machine with an NVIDIA GPU. GPU_PYTHON is a Python that has PyTorch.
+GPU_PYTHON ?= python3
+test-gpu: .venv/.installed-dev
+	SRTSLURM_TEST_GPU_PYTHON=$(GPU_PYTHON) $(BIN)/pytest $(ARGS) tests/runtime/test_gpu.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
@@ -49,6 +55,9 @@ docs: .venv/.installed
 
 golden: .venv/.installed-dev
 	REWRITE_GOLDEN=1 $(BIN)/pytest --quiet tests/planning/test_golden.py
+
+tutorial: .venv/.installed-dev
+	REWRITE_TUTORIAL=1 $(BIN)/pytest --quiet -m slow tests/test_tutorial.py
 
 check: lint test
 	$(BIN)/pytest -m slow tests/jobs/test_install.py
