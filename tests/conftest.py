@@ -39,6 +39,11 @@ class SlurmCluster:
         }
 
     @property
+    def login_address(self):
+        """This machine's address on the cluster's own network."""
+        return (self.path / "gateway").read_text().strip()
+
+    @property
     def version(self):
         return tuple(int(part) for part in self.run("sinfo", "--version").split()[1].split(".")[:2])
 

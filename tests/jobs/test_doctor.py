@@ -1,20 +1,15 @@
-import hashlib
 import http.server
-import json
 import platform
-import shutil
 import socket
-import subprocess
 import threading
-import urllib.request
 
 import pytest
 
 from srtslurm.errors import UserError
 from srtslurm.jobs import doctor, registry
 from srtslurm.site.cluster import Cluster
-from tests.conftest import unavailable
-from tests.jobs.builders import point, until
+from tests.jobs.builders import point
+from tests.tools.registry import Registry
 
 FOREIGN = "aarch64" if platform.machine() == "x86_64" else "x86_64"
 
@@ -24,55 +19,13 @@ def free_port():
         return server.getsockname()[1]
 
 
-def listening(port):
-    with socket.socket() as client:
-        return client.connect_ex(("127.0.0.1", port)) == 0
-
-
-def send(method, url, body=b"", kind="application/octet-stream"):
-    return urllib.request.urlopen(urllib.request.Request(url, body, {"Content-Type": kind}, method=method))
-
-
-def push(url, document, tag=None):
-    """Upload a blob, or with a tag a manifest, and describe it."""
-    body = json.dumps(document).encode()
-    digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
-    kind = document.get("mediaType", "application/vnd.oci.image.config.v1+json")
-    if tag:
-        send("PUT", f"{url}/manifests/{tag}", body, kind)
-    else:
-        send("PUT", send("POST", f"{url}/blobs/uploads/").headers["Location"] + f"&digest={digest}", body)
-    return {"mediaType": kind, "digest": digest, "size": len(body)}
-
-
 @pytest.fixture(scope="module")
 def host(tmp_path_factory):
     """A real registry that holds team/engine as amd64, arm64 and both."""
-    if not shutil.which("docker-registry"):
-        unavailable("docker-registry is not installed")
-    folder, port = tmp_path_factory.mktemp("registry"), free_port()
-    storage = {"filesystem": {"rootdirectory": str(folder)}}
-    (folder / "config").write_text(
-        json.dumps({"version": "0.1", "storage": storage, "http": {"addr": f"127.0.0.1:{port}"}})
-    )
-    server = subprocess.Popen(["docker-registry", "serve", folder / "config"], stderr=subprocess.DEVNULL)
-    try:
-        until(lambda: listening(port))
-        url, entries = f"http://127.0.0.1:{port}/v2/team/engine", []
-        for name in ("amd64", "arm64"):
-            target = {"architecture": name, "os": "linux"}
-            manifest = {
-                "schemaVersion": 2,
-                "mediaType": registry.MANIFESTS[1],
-                "config": push(url, target),
-                "layers": [],
-            }
-            entries.append(push(url, manifest, name) | {"platform": target})
-        push(url, {"schemaVersion": 2, "mediaType": registry.MANIFESTS[0], "manifests": entries}, "both")
-        yield f"127.0.0.1:{port}"
-    finally:
-        server.terminate()
-        server.wait()
+    with Registry(tmp_path_factory.mktemp("registry")) as server:
+        entries = [server.push_image("team/engine", name, architecture=name) for name in ("amd64", "arm64")]
+        server.push_index("team/engine", "both", entries)
+        yield server.host
 
 
 @pytest.fixture

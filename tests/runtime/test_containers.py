@@ -1,8 +1,7 @@
-"""Under Slurm, Apptainer is the real one. Elsewhere runtimes are stand-ins that record how they were called."""
+"""Under Slurm, Apptainer and Podman are real. Elsewhere runtimes are stand-ins that record how they were called."""
 
 import json
 import os
-import re
 import resource
 import shutil
 import signal
@@ -16,9 +15,18 @@ import pytest
 from srtslurm.rundir import tokens
 from srtslurm.rundir.steps import Container, Probe
 from srtslurm.runtime import containers
+from tests.conftest import unavailable
+from tests.runtime.contained import check_contained_job, contained_job, small_image
 
 DIGEST = "sha256:" + "ab" * 32
-ODD = "a 'b' \"c\" $(d) `e` \\ , :\né"
+PODMAN_WITHOUT_SYSTEMD = """\
+[containers]
+cgroups = "disabled"
+[engine]
+cgroup_manager = "cgroupfs"
+events_logger = "file"
+runtime = "crun"
+"""
 RECORDER = f"""#!{sys.executable} -S
 import json, os, sys
 words = sys.argv[1:]
@@ -50,46 +58,7 @@ def recorded(tmp_path, monkeypatch):
 
 @pytest.fixture
 def image(tmp_path):
-    """A root file system of this machine's own shell and a few tools."""
-    root = tmp_path / "image"
-    for folder in ("bin", "etc", "proc", "sys", "dev", "tmp", "opt", "root", ".singularity.d/env"):
-        (root / folder).mkdir(parents=True)
-    for name in ("sh", "bash", "cat", "sleep"):
-        shutil.copy(shutil.which(name), root / "bin" / name)
-        for library in re.findall(r"/\S+", subprocess.check_output(["ldd", shutil.which(name)], text=True)):
-            (root / library[1:]).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(library, root / library[1:])
-    (root / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\n")
-    (root / "etc/group").write_text("root:x:0:\n")
-    (root / ".singularity.d/env/10-docker2singularity.sh").write_text("export A=image B=image C=image\n")
-    return root
-
-
-def contained_job(rig, image, folder):
-    """Installs on two nodes; two services on one of them then use that, and say what they see."""
-
-    rig.move_to(folder / "a, b:c $(d)")
-    (folder / "model").mkdir()
-    (folder / "model/config").write_text("weights")
-    mounts = (f"{folder}/model:/model:ro", f"{tokens.SCRATCH}/cache:/cache")
-    named = Container(str(image), mounts, "engine")
-    script = """echo "$(cat /opt/installed) $A $B ${C-unset} $D $(cat /model/config "$1")"
-        echo x > /model/config; echo x > /opt/mine-$0 && echo x > /cache/x && printf %s "$ODD$2" > /logs/$0.txt
-        trap 'echo stopped politely; exit' TERM; echo ready; while :; do sleep 0.1; done"""
-    fields = {"env": {"A": "recipe", "ODD": ODD}, "unset": ("C",), "preamble": "D=preamble; export D"}
-    fields |= {"service": True, "after": ("install",), "probes": (Probe("log", "^ready"),), "files": {"f": "+file"}}
-    return (
-        rig.shell("install", "echo once >> /opt/installed", role="setup", nodes=(0, 1), container=named),
-        *(rig.shell(name, script, f"{tokens.FILES}/f", ODD, nodes=(1,), container=named, **fields) for name in "ab"),
-        rig.shell("fresh", "test ! -e /opt/installed", after=("install",), container=replace(named, name="")),
-    )
-
-
-def check_contained_job(rig, point="p"):
-    for name in "ab":
-        assert "once recipe image unset preamble weights+file" in rig.log(name, point)
-        assert "Read-only" in rig.log(name, point) and "stopped politely" in rig.log(name, point)
-        assert (rig.run.point(point).logs / f"{name}.txt").read_text() == ODD * 2
+    return small_image(tmp_path / "image")
 
 
 @pytest.mark.slurm
@@ -105,14 +74,49 @@ def test_a_job_in_apptainer(cluster, tool, image, tmp_path):
     assert not list(image.glob("opt/*"))
 
 
-@pytest.mark.parametrize("runtime", ["docker", "podman"])
-def test_docker_installs_once_and_removes_what_it_made(local, recorded, runtime):
-    calls, named = recorded(runtime), Container("nvcr.io#a/b:1", name="engine", devices=("/dev/kfd",))
+@pytest.mark.slurm
+def test_a_job_in_podman(cluster, image, tmp_path):
+    """Podman runs without root, and so without the right to raise a limit."""
+    if not shutil.which("podman"):
+        unavailable("podman is not installed")
+    folders = {"rootless_storage_path": "storage", "graphroot": "storage", "runroot": "xdg/containers"}
+    lines = [f'{key} = "{tmp_path / name}"' for key, name in folders.items()]
+    (tmp_path / "storage.conf").write_text("\n".join(["[storage]", 'driver = "vfs"', *lines]))
+    (tmp_path / "containers.conf").write_text(PODMAN_WITHOUT_SYSTEMD)
+    (tmp_path / "xdg").mkdir(0o700)
+    env = {
+        "CONTAINERS_STORAGE_CONF": f"{tmp_path}/storage.conf",
+        "CONTAINERS_CONF": f"{tmp_path}/containers.conf",
+        "XDG_RUNTIME_DIR": f"{tmp_path}/xdg",
+        "HOME": str(tmp_path),
+    }
+
+    def podman(*words):
+        argv = ["srun", "--quiet", "podman", *map(str, words)]
+        return subprocess.check_output(argv, env=os.environ | env, text=True).split()
+
+    archive = shutil.make_archive(tmp_path / "image", "tar", image)
+    podman("import", *(f"--change=ENV {name}=image" for name in "ABC"), archive, "localhost/engine:1")
+    steps = [replace(step, nodes=(0,)) for step in contained_job(cluster, "localhost/engine:1", tmp_path)]
+    limits = cluster.shell("limits", "ulimit -Hl", container=Container("localhost/engine:1"))
+    host = cluster.shell("host", "ulimit -Hl")
+    args = () if Path("/dev/mqueue").exists() else ("--ipc=private",)  # a small virtual machine may have none to share
+    state = cluster(*steps, limits, host, container_runtime="podman", container_args=args, env=env)
+    check_contained_job(cluster)
+    assert cluster.log("limits").split()[-1] == cluster.log("host").split()[-1]
+    assert state["provenance"]["images"]["localhost/engine:1"]["digest"].startswith("sha256:")
+    assert podman("ps", "--all", "--quiet") == []
+    assert podman("images", "--format={{.Repository}}") == ["localhost/engine"]
+
+
+def test_docker_installs_once_and_removes_what_it_made(local, recorded):
+    calls = recorded("docker")
+    named = Container("nvcr.io#a/b:1", name="engine", devices=("/dev/kfd",))
     fields = {"container": named, "env": {"A": tokens.secret("key")}}
     install = local.shell("install", "true", role="setup", **fields)
     script = 'test "${A%22}" = hunter && echo ready && sleep 600'
     worker = local.shell("worker", script, service=True, after=("install",), probes=(Probe("log", "ready"),), **fields)
-    state = local(install, worker, container_runtime=runtime, container_args=("--site",), secrets={"key": "hunter22"})
+    state = local(install, worker, container_runtime="docker", container_args=("--site",), secrets={"key": "hunter22"})
 
     first, second = (words for words in calls() if words[0] == "run" and "-c" in words)
     (commit,) = (words for words in calls() if words[0] == "commit")
@@ -143,7 +147,7 @@ def test_an_image_is_imported_once_for_a_run(local, recorded):
     local.point.state.unlink()
     state = local(*steps, container_runtime="apptainer")
     assert [words[-1] for words in calls() if words[0] == "pull"] == ["docker://nvcr.io/a/b:1"]
-    (file,) = local.run.path.rglob("*.sif")
+    (file,) = local.run.path.rglob("image.sif")
     assert [Path(words[-4]) for words in calls() if words[0] == "exec"] == [file] * 4
     assert state["provenance"]["images"]["nvcr.io#a/b:1"]["digest"] == DIGEST
 
@@ -154,7 +158,7 @@ def test_an_image_that_has_gone(local, recorded):
         local.shell("a", "true", container=Container("gone:1")), container_runtime="apptainer", status="failed"
     )
     assert "manifest unknown" in state["failure"]["error"] and "gone:1 still exists" in state["failure"]["fix"]
-    assert not list(local.run.path.rglob("*.sif"))
+    assert not list(local.run.path.rglob("image.sif"))
 
 
 @pytest.mark.parametrize(("runtime", "group"), [("docker", "video"), ("podman", "keep-groups")])
@@ -168,3 +172,4 @@ def test_docker_gets_the_jobs_open_files_and_the_fabric(monkeypatch, tmp_path, r
     (tmp_path / "infiniband").mkdir()
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     assert {f"--device={tmp_path}/infiniband", f"--ulimit=nofile={files}", f"--group-add={group}"} <= set(words())
+    assert "--pids-limit=-1" in words()

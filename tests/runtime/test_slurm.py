@@ -1,11 +1,16 @@
 """Where and how steps run in an allocation."""
 
+import contextlib
 import os
+import re
+import signal
 
 import pytest
 
 from srtslurm.rundir import tokens
 from srtslurm.rundir.steps import Container
+from tests.conftest import start_cluster
+from tests.runtime.conftest import Rig
 
 pytestmark = pytest.mark.slurm
 WHERE = 'echo "$(hostname) $SLURM_PROCID $CUDA_VISIBLE_DEVICES $SLURM_CPUS_ON_NODE"'
@@ -45,3 +50,43 @@ esac
     task = cluster.shell("task", 'test -e "$1"', f"{tmp_path}/free", gpus=(0,), container=Container("unused"))
     provenance = cluster(task, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})["provenance"]
     assert (provenance["gpus"], provenance["driver"]) == (["NVIDIA GB300"], "580.1")
+
+
+def test_a_folder_that_is_named_after_the_job_is_made(cluster, tmp_path):
+    container = Container("unused", (f"{tmp_path}/{tokens.JOB_ID}/kv:/kv",))
+    cluster(cluster.shell("task", 'touch "$1"', "/kv/file", container=container))
+    assert (tmp_path / cluster.job_id / "kv/file").exists()
+
+
+def test_a_folder_that_cannot_be_made_is_named(cluster):
+    task = cluster.shell("task", "true", container=Container("unused", (f"/etc/{tokens.JOB_ID}:/kv",)))
+    assert cluster(task, status="failed")["failure"]["error"] == f"/etc/{cluster.job_id} cannot be made on this node"
+
+
+def test_an_ordinary_user_in_a_cgroup_gets_sigterm_and_no_time_is_idled(cluster):
+    who = cluster.shell("who", "id -un; grep freezer /proc/self/cgroup", after=("worker",))
+    state = cluster(cluster.server("worker", 9000), who, stop_grace_s=60)
+    assert re.search(r"^tester\n.*/job_\d+/step_\d+$", cluster.log("who"), re.MULTILINE)
+    assert "stopped politely" in cluster.log("worker")
+    assert state["ended"] - state["timeline"][-1]["start"] < 30 and "killing" not in cluster.log()
+
+
+def test_a_packed_job_outlasts_a_stalled_controller(tmp_path, monkeypatch, python, zipapp):
+    with start_cluster(nodes=1, settings="MessageTimeout=2") as site:
+        site.use(monkeypatch)
+        with contextlib.closing(Rig(tmp_path / "run", python, zipapp, site)) as rig:
+            gate = tmp_path / "gate"
+            wait = rig.shell(
+                "wait", 'echo waiting; until [ -e "$1" ]; do sleep 0.1; done', str(gate), after=("worker",)
+            )
+            first = rig.plan(rig.server("worker", 9000), wait, name="first")
+            rig.start(first, rig.plan(rig.server("worker", 9000, env={"OTHER": "1"})))
+            rig.until(lambda: "waiting" in rig.log("wait", "first").splitlines())
+            os.kill(site.daemon("ctl"), signal.SIGSTOP)
+            try:
+                gate.touch()
+                rig.until(lambda: "trying again" in rig.log(), 150)
+            finally:
+                os.kill(site.daemon("ctl"), signal.SIGCONT)
+            rig.finish("ok")
+            assert "stopped politely" in rig.log("worker", "first")
