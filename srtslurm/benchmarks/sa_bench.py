@@ -242,7 +242,7 @@ def _file_suffix(gpus: dict[str, int]) -> str:
     if not gpus:
         return ""
     suffix = f"_gpus_{sum(gpus.values())}"
-    if "prefill" in gpus:
+    if "prefill" in gpus and "decode" in gpus:
         suffix += f"_ctx_{gpus['prefill']}_gen_{gpus['decode']}"
     return suffix
 
