@@ -11,11 +11,12 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 
-import yaml
+import msgspec
 
 from srtslurm import __version__
 from srtslurm.errors import UserError
 from srtslurm.jobs import environment, packing, script, staging
+from srtslurm.jobs.recipe_text import RecipeWriter
 from srtslurm.jobs.zipapp import digest_of, source_digest, zipapp
 from srtslurm.planning.records import PlannedPoint
 from srtslurm.rundir import records
@@ -209,6 +210,7 @@ class _BatchWriter:
         self._scripts = [script.render(folder, job, cluster, batch.title, batch.zipapp) for job in jobs]
         self._local = manifest.launcher == "local"
         self._saves_environment = batch.saved_environment and not options.saved_environment
+        self._recipes = RecipeWriter()
         self._limited = options.limits_local_jobs or not self._local
         self._common = Job(
             name="",
@@ -241,7 +243,7 @@ class _BatchWriter:
             time_limit_s=packing.time_limit_s(points) if self._limited else None,
         )
         job.path.mkdir()
-        job.spec.write_bytes(records.encode(spec))
+        job.spec.write_bytes(_encode_job(spec))
         job.script.write_text(text, "utf-8")
         if first.secrets and not self._manifest.dry_run:
             write_json(job.secrets, first.secrets, 0o600)
@@ -250,8 +252,14 @@ class _BatchWriter:
             folder = self._folder.point(point.facts.name)
             folder.logs.mkdir()
             folder.facts.write_bytes(records.encode(replace(point.facts, job=spec.name, batch=self._batch.number)))
-            recipe = yaml.dump(point.recipe, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True)
-            folder.recipe.write_text(recipe, "utf-8")
+            folder.recipe.write_bytes(self._recipes.text(point.recipe).encode())
+
+
+def _encode_job(job: Job) -> bytes:
+    try:
+        return msgspec.json.encode(job)  # ten times as fast, and these are a run's largest files
+    except UnicodeEncodeError:  # a path that is not UTF-8
+        return records.encode(job)
 
 
 def _reserve(run: RunDir) -> None:

@@ -1,5 +1,6 @@
 """Calling Slurm's commands from the login node."""
 
+import functools
 import os
 import re
 import shutil
@@ -61,11 +62,12 @@ def environment(script: str = "", variables: Mapping[str, str] = os.environ) -> 
         name = "timelimit" if option == "time" else option
         overruled.add("SBATCH_" + name.upper().replace("-", "_"))
     nested = "SLURM_JOB_ID" in variables
-    return {
-        name: value
-        for name, value in variables.items()
-        if not (name in overruled or MISLEADING.fullmatch(name) or (nested and INHERITED.fullmatch(name)))
-    }
+    return {name: value for name, value in variables.items() if name not in overruled and not _misleads(name, nested)}
+
+
+@functools.cache
+def _misleads(variable: str, nested: bool) -> bool:
+    return bool(MISLEADING.fullmatch(variable) or (nested and INHERITED.fullmatch(variable)))
 
 
 def call(

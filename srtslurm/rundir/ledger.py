@@ -2,7 +2,8 @@
 
 jobs/JOB/request                        the number of the submission that is wanted; `cancel` removes it
 jobs/JOB/submissions/N/                 whoever makes this folder, and nobody else, submits for the Nth time
-jobs/JOB/submissions/N/submission.json  Submission
+jobs/JOB/submissions/N/claim.json       Submission, as it was about to be made
+jobs/JOB/submissions/N/submission.json  Submission, with the job's id
 jobs/JOB/submissions/N/TOKEN.sbatch     a link to the job's script, whose random name the job is recognised by
 jobs/JOB/submissions/N/started.json     Start, from the supervisor
 jobs/JOB/submissions/N/ending           how it ended, kept because Slurm forgets
@@ -68,6 +69,7 @@ def new_token() -> str:
 class Ledger:
     def __init__(self, job: JobDir) -> None:
         self.job = job
+        self._submissions = job.path / "submissions"
         self.damaged: list[DamagedFileError] = []  # the files that reading had to do without
 
     def begin(self) -> None:
@@ -140,14 +142,18 @@ class Ledger:
         except FileExistsError:
             return False
         self.script(submission.number, submission.token).symlink_to(f"../../{self.job.script.name}")
-        self.record(submission)
+        (folder / "claim.json").write_bytes(records.encode(submission))
         return True
 
     def release(self, submission: Submission) -> None:
         shutil.rmtree(self._folder(submission.number))
 
     def record(self, submission: Submission) -> None:
-        records.write(self._folder(submission.number) / "submission.json", submission)
+        """Write down the job's id. It is not synced, since the token finds the job should this be lost."""
+        folder = self._folder(submission.number)
+        draft = folder / ".submission.tmp"
+        draft.write_bytes(records.encode(submission))
+        draft.replace(folder / "submission.json")
 
     def admit(self, job_id: str) -> Optional[int]:
         """The number of the submission that started this supervisor, or 0 if its script was started by hand.
@@ -185,10 +191,14 @@ class Ledger:
         return self.job.path / "request"
 
     def _folder(self, number: int) -> Path:
-        return self.job.path / f"submissions/{number}"
+        return self._submissions / str(number)
 
     def _rebuild(self, number: int) -> Submission:
         folder = self._folder(number)
+        with contextlib.suppress(FileNotFoundError, DamagedFileError):  # it may be half written as yet
+            claim = records.read(Submission, folder / "claim.json")
+            if claim.number == number:
+                return claim
         stat = folder.stat()
         link = next(folder.glob("*.sbatch"), None)
         if link is None:

@@ -5,9 +5,11 @@ import sys
 import zipfile
 
 import pytest
+import yaml
 
 from srtslurm.errors import UserError
 from srtslurm.jobs import bundle, control, slurm
+from srtslurm.jobs.recipe_text import RecipeWriter
 from srtslurm.site.cluster import Cluster
 from tests.jobs.builders import awkward_text, point, track
 
@@ -123,3 +125,21 @@ def test_an_outer_allocation_and_personal_defaults_do_not_reach_the_job(monkeypa
     kept = slurm.environment("#SBATCH --time=5\n").keys()
     assert kept.isdisjoint(names)
     assert kept >= {"SLURM_CONF", "SBATCH_ACCOUNT"}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_stored_recipe_reads_back_as_it_was(seed):
+    rng = random.Random(seed)
+    shared = {"a": [1]}
+
+    def value(depth):
+        if depth and rng.random() < 0.5:
+            return {awkward_text(rng) * rng.choice([1, 1, 40]): value(depth - 1) for _ in range(rng.randint(0, 4))}
+        return rng.choice(
+            [awkward_text(rng) * 5, "a\n\n  b\n\n", "a\u2028b\x85", "...", 1, 1.0, True, "1", None, [shared] * 2]
+        )
+
+    writer = RecipeWriter()
+    for _ in range(10):
+        recipe = {name: value(3) for name in "abc"}
+        assert repr(yaml.safe_load(writer.text(recipe))) == repr(recipe)
