@@ -25,9 +25,12 @@ _MODULES = {
     "load_results": "results",
     "pareto": "results",
     "plan": "api",
+    "pool_repeats": "results",
     "read_engine_log": "results",
     "submit": "api",
+    "trend": "results",
     "tune": "api",
+    "write_report": "report.page",
 }
 __all__ = list(_MODULES)
 

@@ -273,8 +273,10 @@ def freeze(
 
 
 def _frozen_run(sweep: Sweep, frozen: Frozen) -> Run:
+    from srtslurm.jobs.submission import cache_warnings
+
     run = Run(frozen.folder.path)
-    run.warnings = [str(each) for each in (*sweep.findings, *frozen.diagnoses)]
+    run.warnings = [str(each) for each in (*sweep.findings, *frozen.diagnoses, *cache_warnings(sweep, frozen.folder))]
     run.growth = frozen.growth
     return run
 
@@ -297,4 +299,5 @@ def _replanned(sweep: Sweep, set: Mapping[str, Any] | None, local: bool, simulat
         local=local,
         simulate=simulate,
         server=server,
+        max_gpus=sweep.max_gpus,
     )

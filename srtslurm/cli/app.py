@@ -22,9 +22,10 @@ MODULES = {
     "runs": ("status", "logs", "wait", "cancel", "resume"),
     "shell": ("shell",),
     "catalog": ("list",),
-    "results": ("results", "report", "compare"),
+    "results": ("results", "report", "compare", "trend"),
     "bench": ("bench",),
     "imports": ("import",),
+    "cache": ("cache",),
     "site": ("doctor", "setup"),
 }
 
@@ -60,6 +61,8 @@ def build(command: str = "") -> typer.Typer:
     for module in modules or MODULES:
         for function in importlib.import_module(f"srtslurm.cli.{module}").COMMANDS:
             name = function.__name__.strip("_").replace("_", "-")
+            if modules and name != command:  # typer takes milliseconds to prepare each
+                continue
             summary = function.__doc__.partition("\n")[0].partition(". ")[0].rstrip(".")  # or the list cuts it short
             app.command(name, cls=OrderedCommand, short_help=summary)(function)
     return app
@@ -84,3 +87,5 @@ def main() -> None:
         if isinstance(error, BrokenPipeError):  # such as `| head`
             sys.exit(1)
         sys.exit(f"{error.filename or 'srtslurm'}: error: {error.strerror or error}")
+    finally:
+        gc.freeze()  # or the interpreter sweeps every object as it exits

@@ -15,7 +15,7 @@ import msgspec
 
 from srtslurm import __version__
 from srtslurm.errors import UserError
-from srtslurm.jobs import environment, packing, script, staging
+from srtslurm.jobs import environment, packing, pins, script, staging
 from srtslurm.jobs.recipe_text import RecipeWriter
 from srtslurm.jobs.zipapp import digest_of, source_digest, zipapp
 from srtslurm.planning.records import PlannedPoint
@@ -212,6 +212,8 @@ class _BatchWriter:
         self._saves_environment = batch.saved_environment and not options.saved_environment
         self._recipes = RecipeWriter()
         self._limited = options.limits_local_jobs or not self._local
+        every_point = [point for job in jobs for point in job]
+        cache_dir = pins.cache_dir(cluster, folder)
         self._common = Job(
             name="",
             plans=(),
@@ -219,11 +221,14 @@ class _BatchWriter:
             run=manifest.id,
             zipapp=batch.zipapp,
             launcher=manifest.launcher,
-            container_runtime=container_runtime([point for job in jobs for point in job], cluster, self._local),
+            container_runtime=container_runtime(every_point, cluster, self._local),
             container_args=cluster.container_args,
             interface="" if self._local else cluster.network_interface,
             pythons={platform.machine(): sys.executable} if self._local else staging.pythons(cluster),
             hold_on_failure_s=options.hold_on_failure_s,
+            pins=pins.resolve(cache_dir, manifest, every_point, batch.images),
+            cache_dir=str(cache_dir),
+            cache_limit_bytes=int(cluster.cache_limit_gb * 1e9),
         )
 
     def write(self) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from srtslurm.errors import UserError
-from srtslurm.jobs import local, slurm
+from srtslurm.jobs import fetch, fetch_record, local, slurm
 from srtslurm.jobs.launch import Launcher, OnSubmit
 from srtslurm.jobs.status import JobStatus, Tracker
 from srtslurm.jobs.tracking import OUT_OF_SIGHT, SUBMITTING
@@ -38,7 +38,9 @@ def submit_due(tracker: Tracker, on_submit: OnSubmit | None = None, jobs: dict[s
         others = tracker.poll([name for name in tracker.members if name not in jobs])
         room = max(0, cap - sum(job.active for job in (jobs | others).values()))
     if due[:room]:
-        Launcher(tracker, on_submit).submit({name: jobs[name].submission for name in due[:room]})
+        batches = {tracker.batches[name].number: tracker.batches[name] for name in due[:room]}
+        after = {number: fetch.start(tracker.folder, batch) for number, batch in batches.items()}
+        Launcher(tracker, on_submit, after).submit({name: jobs[name].submission for name in due[:room]})
     return len(due[room:])
 
 
@@ -113,6 +115,9 @@ def cancel(tracker: Tracker, patience_s: float = 60) -> Cancellation:
         stopped |= fresh
         left = [name for name, job in jobs.items() if job.active]
         if not left or time.monotonic() > deadline:
+            if len(tracker.jobs) == len(tracker.members):  # one job's cancelling leaves the others their fetch
+                for path in fetch_record.fetch_runs(tracker.folder):
+                    cancel(Tracker.open(path), patience_s)
             return Cancellation(list(dict.fromkeys([*stopped, *withdrawn])), left)
         time.sleep(0.1)
         jobs = tracker.poll(left, thorough=True)

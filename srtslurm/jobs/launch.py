@@ -21,7 +21,11 @@ OnSubmit = Callable[[str, str], None]  # is given the name and id of each job th
 
 
 class Launcher:
-    def __init__(self, tracker: Tracker, on_submit: OnSubmit | None = None) -> None:
+    def __init__(
+        self, tracker: Tracker, on_submit: OnSubmit | None = None, after: Mapping[int, list[str]] | None = None
+    ) -> None:
+        """`after` has the ids of the jobs that each batch must wait for."""
+        self._after = after or {}
         self._tracker = tracker
         self._folder = tracker.folder
         self._on_submit = on_submit
@@ -130,7 +134,9 @@ class Launcher:
     def _sbatch(self, name: str, claim: Submission, batch: Batch) -> Submission:
         cwd = self._working_folder(name, batch)
         variables = self._variables[batch.number]
-        job_id, cluster = slurm.sbatch(Path(claim.script), claim.token, cwd, variables, CLAIM_S - 10)
+        job_id, cluster = slurm.sbatch(
+            Path(claim.script), claim.token, cwd, variables, CLAIM_S - 10, self._after.get(batch.number, ())
+        )
         if claim.cluster and cluster == claim.cluster.name:
             cluster = ""
         return replace(claim, job_id=job_id, sent_to=cluster)

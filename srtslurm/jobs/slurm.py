@@ -108,13 +108,18 @@ def call(
     return done.stdout
 
 
-def sbatch(script: Path, token: str, cwd: Path, variables: Mapping[str, str], timeout_s: float) -> tuple[str, str]:
-    """Submit a script, and return the job's id and, where sbatch names it, its cluster."""
+def sbatch(
+    script: Path, token: str, cwd: Path, variables: Mapping[str, str], timeout_s: float, after: Sequence[str] = ()
+) -> tuple[str, str]:
+    """Submit a script to run `after` those jobs, and return its id and, where sbatch names it, its cluster."""
     text = script.read_text("utf-8")
     options = ["--parsable"]
     # The token is in the script's path too. This is for sites whose sbatch runs a copy.
     if directive(text, "comment") is None:
         options.append(f"--comment={token}")
+    if after:
+        conditions = filter(None, [directive(text, "dependency"), ":".join(["afterok", *after])])
+        options += [f"--dependency={','.join(conditions)}", "--kill-on-invalid-dep=yes"]
     exported = directive(text, "export")
     if exported is not None:
         kept = [name for name in exported.split(",") if name.upper() not in ("", "NONE", "NIL")]

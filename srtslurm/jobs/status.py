@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from srtslurm.errors import UserError
-from srtslurm.jobs import local
+from srtslurm.jobs import fetch_record, local
 from srtslurm.jobs.reasons import lasting_cause
 from srtslurm.jobs.slurm import ENDINGS, GONE
 from srtslurm.jobs.tracking import NO_ANSWER, OUT_OF_SIGHT, SUBMITTING, Sighting, SlurmWatcher
@@ -164,9 +164,19 @@ class Tracker:
         statuses = {}
         for job, ledger in ledgers.items():
             status = _judge(ledger, submissions[job], sightings.get(job, Sighting("")), points[job])
+            self._blame_fetch(job, status, ledger)
             statuses[job] = replace(status, strays=tuple(strays[job])) if job in strays else status
             self._note(ledger.damaged)
         return statuses
+
+    def _blame_fetch(self, job: str, status: JobStatus, ledger: Ledger) -> None:
+        """Slurm cancels a job whose fetch job has failed."""
+        cancelled = [name for name, point in status.points.items() if point.status in (Status.CANCELLED, Status.LOST)]
+        if self.local or not cancelled or not ledger.requested() or ledger.start(status.submission.number):
+            return
+        if cause := fetch_record.failure(self.folder, self.batches[job].number):
+            for name in cancelled:
+                status.points[name] = replace(status.points[name], status=Status.FAILED, failure=cause)
 
     def _look(self, submissions: list[Submission], news: object) -> list[Sighting]:
         if self.local:

@@ -5,14 +5,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from srtslurm.errors import UserError
-from srtslurm.jobs import bundle, control, doctor, serving, slurm
+from srtslurm.jobs import bundle, control, doctor, fetch_plan, pins, serving, slurm
 from srtslurm.jobs.bundle import BatchOptions
+from srtslurm.jobs.cache_cliff import cliff_warnings
 from srtslurm.jobs.doctor import Diagnosis
 from srtslurm.jobs.growth import Growth, plan_growth, with_image_versions
 from srtslurm.jobs.status import Tracker
 from srtslurm.jobs.versions import image_versions
 from srtslurm.planning.checks.examine import ValidPoint
 from srtslurm.planning.records import PlannedPoint
+from srtslurm.recipe.findings import Finding
 from srtslurm.rundir.facts import Facts
 from srtslurm.rundir.layout import RunDir
 from srtslurm.rundir.runs import StoredRun, read_run
@@ -41,6 +43,7 @@ def create(
     options = replace(options, simulate=sweep.site.simulate, images=versions)
     path = output or bundle.default_path(points, checked.cluster)
     folder = bundle.write(path, checked.points, checked.cluster, options, local=sweep.site.local, pack=checked.pack)
+    fetch_plan.prepare(folder, read_run(folder).manifest, checked.points, checked.cluster)
     return Frozen(folder, checked.diagnoses)
 
 
@@ -54,7 +57,11 @@ def extend(sweep: Sweep, folder: RunDir, options: BatchOptions, pack: bool, pref
             return Frozen(folder, [], growth)
         checked = _Checked.of(sweep, new_points(sweep, growth), pack, preflight)
         with_tags = replace(options, tags=options.tags or run.batches[-1].tags, images=versions)
-        if bundle.append(run, checked.points, checked.cluster, with_tags, pack=checked.pack, listing=growth.listing):
+        batch = bundle.append(
+            run, checked.points, checked.cluster, with_tags, pack=checked.pack, listing=growth.listing
+        )
+        if batch:
+            fetch_plan.prepare(folder, batch, checked.points, checked.cluster)
             break
         run = read_run(folder)  # another terminal was first, and may have added some of the same
     control.drop_replaced(Tracker(read_run(folder), growth.busy_jobs))
@@ -82,6 +89,11 @@ def new_points(sweep: Sweep, growth: Growth) -> list[PlannedPoint]:
         for valid, point in zip(sweep.valid_points, growth.points, strict=True)
         if point.lacking
     ]
+
+
+def cache_warnings(sweep: Sweep, folder: RunDir) -> list[Finding]:
+    """The concurrencies at which an agentic load is expected to outgrow the workers' KV cache."""
+    return cliff_warnings(sweep, pins.cache_dir(sweep.site.cluster, folder))
 
 
 def _owing(point: PlannedPoint, facts: Facts) -> PlannedPoint:
