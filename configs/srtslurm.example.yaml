@@ -6,7 +6,7 @@
 #default_account: perf
 #default_partition: batch
 #default_time_limit: "4:00:00"
-#default_sbatch_directives: {qos: normal, mem: 0}
+#default_sbatch_directives: {qos: normal}
 
 # The interface whose address the nodes use for each other.
 #network_interface: eth0
@@ -27,3 +27,7 @@
 
 # Where runs go. The compute nodes must see this folder.
 #output_dir: /lustre/runs
+
+# Where images, models and compiled kernels are kept between runs. The compute nodes must see this too.
+#cache_dir: /lustre/srtslurm-cache
+#cache_limit_gb: 2000
