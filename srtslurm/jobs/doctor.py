@@ -172,8 +172,10 @@ def _allocations(points: Sequence[PlannedPoint], cluster: Cluster, pack: bool) -
         allocation = job[0].allocation
         subject = f"{job[0].facts.name} ({sum(allocation.nodes)} nodes)"
         if excess := _excess(allocation.directives, max(allocation.nodes), packing.time_limit_s(job)):
-            yield Diagnosis(Level.ERROR, subject, excess)
-            continue
+            if not limits.may_be_lifted(allocation.directives):
+                yield Diagnosis(Level.ERROR, subject, excess)
+                continue
+            yield Diagnosis(Level.WARNING, subject, f"unless the site makes an exception, {excess}")
         text = script.render(RunDir(bundle.outputs(cluster)), job, cluster)
         yield _judge(subject, sum(allocation.nodes), allocation.directives, text)
         if risk := segments.risk(job):

@@ -3,6 +3,7 @@
 import functools
 import getpass
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from srtslurm.jobs import slurm
 
 _ASK_S = 5
+_CHOICES = ("partition", "account", "qos")
 _FIRST_WITH_SEGMENTS = (24, 5)
 _WORKING = ("idle", "mix", "alloc", "comp", "plnd")  # sinfo's states of a node that will take jobs
 
@@ -62,10 +64,12 @@ def forget() -> None:
     _ask.cache_clear()
     _all_partitions.cache_clear()
     _job_limits.cache_clear()
+    block_size.cache_clear()
 
 
 def partitions(names: str) -> list[Partition]:
     """The partitions of a `--partition` option, or without one the default."""
+    names = names or os.environ.get("SBATCH_PARTITION", "")
     if not names:
         return [partition for partition in _all_partitions() if partition.is_default]
     return [partition for partition in _all_partitions() if partition.name in names.split(",")]
@@ -87,6 +91,7 @@ def unavailable_nodes(partition: Partition) -> int:
     return sum(int(count) for state, count in counts if not state.startswith(_WORKING) or state.endswith(("*", "$")))
 
 
+@functools.cache
 def block_size(partition_names: str) -> int:
     """The nodes in one block of the cluster's topology; or 0 if it has no blocks, or its Slurm no `--segment`."""
     topologies = [partition.topology for partition in partitions(partition_names) if partition.topology]
@@ -106,7 +111,14 @@ def job_limits(directives: Mapping[str, str]) -> JobLimits:
     """The limits on a job with these sbatch options. Of several partitions, the one that allows most counts."""
     if "clusters" in directives:  # what this cluster says does not hold there
         return JobLimits()
-    return _job_limits(directives.get("partition", ""), directives.get("account", ""), directives.get("qos", ""))
+    chosen = (directives.get(name) or os.environ.get(f"SBATCH_{name.upper()}", "") for name in _CHOICES)
+    return _job_limits(*chosen)
+
+
+def may_be_lifted(directives: Mapping[str, str]) -> bool:
+    """Whether other limits may apply than `job_limits` finds: a site's plugin can move a job to another QOS."""
+    plugins = re.search(r"^JobSubmitPlugins\s*= (?!\(null\))\S", _config(), re.MULTILINE)
+    return bool(plugins) or "reservation" in directives
 
 
 @functools.cache
@@ -151,9 +163,11 @@ def _policies(partition: Partition, account: str, qos: str) -> list[_Policy]:
         return []
     default_qos, association = _association(partition.name, account)
     qualities = dict(_qualities())
-    own = qualities.get(qos or default_qos or "normal")
+    own = qualities.get(qos or default_qos)
+    if own is None:  # it might lift any of the others' limits
+        return []
     order = [qualities.get(partition.qos), own]
-    if own and "OverPartQOS" in own.flags:
+    if "OverPartQOS" in own.flags:
         order.reverse()
     return [policy for policy in (*order, association) if policy]
 
@@ -172,14 +186,15 @@ def _association(partition: str, account: str) -> tuple[str, _Policy | None]:
             continue
         if row["partition"] not in ("", partition):
             continue
-        only_qos = "" if "," in row["qos"] else row["qos"]
+        allowed = row["qos"].split(",")
+        fallback = allowed[0] if len(allowed) == 1 else "normal"
         policy = _Policy(
             source=f"the account {row['account']}",
             time_s=_seconds(row["maxwall"]),
             nodes=_least("node", row["maxtres"]),
             gpus=_least("gres/gpu", row["maxtres"]),
         )
-        found = (row["defaultqos"] or only_qos, policy)
+        found = (row["defaultqos"] or fallback, policy)
         if row["partition"]:  # it beats the one for all partitions
             break
     return found

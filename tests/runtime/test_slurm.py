@@ -88,5 +88,7 @@ def test_a_packed_job_outlasts_a_stalled_controller(tmp_path, monkeypatch, pytho
                 rig.until(lambda: "trying again" in rig.log(), 150)
             finally:
                 os.kill(site.daemon("ctl"), signal.SIGCONT)
-            rig.finish("ok")
+            # After such a stall the job stays in the queue for another minute, which is not waited for.
+            rig.until(lambda: rig.state.get("ended"))
+            assert rig.state["status"] == "ok"
             assert "stopped politely" in rig.log("worker", "first")
