@@ -26,8 +26,13 @@ def over_defaults(recipe: Document, defaults: Document) -> Document:
         return recipe  # it has no proper base, and will be refused for that
     else:
         data = _merged(given, recipe.data)
-    has_placeholders = recipe.has_placeholders or defaults.has_placeholders
-    return replace(recipe, data=data, has_placeholders=has_placeholders, defaults=(*recipe.defaults, defaults))
+    return replace(
+        recipe,
+        data=data,
+        has_placeholders=recipe.has_placeholders or defaults.has_placeholders,
+        has_foreign_marks=recipe.has_foreign_marks or defaults.has_foreign_marks,
+        defaults=(*recipe.defaults, defaults),
+    )
 
 
 def _merged(defaults: dict[str, Any], recipe: dict[str, Any]) -> dict[str, Any]:

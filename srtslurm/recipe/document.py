@@ -23,7 +23,7 @@ MAX_DEPTH = 40
 
 PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w-]*)\}")
 
-_PLACEHOLDER_MARK = re.compile(r"[@$<]|\{[\w{]")  # how ours, and those of other tools, begin
+_FOREIGN_MARK = re.compile(r"[@$<]|\{\{")  # how the placeholders of other tools begin
 # By the parser's words: what to do, and whether the mistake is where the construct began rather than where it failed.
 _SYNTAX = {
     "tab character": ("indent with spaces, not tabs", False),
@@ -44,7 +44,9 @@ class Document:
     repeats: list[tuple[Key, int, int]] = field(default_factory=list)  # a key given twice, and its two lines
     slips: list[tuple[Key, Slip]] = field(default_factory=list)  # values that would not be what was meant
     shared: set[Key] = field(default_factory=set)  # top-level keys that hold an anchor in use
-    has_placeholders: bool = False  # if not, nothing need look for them
+    # Without these, nothing need look for placeholders in each point.
+    has_placeholders: bool = False
+    has_foreign_marks: bool = False
     is_file: bool = True  # or else it was made from Python values or an edit, and its lines mean nothing to the user
     defaults: tuple["Document", ...] = ()  # those that were merged beneath it, strongest first
 
@@ -282,8 +284,10 @@ class _Builder:
 
     def scalar(self, event: Any, key: Key) -> Any:
         text = event.value
-        if _PLACEHOLDER_MARK.search(text):
+        if "{" in text and PLACEHOLDER.search(text):
             self.document.has_placeholders = True
+        if _FOREIGN_MARK.search(text):
+            self.document.has_foreign_marks = True
         if "\0" in text or ("<<" in text and tokens.PATTERN.search(text)):
             raise self.refuse(event, "a value holds a NUL or a reserved <<name:...>> token", "write it another way")
         if event.tag and not re.fullmatch(r"tag:yaml.org,2002:(str|int|float|bool|null)", event.tag):

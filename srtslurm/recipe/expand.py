@@ -36,7 +36,7 @@ class RawPoint:
     axes: tuple[Key, ...] = ()  # the keys that its section varies
     parameters: dict[str, Any] = field(default_factory=dict)  # its place in a grid
     unused: tuple[str, ...] = ()  # the parameters that have no placeholder
-    has_placeholders: bool = False  # it may have some, ours or another tool's
+    has_foreign_marks: bool = False  # it may hold another tool's placeholders
     strays: tuple[Stray, ...] = ()
     tuning: "RawPoint | None" = None  # the recipe with a `tune` section, if this is one of its trials
 
@@ -67,7 +67,7 @@ class Expansion:
     document: Document
     seeds: list[RawPoint]  # the points before their grids
     terms: list[Term]  # of the selector
-    has_placeholders: bool
+    is_edited: bool
     errors: list[Finding]  # about values, and zip groups that were left out; raised after the last point
 
     @property
@@ -94,8 +94,10 @@ class Expansion:
         counters: dict[str, Iterator[int]] = {}
         for seed in self.seeds:
             grid = _grid(seed)
-            if self.has_placeholders:
-                seed = replace(seed, has_placeholders=True, strays=tuple(strays(seed.data, grid)))
+            if self.is_edited or self.document.has_placeholders:
+                seed = replace(seed, strays=tuple(strays(seed.data, grid)))
+            if self.is_edited or self.document.has_foreign_marks:
+                seed = replace(seed, has_foreign_marks=True)
             if grid:
                 yield from _crossed(seed, grid, counters.setdefault(seed.group, itertools.count()))
             else:
@@ -152,7 +154,7 @@ def expand(document: Document, selector: str = "", edits: Sequence[Edit] = ()) -
     if seeds:
         count = sum(math.prod(map(len, _grid(seed).values())) for seed in seeds)
         _require_small(document.where(("sweep",)), count, {**seeds[0].data, "sweep": None})
-    return Expansion(document, seeds, terms, document.has_placeholders or bool(edits), errors)
+    return Expansion(document, seeds, terms, bool(edits), errors)
 
 
 def _require_small(where: str, points: int, recipe: dict[str, Any]) -> None:

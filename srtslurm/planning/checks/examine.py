@@ -103,7 +103,7 @@ def examine(point: RawPoint, site: Site, adjust: Adjust | None = None) -> Verdic
         hidden = dict(site.secrets)
         data = secrets.extract(data, environments, hidden)
         problems += secrets.misplaced(data, environments)
-        if point.has_placeholders:
+        if point.has_foreign_marks:
             foreign_ones: list[Problem] = list(placeholders.of_other_tools(data))
             data = fill_references(data, site, foreign_ones)
             problems += foreign_ones

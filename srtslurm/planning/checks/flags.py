@@ -2,7 +2,6 @@
 
 import difflib
 import functools
-from collections.abc import Iterator
 
 from srtslurm.engines import ENGINES
 from srtslurm.errors import Problem
@@ -13,7 +12,7 @@ _OUR_KEYS = {"args", "env", "extra-args", "gpus", "kv-events", "nodes", "workers
 
 
 def review(role: SizedRole) -> list[Problem]:
-    problems = list(_names(role.engine.type, tuple(role.args)))
+    problems = [problem for name in role.args if (problem := _name_problem(role.engine.type, name))]
     for name in role.engine.flag_names.tuned.values():
         if isinstance(role.args.get(name), list):
             problems.append(Problem(name, f"{name} is a list, not one value", "choose one", is_list=True))
@@ -23,19 +22,16 @@ def review(role: SizedRole) -> list[Problem]:
     return within_args(role.name, problems)
 
 
-@functools.lru_cache(maxsize=256)
-def _names(engine: str, names: tuple[str, ...]) -> tuple[Problem, ...]:
-    return tuple(problem for name in names for problem in _name(engine, name))
-
-
-def _name(engine: str, name: str) -> Iterator[Problem]:
+@functools.lru_cache(maxsize=4096)
+def _name_problem(engine: str, name: str) -> Problem | None:
     plain = name.replace("_", "-")
     if plain in _OUR_KEYS:
-        yield Problem(name, f"{name} is not a flag of the engine", "indent it less, so that it is outside the flags")
-    elif " " in name:
-        yield Problem(name, f"{name.split()[0]} is run together with its value", "write flag: value")
-    elif meant := _meant(ENGINES[engine].flag_names.tuned, name):
-        yield Problem(name, f"{engine} is not known to have {name}", f"did you mean {meant}?", "warning")
+        return Problem(name, f"{name} is not a flag of the engine", "indent it less, so that it is outside the flags")
+    if " " in name:
+        return Problem(name, f"{name.split()[0]} is run together with its value", "write flag: value")
+    if meant := _meant(ENGINES[engine].flag_names.tuned, name):
+        return Problem(name, f"{engine} is not known to have {name}", f"did you mean {meant}?", "warning")
+    return None
 
 
 def _meant(own: dict[str, str], name: str) -> str | None:
