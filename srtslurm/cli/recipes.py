@@ -1,6 +1,7 @@
 """Commands that read recipes and run nothing."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -22,6 +23,11 @@ from srtslurm.cli.options import (
 from srtslurm.text import counted
 
 
+def _skip_plugin_search() -> None:
+    """pydantic would read every installed package's metadata. Commands that submit leave it: jobs inherit variables."""
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+
+
 def check(
     paths: Annotated[list[str], typer.Argument(help="Recipe files, FILE:SELECTOR, or folders to search.")],
     strict: Annotated[bool, typer.Option("--strict", help="Count warnings as errors.")] = False,
@@ -38,6 +44,7 @@ def check(
     from srtslurm.recipe.sources import is_cluster_file, search_folders
     from srtslurm.site.site import read_cluster
 
+    _skip_plugin_search()
     review = sweep.start_review(typed_edits(sets, unsets))
     files = search_folders(paths)
     for file in filter(is_cluster_file, files):
@@ -86,6 +93,7 @@ def dry_run(
     from srtslurm.cli import preview
     from srtslurm.recipe.sources import search_folders
 
+    _skip_plugin_search()
     sources = search_folders([*(targets or ()), *(files or ())])
     if not sources:
         raise typer.BadParameter("name a recipe file")
