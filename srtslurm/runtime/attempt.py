@@ -109,11 +109,19 @@ class Attempt:
         if tokens.CACHE in repr(self._plan):
             self._allocation.cache_dir.mkdir(parents=True, exist_ok=True)
         self._folder.files.mkdir(parents=True, exist_ok=True)
-        job_log = self._allocation.folder.log(self.state.job_id)
-        with contextlib.suppress(FileExistsError):
-            (self._folder.logs / job_log.name).symlink_to(os.path.relpath(job_log, self._folder.logs))
+        self._link_job_log()
         self._journal.enter(Phase.SETUP)
         self._journal.save()
+
+    def _link_job_log(self) -> None:
+        """A hard link, unlike a symbolic one, survives a pipeline's copying logs/ away."""
+        job_log = self._allocation.folder.log(self.state.job_id)
+        link = self._folder.logs / job_log.name
+        try:
+            os.link(job_log, link)
+        except OSError:
+            with contextlib.suppress(FileExistsError):
+                link.symlink_to(os.path.relpath(job_log, self._folder.logs))
 
     async def _serve(self) -> None:
         allocation = self._allocation

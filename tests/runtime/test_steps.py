@@ -69,6 +69,7 @@ def test_a_point_is_served_measured_and_recorded(rig):
     assert "asked POST /v1" in rig.log("router")
     assert "stopped politely" in rig.log("worker") and "::srtslurm" not in rig.log("worker")
     assert (rig.point.logs / f"sweep_{rig.job_id}.log").read_text() == rig.log()
+    assert not (rig.point.logs / f"sweep_{rig.job_id}.log").is_symlink()
     samples = [json.loads(line) for line in rig.point.metrics.read_text().splitlines()]
     assert sorted(sample["concurrency"] for sample in samples if sample["concurrency"] == 4)[:2] == [4, 4]
     assert all(sample["values"] == {"total": 5, "mean": 2.5} for sample in samples)
