@@ -1,6 +1,5 @@
-"""Dynamo's runtime, which wraps every engine's workers: its planes, its versions, and how it is installed."""
+"""Dynamo's runtime, which wraps every engine's workers: its planes and its versions."""
 
-import hashlib
 import re
 from typing import Literal
 
@@ -10,43 +9,6 @@ from srtslurm.fields import Model, Words
 from srtslurm.rundir import tokens
 
 DYNAMO_FLAGS = ("dyn-", "connector")  # how the flags start that its workers take, and the engines' own parsers do not
-
-_PIP = "python3 -m pip install --break-system-packages --quiet"
-
-# Pre-releases are only on the vendor's own index. Wheels staged in /configs/wheels need no network at all.
-_RELEASE = f"""\
-version=$1; shift
-set -- "$@" "ai-dynamo==$version" "ai-dynamo-runtime==$version"
-{_PIP} --no-index --find-links=/configs/wheels "$@" 2>/dev/null ||
-    {_PIP} --extra-index-url=https://pypi.nvidia.com "$@"
-"""
-
-# The first node to take the lock builds; the others, and later jobs, find its wheels.
-_SOURCE = f"""\
-repository=$1 revision=$2 wheels=$3-$(uname -m); shift 3
-mkdir -p "$(dirname "$wheels")"
-(
-    flock 9
-    [ -d "$wheels" ] && exit
-    apt-get update -qq && apt-get install -qq -y curl git libclang-dev protobuf-compiler
-    export PATH=$PATH:$HOME/.cargo/bin RUSTFLAGS="${{RUSTFLAGS:-}} --cfg tokio_unstable"
-    command -v cargo || curl -sSf https://sh.rustup.rs | sh -s -- -y
-    {_PIP} maturin
-    cd "$(mktemp -d)"
-    git clone --filter=blob:none -- "$repository" .
-    git checkout "$revision" -- || {{ git fetch origin -- "$revision" && git checkout FETCH_HEAD; }}
-    for line; do
-        find . -name Cargo.toml -exec env LINE="$line" perl -pi -e \\
-            'BEGIN {{ ($crate) = $ENV{{LINE}} =~ /^\\s*([\\w-]+)/ }} s/^$crate\\s*=.*/$ENV{{LINE}}/' {{}} +
-    done
-    (cd lib/bindings/python && maturin build --release --out "$wheels.new")
-    python3 -m pip wheel --no-deps --wheel-dir "$wheels.new" .
-    mv "$wheels.new" "$wheels"
-) 9>"$wheels.lock"
-{_PIP} --force-reinstall --no-deps "$wheels"/*.whl
-{_PIP} "$wheels"/*.whl
-"""
-
 
 _BEFORE_1_0 = """\
 import importlib.metadata, os, sys
@@ -71,7 +33,7 @@ exec "$@"
 class DynamoSource(Model):
     pypi: str | None = Field(None, description="A released version.")
     wheel: str | None = Field(None, description="A nightly version, installed without its dependencies.")
-    rev: str | None = Field(None, description="A commit, tag or `refs/pull/N/head` to build, once, into /configs.")
+    rev: str | None = Field(None, description="A commit, tag or `refs/pull/N/head` to build, once, into the cache.")
     git: str = Field("https://github.com/ai-dynamo/dynamo.git", description="The repository that has `rev`.")
     sha: str | None = Field(None, description="The commit that `rev` stands for.")
     patches: Words = Field((), description="Cargo dependency lines to swap in before building.")
@@ -102,6 +64,12 @@ class Dynamo(Model):
         if self.top_of_tree and self.source:
             raise ValueError("top_of_tree and source both say what to install; keep one")
         return self
+
+    @property
+    def to_install(self) -> DynamoSource:
+        if self.top_of_tree:
+            return DynamoSource.model_construct(rev="HEAD")
+        return self.source or _DEFAULT
 
     @property
     def version(self) -> tuple[int, int] | None:
@@ -161,17 +129,3 @@ class Dynamo(Model):
         if self.event_plane:
             env["DYN_EVENT_PLANE"] = self.event_plane
         return env
-
-    def install_argv(self) -> list[str]:
-        source = self.source or _DEFAULT
-        if self.top_of_tree:
-            return ["bash", "-ec", _SOURCE, "install", source.git, "HEAD", f"{tokens.SCRATCH}/dynamo"]
-        if source.rev:
-            revision = source.sha or source.rev
-            key = hashlib.sha256(repr((source.git, revision, source.patches)).encode()).hexdigest()[:16]
-            # A pull request's head moves, so its build is not kept.
-            cache = tokens.SCRATCH if revision.startswith("refs/") else "/configs/dynamo-wheels"
-            return ["bash", "-ec", _SOURCE, "install", source.git, revision, f"{cache}/{key}", *source.patches]
-        if source.wheel:
-            return ["bash", "-ec", _RELEASE, "install", source.wheel, "--no-deps"]
-        return ["bash", "-ec", _RELEASE, "install", source.pypi or ""]

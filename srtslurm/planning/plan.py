@@ -19,6 +19,7 @@ from srtslurm.planning.reuse import cache_reset, with_reuse_keys
 from srtslurm.planning.routers import SERVING, frontend_steps
 from srtslurm.planning.servers import Servers, launch_workers
 from srtslurm.planning.services import Services, plan_services, stated_ports
+from srtslurm.planning.startup import with_fast_start
 from srtslurm.planning.workers import worker_steps
 from srtslurm.rundir import tokens
 from srtslurm.rundir.facts import Facts
@@ -70,6 +71,7 @@ def _deployed(context: Context, facts: Facts) -> tuple[Plan, tuple[str, ...]]:
     steps.append(Step(READY, "check", (), (servers.public_node,), service=False, after=(SERVING, *_names(lasting))))
     steps += client_steps(context, _target(servers, services, workers, power, _names(first)))
     steps = first + setup.prepare_containers(context, steps, _names(first))
+    steps = with_fast_start(context, steps, _names(first))
     plan = Plan(
         facts.name,
         tuple(with_final_names(steps, reserved=teardown)),

@@ -1,9 +1,12 @@
 """The tasks that make nodes and containers ready for workers."""
 
+import shlex
 from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
+from srtslurm.engines.dynamo import Dynamo
+from srtslurm.planning import dynamo_install
 from srtslurm.planning.context import Context
 from srtslurm.recipe.sections import HostSetup
 from srtslurm.rundir.steps import Container, Step
@@ -70,17 +73,40 @@ def prepare_containers(context: Context, steps: list[Step], after: tuple[str, ..
     groups: dict[tuple[str, str], list[_NodeContainer]] = defaultdict(list)
     for container, user in first_users.items():
         groups[container.name, user.role].append(container)
+    fetches: dict[str, Step] = {}  # by container name
     tasks = []
     prepared_by: dict[_NodeContainer, str] = {}
     for index, containers in enumerate(groups.values()):
-        nodes = tuple(sorted(container.node for container in containers))
-        tasks += _preparations(context, first_users[containers[0]], index, nodes, after)
+        user = first_users[containers[0]]
+        assert user.container
+        task = Step(
+            f"{user.role}-{index}",
+            "setup",
+            (),
+            tuple(sorted(container.node for container in containers)),
+            service=False,
+            env=user.env,
+            container=user.container,
+            preamble=user.preamble,
+            after=after,
+            timeout_s=max(3600, context.health.timeout_s),
+        )
+        waits = after
+        if script := context.recipe.setup_script:
+            argv = ("bash", "-c", _SCRIPT, "setup", script, "/configs")
+            tasks.append(replace(task, name=f"setup-script-{task.name}", argv=argv))
+            waits = (tasks[-1].name,)
+        if context.dynamo and context.installs_dynamo:
+            if user.container.name not in fetches:
+                fetches[user.container.name] = _fetch_dynamo(context, context.dynamo, task, user.container)
+            task = replace(task, name=f"install-dynamo-{task.name}", after=(*waits, fetches[user.container.name].name))
+            tasks.append(dynamo_install.install_step(context, context.dynamo, task, user.container))
         prepared_by |= dict.fromkeys(containers, tasks[-1].name)
     waiting = []
     for step in steps:
         needs = sorted({prepared_by[container] for container in _containers_of(context, step)})
         waiting.append(replace(step, after=(*step.after, *needs)) if needs else step)
-    return tasks + waiting
+    return [*fetches.values(), *tasks, *waiting]
 
 
 def _containers_of(context: Context, step: Step) -> list[_NodeContainer]:
@@ -90,36 +116,13 @@ def _containers_of(context: Context, step: Step) -> list[_NodeContainer]:
     return [_NodeContainer(step.container.name, node) for node in nodes]
 
 
-def _preparations(
-    context: Context, user: Step, index: int, nodes: tuple[int, ...], after: tuple[str, ...]
-) -> list[Step]:
-    """The tasks that prepare the container of `user` on these nodes, one after another."""
-    tasks = []
-    for label, argv in _commands(context):
-        task = Step(
-            f"{label}-{user.role}-{index}",
-            "setup",
-            tuple(argv),
-            nodes,
-            service=False,
-            env=user.env,
-            container=user.container,
-            preamble=user.preamble,
-            after=after,
-            timeout_s=max(3600, context.health.timeout_s),
-        )
-        tasks.append(task)
-        after = (task.name,)
-    return tasks
-
-
-def _commands(context: Context) -> list[tuple[str, list[str]]]:
-    commands = []
+def _fetch_dynamo(context: Context, dynamo: Dynamo, task: Step, container: Container) -> Step:
+    setup = ""
     if script := context.recipe.setup_script:
-        commands.append(("setup-script", ["bash", "-c", _SCRIPT, "setup", script, "/configs"]))
-    if context.dynamo and context.installs_dynamo:
-        commands.append(("install-dynamo", context.dynamo.install_argv()))
-    return commands
+        # It may be what tells pip where to look. It may also want a GPU, which the job that fetches lacks.
+        setup = f"{shlex.join(['bash', '-c', _SCRIPT, 'setup', script, '/configs'])} || true\n"
+    step = dynamo_install.fetch_step(context, dynamo, f"fetch-dynamo-{task.name}", task, container, setup)
+    return replace(step, after=task.after)
 
 
 def image_guard(context: Context, container: Container | None, node: int) -> list[Step]:

@@ -263,7 +263,10 @@ def test_nats_may_hold_its_largest_message(plan, payload_mb, pending_mb):
 
 @pytest.mark.parametrize(("tag", "release"), [("v0.5.8", "0.8.0"), ("v0.5.12-cu130", "1.2.1"), ("v1.0.1", "1.6.1")])
 def test_the_default_dynamo_fits_the_image(plan, tag, release):
-    assert plan.steps(model={"container": f"lmsysorg/sglang:{tag}"})["install-dynamo-prefill-0"].argv[-1] == release
+    assert (
+        plan.steps(model={"container": f"lmsysorg/sglang:{tag}"})["install-dynamo-prefill-0"].argv[-2]
+        == f"ai-dynamo=={release}"
+    )
 
 
 @pytest.mark.parametrize(("frontend", "path"), [("trtllm_serve", "/prometheus/metrics"), ("dynamo", "/metrics")])
