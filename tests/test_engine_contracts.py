@@ -12,6 +12,7 @@ from tests.planning.recipes import Planner, flag
 # Like `nsys profile --kill=none --duration=N`, it names its report and leaves while the program runs on.
 NSYS = """\
 #!/bin/bash
+[ "$1" = profile ] || exit 1
 until [[ $1 == --output=* ]]; do shift; done
 [[ ${1#*=} =~ (.*)%q\\{(.*)\\} ]] && touch "${BASH_REMATCH[1]}${!BASH_REMATCH[2]}.nsys-rep"
 shift
@@ -35,7 +36,13 @@ def run_rank(tmp_path):
             (tmp_path / name).chmod(0o755)
         env |= {name: value.replace(tokens.LOGS, str(tmp_path)) for name, value in step.env.items()}
         argv = [word.replace(tokens.LOGS, str(tmp_path)) for word in step.argv]
-        subprocess.run(argv, env=env | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}, cwd=tmp_path, check=True)
+        subprocess.run(
+            argv,
+            env=env | {"PATH": f"{tmp_path}:{os.environ['PATH']}"},
+            cwd=tmp_path,
+            stdin=subprocess.DEVNULL,
+            check=True,
+        )
         return tmp_path / "profiles/decode"
 
     return run

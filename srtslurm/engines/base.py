@@ -122,6 +122,7 @@ class ServerProcess:
     scheme: str = "http"
     system: str = ""  # under Dynamo, the port of its metrics and controls
     bootstrap: str = ""  # the port where decode workers fetch a prefill worker's KV cache
+    drained: str = ""  # see rundir.steps.Step
     masked: bool = True  # it finds its GPUs through the visible-devices variable
     srun_options: dict[str, str] = field(default_factory=dict)
 
@@ -261,6 +262,10 @@ class Engine(Model):
 
     def problems(self, pool: Pool, serving: Serving) -> Iterator[Problem]:
         """Finds what is wrong with a role. Keys are within the role's `args`, unless they start with a slash."""
+        yield from ()
+
+    def changed_defaults(self, shape: Shape) -> Iterator[Problem]:
+        """Notes the options that the recipe leaves out, and whose defaults were others in older srt-slurm."""
         yield from ()
 
     def profile(self, kind: str, start_step: int, steps: int, folder: str) -> Profile:

@@ -324,6 +324,14 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         elif self.dp_launch_mode == "per_gpu" and rank_gpus > node_gpus:
             yield Problem("/engine.dp_launch_mode", "per_gpu cannot start a rank across nodes", "use per_node")
 
+    def changed_defaults(self, shape: Shape) -> Iterator[Problem]:
+        if shape.dp > 1 and "dp_launch_mode" not in self.model_fields_set:
+            cause = (
+                "data-parallel ranks will share a process on each node; until August 2026 srt-slurm gave each its own"
+            )
+            fix = "state per_node, or per_gpu to repeat a result from before then"
+            yield Problem("engine.dp_launch_mode", cause, fix, "note")
+
     def profile(self, kind: str, start_step: int, steps: int, folder: str) -> Profile:
         profiler = {"profiler": "torch", "torch_profiler_dir": folder} if kind == "torch" else {"profiler": "cuda"}
         config = {**profiler, "delay_iterations": start_step, "max_iterations": steps}

@@ -12,6 +12,25 @@ from srtslurm.recipe.sections import ProfiledRole, Profiling
 from srtslurm.rundir import tokens
 
 _SETUP = 'mkdir -p "$0"; export PROFILED_RANK=${SLURM_PROCID:-${OMPI_COMM_WORLD_RANK:-0}}'
+_SAVED = "the profiler has nothing more to save"
+
+# A signal makes nsys drop its report, so the supervisor first sends a line, and waits for the answer. mpirun hands
+# that line to one rank only, which tells the others through a file. A report may already be under way by then.
+_SAVE_ON_REQUEST = f"""\
+export PROFILED_SESSION=srtslurm-$$-$RANDOM
+save() {{
+    rm -f "$stop"
+    until [ -e "$stop" ]; do
+        kill -0 $$ 2>/dev/null || return 0
+        if read -rt 1; then touch "$stop"; else sleep 0.2; fi
+    done
+    nsys stop --session="$PROFILED_SESSION" || true
+    while nsys sessions list 2>/dev/null | grep -q "Generation.* $PROFILED_SESSION"; do sleep 1; done
+    echo "{_SAVED}"
+}}
+exec {{requests}}<&0 </dev/null
+save <&$requests &"""
+
 # nsys exits when --duration is up, which would end the step. The worker inherits the pipe, so cat waits for it.
 _OUTLIVE_NSYS = 'set -o pipefail; trap : TERM; "$@" {held}>&1 >&2 | cat'
 
@@ -51,10 +70,11 @@ class Profiler:
             script.append(f'export {variable}="$0/{name}-$PROFILED_RANK.json"')
         if under_nsys:
             process.argv = self._nsys(f"{self.folder}/{name}-%q{{PROFILED_RANK}}", under_dynamo) + process.argv
-            script.append(_OUTLIVE_NSYS)
+            process.drained = f"{_SAVED}$"
+            script += [f'stop="$0/.{name}.stop"', _SAVE_ON_REQUEST, _OUTLIVE_NSYS]
         else:
             script.append('exec "$@"')
-        process.argv = ["bash", "-ec", "; ".join(script), self.folder, *process.argv]
+        process.argv = ["bash", "-ec", "\n".join(script), self.folder, *process.argv]
 
     def _nsys(self, output: str, under_dynamo: bool) -> list[str]:
         settings = self.settings
@@ -65,7 +85,13 @@ class Profiler:
             argv += ["--capture-range=cudaProfilerApi", f"--capture-range-end={settings.capture_range_end}"]
         if settings.trace_fork_before_exec or (settings.trace_fork_before_exec is None and under_dynamo):
             argv.append("--trace-fork-before-exec=true")
-        return [*argv, *settings.extra_nsys_args, "--force-overwrite=true", f"--output={output}"]
+        return [
+            *argv,
+            *settings.extra_nsys_args,
+            "--session-new=%q{PROFILED_SESSION}",
+            "--force-overwrite=true",
+            f"--output={output}",
+        ]
 
 
 def profiler_for(context: Context, role: SizedRole) -> Profiler | None:

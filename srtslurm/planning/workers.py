@@ -88,6 +88,7 @@ class _RoleSteps:
             expected_facts=self._sizes,
             scrape=_scrape(engine, process, self._context.scrape_interval_s),
             reset=(flush,) if flush else (),
+            drained=process.drained,
             versions=self._versions,
         )
 

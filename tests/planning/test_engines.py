@@ -14,6 +14,7 @@ from srtslurm.frontends import FRONTENDS
 from srtslurm.rundir import tokens
 from tests.planning.recipes import flag
 
+NO_CACHE = {"kernel_cache": False}  # it has a wrapper of its own
 SHAPES = {"1a": [2, 4, 8], "3a": [1], "2p3d": [1, 4, 8]}
 CASES = [
     (engine, frontend, topology, gpus)
@@ -199,10 +200,10 @@ def test_trtllm_serve_lists_its_workers(plan):
 def test_workers_are_fitted_to_the_dynamo_in_the_image(plan, tmp_path, installed, expected):
     (tmp_path / "ai_dynamo-1.dist-info").mkdir()
     (tmp_path / "ai_dynamo-1.dist-info/METADATA").write_text(f"Name: ai-dynamo\nVersion: {installed}\n")
-    wrapper = plan.steps(engine="vllm", dynamo={"install": False})["prefill-0"].wrapper
+    wrapper = plan.steps(engine="vllm", dynamo={"install": False}, startup=NO_CACHE)["prefill-0"].wrapper
     argv = [*wrapper, "echo", "dynamo.vllm", "--disaggregation-mode", "prefill"]
     assert subprocess.check_output(argv, cwd=tmp_path, text=True) == f"dynamo.vllm {expected}\n"
-    assert not plan.steps(engine="vllm", dynamo={"source": {"pypi": "1.6.1"}})["prefill-0"].wrapper
+    assert not plan.steps(engine="vllm", dynamo={"source": {"pypi": "1.6.1"}}, startup=NO_CACHE)["prefill-0"].wrapper
 
 
 def test_mpi_in_docker_is_refused_before_the_queue(plan):
@@ -214,7 +215,7 @@ def test_mpi_in_docker_is_refused_before_the_queue(plan):
 def test_old_dynamo_is_not_given_an_interface_with_a_link_local_address(plan, tmp_path, step, interface, expected):
     table = tmp_path / "if_inet6"
     table.write_text(f"{'0' * 31}1 01 80 10 80       lo\nfe80{'0' * 27}1 02 40 20 80     eth0\n")
-    wrapper = plan.steps(dynamo={"source": {"pypi": "1.1.0"}})[step].wrapper
+    wrapper = plan.steps(dynamo={"source": {"pypi": "1.1.0"}}, startup=NO_CACHE)[step].wrapper
     argv = [word.replace("/proc/net/if_inet6", str(table)) for word in wrapper]
     name = "DYN_TCP_RESPONSE_STREAM_HOST"
     run = subprocess.run([*argv, "printenv", name], env={name: interface, "PATH": os.defpath}, capture_output=True)

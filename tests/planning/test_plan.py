@@ -86,7 +86,7 @@ def test_the_cluster_file_fills_in_and_the_recipe_wins(plan):
     point = plan.point(cluster=cluster, site=site, sbatch_directives={"qos": "high"}, **changes)
     assert point.allocation.directives.items() >= {"account": "a", "partition": "q", "mem": "0", "qos": "high"}.items()
     container = next(step.container for step in point.plan.steps if step.worker == 0)
-    assert (container.image, container.mounts) == (
+    assert (container.image, container.mounts[:2]) == (
         "/here/images/e.sqsh",
         ("/models/small:/model", "/home/u/cache:/cache"),
     )
@@ -233,7 +233,7 @@ def test_profiling_wraps_only_the_chosen_worker(plan, version, route):
     chosen = {"start_step": 5, "stop_step": 9, "capture_scope": "selected", "worker_index": 1}
     point = plan.point(profiling={"type": "nsys", "decode": chosen}, dynamo={"source": {"pypi": version}})
     assert [step.name for step in point.plan.steps if "nsys" in step.argv] == ["decode-1"]
-    (call,) = json.loads(point.plan.steps[-1].files["load.json"])["before"]
+    (call,) = json.loads(next(step for step in point.plan.steps if step.reports).files["load.json"])["before"]
     assert call["url"].endswith(route)
     assert (call["body"]["start_step"], call["body"]["num_steps"], point.facts.profiled) == (5, 4, True)
 
