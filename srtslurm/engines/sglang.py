@@ -64,6 +64,7 @@ class SGLang(Engine):
         spec_method=("speculative-algorithm",),
         spec_model=("speculative-draft-model-path", "speculative-draft-model"),
         config_file=("config",),
+        unrelated=("attn", "attn-"),
     )
     distribution = "sglang"
     repository = "sglang"

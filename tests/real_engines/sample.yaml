@@ -74,3 +74,26 @@ override_vllm_mori:
   roles:
     prefill: {args: {tensor-parallel-size: 4}}
     decode: {args: {tensor-parallel-size: 4}}
+
+override_vllm_offload:
+  engine: {type: vllm, connector: lmcache-mp, acceptance_length: 2.5}
+  frontend: {type: vllm-router}
+  topology: 2a
+  benchmark: {type: agentx, isl: null, osl: null, concurrencies: [4]}
+  roles:
+    agg: {args: {-tp: 4, speculative-config: {method: mtp, num_speculative_tokens: 3}}}
+
+override_sglang_sessions:
+  engine: sglang
+  frontend: {type: sglang-router}
+  topology: 2a
+  benchmark: {type: agentx, isl: null, osl: null, concurrencies: [4]}
+  roles:
+    agg: {args: {tp: 4}}
+
+zip_override_alone:
+  engine: [sglang, sglang, vllm, vllm]
+  isolate: [prefill, decode, prefill, decode]
+  roles:
+    prefill: {args: {tensor-parallel-size: 4, dyn-tool-call-parser: glm47}}
+    decode: {args: {tensor-parallel-size: 8, dyn-tool-call-parser: glm47}}
