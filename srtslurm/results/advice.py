@@ -3,7 +3,7 @@
 The prediction matches the two roles' rates, as tuning does. In a closed loop, the number of users limits it too.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from srtslurm.results.files import Row
 from srtslurm.tuning.matching import WorkerRate, match
@@ -14,8 +14,7 @@ WORTH_A_JOB = 1.05
 BATCH_COST = 0.4  # a decode step is taken to lengthen with this power of its batch
 
 
-@dataclass(frozen=True)
-class RoleUsage:
+class RoleUsage(NamedTuple):
     role: str
     workers: int
     gpus_per_worker: float

@@ -10,7 +10,7 @@ from srtslurm.results.files import BAD_FILE, Problems, Row
 from srtslurm.results.labels import fact_labels
 from srtslurm.results.load import Source, as_frame, flat, records, warn
 from srtslurm.results.runs import point_names
-from srtslurm.results.samples import every_attempt
+from srtslurm.results.samples import attempt_folders
 from srtslurm.results.timeline import PHASES, phase_seconds
 from srtslurm.rundir.layout import PointDir, RunDir
 from srtslurm.rundir.points import read_facts, read_state
@@ -68,21 +68,21 @@ def _replaced_points(listed: list[Row], problems: Problems) -> list[Row]:
 
 def _time_spent(point: Row, problems: Problems) -> list[float]:
     """The number of the point's attempts, and then their seconds in each phase."""
-    newest = PointDir(Path(point["path"]))
     seconds = dict.fromkeys(_SECONDS, 0.0)
     attempts = 0
-    for folder in every_attempt(newest):
+    for folder in attempt_folders(point["path"]):
+        attempt = PointDir(Path(folder))
         try:
-            state = read_state(folder, FastReader())
+            state = read_state(attempt, FastReader())
             if state is None or not state.started:
                 continue
             attempts += 1
-            ended = _end(state, folder, live=folder is newest and point["point_status"] == Status.RUNNING)
+            ended = _end(state, attempt, live=folder == point["path"] and point["point_status"] == Status.RUNNING)
             for phase, length in phase_seconds(state, ended).items():
                 seconds[phase] += length
             seconds["loading"] += _loading_s(state, ended)
         except BAD_FILE as error:
-            problems.add(folder.state, error)
+            problems.add(attempt.state, error)
     return [attempts, *seconds.values()]
 
 

@@ -5,18 +5,24 @@ from typing import Any
 import msgspec
 
 from srtslurm.results.files import BAD_FILE, parse, read_bytes
+from srtslurm.rundir.manifest import FORMAT
 from srtslurm.rundir.measurement import fingerprint
 from srtslurm.rundir.reader import FileReader, R, Upgrade
+from srtslurm.rundir.runs import StoredRun
 
 
 class FastReader(FileReader):
     """Serves one point. It keeps the results that it checks, so that the figures are those that were checked."""
 
-    def __init__(self) -> None:
+    def __init__(self, current_format: bool = False) -> None:
+        """`current_format` promises that no record needs upgrading, so that each is decoded in one pass."""
+        self._current_format = current_format
         self._contents: dict[str, bytes] = {}
 
     def record(self, kind: type[R], path: str, upgrade: Upgrade = dict) -> R:
         try:
+            if self._current_format:
+                return msgspec.json.decode(read_bytes(path), type=kind)
             return msgspec.convert(upgrade(parse(read_bytes(path))), kind)
         except FileNotFoundError:
             raise
@@ -34,3 +40,8 @@ class FastReader(FileReader):
         if path not in self._contents:
             self._contents[path] = read_bytes(path)
         return self._contents[path]
+
+
+def is_current(run: StoredRun) -> bool:
+    """Whether all of a run is known to be in today's format."""
+    return run.manifest.format == FORMAT and not run.damaged

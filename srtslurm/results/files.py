@@ -10,16 +10,19 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from srtslurm.rundir.facts import LoadFacts
+from srtslurm.rundir.layout import PointDir
 from srtslurm.rundir.records import DamagedFileError
 
 # The columns of a frame depend on the client that measured and on what the sweep varied, so a row is no fixed record.
 Row = dict[str, Any]
 JsonObject = dict[str, Any]  # as another program wrote it
+WITHIN_POINT = PointDir(Path())  # its paths are relative to any point's folder
 JUDGED_HERE = "_judged"  # marks a result whose client gave no status, until the frame is made
 ROLES = ("prefill", "decode", "agg")
 
@@ -84,15 +87,16 @@ def _cause(error: Exception) -> str:
 
 
 def read_bytes(path: str) -> bytes:
-    """Read a file in fewer system calls than `open` makes, which is half the cost of a small one."""
+    """Read a file. Small JSON takes three system calls here and six through `open`, which are half of its cost."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        parts = [os.read(descriptor, _USUAL_FILE_BYTES)]
-        while part := os.read(descriptor, 1 << 20 if len(parts) > 1 else _USUAL_FILE_BYTES):
-            parts.append(part)
+        head = os.read(descriptor, _USUAL_FILE_BYTES)
+        if len(head) < _USUAL_FILE_BYTES and head.endswith((b"}", b"}\n")):
+            return head
+        with open(descriptor, "rb", buffering=0, closefd=False) as file:
+            return head + file.readall()
     finally:
         os.close(descriptor)
-    return b"".join(parts)
 
 
 def to_text(data: bytes) -> str:

@@ -9,7 +9,7 @@ from srtslurm.results import traffic
 from srtslurm.results.accuracy import accuracy_labels
 from srtslurm.results.advice import advise
 from srtslurm.results.fast_reader import FastReader
-from srtslurm.results.files import BAD_FILE, Problems, Row, RowGroup, mark_answer
+from srtslurm.results.files import BAD_FILE, WITHIN_POINT, Problems, Row, RowGroup, mark_answer
 from srtslurm.results.foreign import without_copies
 from srtslurm.results.formats import add_traffic, read_results
 from srtslurm.results.labels import fact_labels, failure_labels, load_labels, setting_columns, state_labels
@@ -21,6 +21,8 @@ from srtslurm.rundir.points import StoredPoint
 from srtslurm.rundir.state import Phase
 from srtslurm.rundir.status import Status
 
+_LOGS = str(WITHIN_POINT.logs)
+_RECIPE = str(WITHIN_POINT.recipe)
 _DAMAGED = (Status.MISSING, Status.UNREADABLE)
 
 
@@ -32,7 +34,7 @@ class PointRows:
         self._standing = standing
         self._problems = problems
         self._reader = reader
-        self._logs = str(point.folder.logs)
+        self._logs = f"{point.folder.path}/{_LOGS}"
         self._damage = {error.path: problems.add(error.path, error) for error in point.damaged}
         self._labels: Row = {"path": str(point.folder.path), "point_status": standing.status.value}
         if standing.failure:
@@ -44,7 +46,7 @@ class PointRows:
         if facts is None:
             return [self._unreadable_point()]
         labels = fact_labels(facts) | self._labels | self._accuracy()
-        labels["recipe"] = str(self._point.folder.recipe)
+        labels["recipe"] = f"{self._point.folder.path}/{_RECIPE}"
         if self._point.state:
             labels |= state_labels(self._point.state)
         swept = setting_columns(facts)
@@ -140,12 +142,11 @@ class PointRows:
         rows = [row for name in self._figure_files(record) for row in self._file_rows(record, name, record.status)]
         if not rows:
             return self._row(record.concurrency, record.status, record.error) | self._identity(record)
-        if record.concurrency is None:
-            return rows[-1]
-        own = [row for row in rows if row["concurrency"] == record.concurrency]
-        row = (own or rows)[-1]
-        row["concurrency"] = record.concurrency
-        return row
+        if len(rows) > 1:
+            rows = [row for row in rows if row["concurrency"] == record.concurrency] or rows
+        if record.concurrency is not None:
+            rows[-1]["concurrency"] = record.concurrency
+        return rows[-1]
 
     def _figure_files(self, record: Measurement) -> list[str]:
         return without_copies([name for name in record.results if not name.endswith(ACCURACY_REPORT)])
@@ -205,11 +206,13 @@ class PointRows:
         """The scores of the point's evaluations. One that a later attempt will repeat says nothing of the model."""
         paths = []
         for record in self._point.measurements.values():
-            reports = [f"{self._logs}/{name}" for name in record.results if name.endswith(ACCURACY_REPORT)]
-            if reports and record.status is Status.UNREADABLE:
-                self._problems.append(record.error)
-            if record.status not in _DAMAGED and (record.status.finished or self._standing.status.ended):
-                paths += reports
+            for name in record.results:
+                if not name.endswith(ACCURACY_REPORT):
+                    continue
+                if record.status is Status.UNREADABLE:
+                    self._problems.append(record.error)
+                elif record.status is not Status.MISSING and (record.status.finished or self._standing.status.ended):
+                    paths.append(f"{self._logs}/{name}")
         return accuracy_labels(paths, self._problems) if paths else {}
 
     def _add_engine_figures(self, groups: list[RowGroup], labels: Row) -> None:

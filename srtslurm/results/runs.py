@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from srtslurm.errors import UserError
 from srtslurm.jobs.status import PointStatus, point_statuses
-from srtslurm.results.fast_reader import FastReader
+from srtslurm.results.fast_reader import FastReader, is_current
 from srtslurm.results.files import Problems, Row, RowGroup
 from srtslurm.results.listing import ListedSweep
 from srtslurm.results.point_rows import PointRows
@@ -54,8 +54,9 @@ def _with_statuses(
     run: StoredRun, names: list[str], problems: Problems
 ) -> Iterator[tuple[StoredPoint, PointStatus, FastReader]]:
     unsettled: dict[str, StoredPoint] = {}
+    current_format = is_current(run)
     for name in names:
-        reader = FastReader()
+        reader = FastReader(current_format)
         point = read_point(run.folder.point(name), reader)
         listed = run.as_listed(point)
         if outcome := listed.outcome():

@@ -4,11 +4,12 @@ import os
 from bisect import bisect_left
 from collections import defaultdict
 from operator import attrgetter
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from srtslurm.results.files import BAD_FILE, Problems, Row, read_bytes
+from srtslurm.results.files import BAD_FILE, WITHIN_POINT, Problems, Row, read_bytes
 from srtslurm.rundir.layout import PointDir
 
 EDGE_S = 2  # a step is also sampled as a measurement begins and just after it ends
@@ -25,6 +26,8 @@ class Sample(msgspec.Struct, Generic[Values], gc=False):
 
 
 EVERY_METRIC = msgspec.json.Decoder(Sample[dict[str, float | None]])
+_METRICS = str(WITHIN_POINT.metrics)
+_ATTEMPTS = str(WITHIN_POINT.attempts)
 _TIME = attrgetter("time")
 
 
@@ -33,8 +36,8 @@ class PointSamples:
 
     def __init__(self, point: PointDir, problems: Problems, decoder: msgspec.json.Decoder[Any] = EVERY_METRIC) -> None:
         found: defaultdict[str, dict[float, Sample[Any]]] = defaultdict(dict)  # by time, as attempts hand samples on
-        for attempt in every_attempt(point):
-            path = str(attempt.metrics)
+        for attempt in attempt_folders(str(point.path)):
+            path = f"{attempt}/{_METRICS}"
             try:
                 data = read_bytes(path)
                 whole_lines = memoryview(data)[: data.rfind(b"\n") + 1]  # the last may be half written
@@ -45,6 +48,7 @@ class PointSamples:
             except BAD_FILE as error:
                 problems.add(path, error)
         self.steps = [sorted(step.values(), key=_TIME) for step in found.values()]
+        self._times = [sorted(step) for step in found.values()]
 
     def during(self, row: Row) -> list[list[Sample[Any]]]:
         """Each step's samples of a measurement. Without its times, they cannot be told from the client's start-up."""
@@ -52,33 +56,29 @@ class PointSamples:
         end = row.get("end_time")
         if not (isinstance(start, int | float) and isinstance(end, int | float)):
             return []
-
-        def belongs(sample: Sample[Any]) -> bool:
-            if start <= sample.time <= end:
-                return True
-            return start - EDGE_S <= sample.time <= end + EDGE_S and sample.concurrency in (row["concurrency"], None)
-
+        own = (row["concurrency"], None)
         steps = []
-        for step in self.steps:
-            span = step[_nearest(step, start) : _nearest(step, end) + 1]
-            if span and not belongs(span[0]):
-                del span[0]
-            if span and not belongs(span[-1]):
-                del span[-1]
-            if span:
-                steps.append(span)
+        for step, times in zip(self.steps, self._times, strict=True):
+            first = _nearest(times, start)
+            last = _nearest(times, end)
+            if times[first] < start and (times[first] < start - EDGE_S or step[first].concurrency not in own):
+                first += 1
+            if times[last] > end and (times[last] > end + EDGE_S or step[last].concurrency not in own):
+                last -= 1
+            if first <= last:
+                steps.append(step[first : last + 1])
         return steps
 
 
-def every_attempt(point: PointDir) -> list[PointDir]:
+def attempt_folders(point: str) -> list[str]:
     """A point's earlier attempts in order, then its own folder, which holds the newest."""
-    if not os.access(point.attempts, os.F_OK):
+    if not os.access(f"{point}/{_ATTEMPTS}", os.F_OK):
         return [point]
-    return [*point.earlier_attempts(), point]
+    return [*(str(attempt.path) for attempt in PointDir(Path(point)).earlier_attempts()), point]
 
 
-def _nearest(step: list[Sample[Any]], time: float) -> int:
-    after = bisect_left(step, time, 0, len(step) - 1, key=_TIME)
-    if after and time - step[after - 1].time < step[after].time - time:
+def _nearest(times: list[float], time: float) -> int:
+    after = bisect_left(times, time, 0, len(times) - 1)
+    if after and time - times[after - 1] < times[after] - time:
         return after - 1
     return after

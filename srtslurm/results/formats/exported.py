@@ -5,7 +5,7 @@ import re
 
 from srtslurm.results.columns import dtype_of
 from srtslurm.results.files import JsonObject, Row
-from srtslurm.results.formats.sheet import Line, Sheet
+from srtslurm.results.formats.sheet import Sheet, SheetLine
 
 TITLES = ("group", "zip_index", "concurrency", "run", "status", "tput_per_gpu")
 _APOSTROPHE = re.compile(r"^'(?=\s*[=+\-@]|[\t\r])")  # which kept a spreadsheet from running the text
@@ -36,7 +36,7 @@ def read_sheet(sheet: Sheet, path: str) -> list[Row]:
     return [read(dict(zip(columns, values, strict=True)), path) for values in zip(*columns.values(), strict=True)]
 
 
-def _column(sheet: Sheet, lines: list[Line], position: int, dtype: str | None) -> list[object]:
+def _column(sheet: Sheet, lines: list[SheetLine], position: int, dtype: str | None) -> list[object]:
     cells = [line.cells[position] for line in lines]
     if dtype != "string":
         if all(cell.lower() in _FLAGS for cell in cells if cell):
@@ -49,7 +49,7 @@ def _column(sheet: Sheet, lines: list[Line], position: int, dtype: str | None) -
     return [_APOSTROPHE.sub("", cell) or None for cell in cells]
 
 
-def _number(sheet: Sheet, line: Line, cell: str) -> float | None:
+def _number(sheet: Sheet, line: SheetLine, cell: str) -> float | None:
     if cell.removeprefix("-").isdecimal():
         return int(cell)
     if cell == "inf":

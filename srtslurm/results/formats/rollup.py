@@ -3,7 +3,7 @@
 import re
 
 from srtslurm.results.files import JsonObject, Row, gpu_labels
-from srtslurm.results.formats.sheet import Line, Sheet, title_key
+from srtslurm.results.formats.sheet import Sheet, SheetLine, title_key
 
 ROLLUP = "benchmark-rollup"
 
@@ -48,7 +48,7 @@ def read_sheet(sheet: Sheet) -> list[Row]:
     return rows
 
 
-def _line_row(sheet: Sheet, line: Line, cells: dict[str, str]) -> Row:
+def _line_row(sheet: Sheet, line: SheetLine, cells: dict[str, str]) -> Row:
     def number(title: str) -> float | None:
         return sheet.number(line, cells.get(title_key(title), ""))
 

@@ -20,14 +20,14 @@ def title_key(title: str) -> str:
 
 
 @dataclass(frozen=True)
-class Line:
+class SheetLine:
     number: int
     cells: list[str]
 
 
 @dataclass(frozen=True)
 class Sheet:
-    lines: list[Line]  # from the titles on, less the empty ones
+    lines: list[SheetLine]  # from the titles on, less the empty ones
     separator: str
 
     @classmethod
@@ -43,7 +43,7 @@ class Sheet:
                     break
         return None
 
-    def number(self, line: Line, cell: str) -> float | None:
+    def number(self, line: SheetLine, cell: str) -> float | None:
         """A cell's number, or None if it says that it has none. Anything else is refused rather than lost."""
         text = cell.translate(_GROUP_MARKS)
         if text.lower() in _NO_VALUE:
@@ -71,12 +71,12 @@ class Sheet:
         return marks.pop() if len(marks) == 1 else None
 
 
-def _lines(text: str, separator: str) -> Iterator[Line]:
+def _lines(text: str, separator: str) -> Iterator[SheetLine]:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
     for cells in reader:
         stripped = [cell.strip() for cell in cells]
         if any(stripped):
-            yield Line(reader.line_num, stripped)
+            yield SheetLine(reader.line_num, stripped)
 
 
 def _read(text: str, decimal_mark: str) -> float | None:
