@@ -9,10 +9,10 @@ import typer
 from typer import Option
 
 from srtslurm.errors import UserError
-from srtslurm.fields import parse_concurrencies
 from srtslurm.loadgen import own_process
 from srtslurm.loadgen.spec import Load, check_load
 from srtslurm.rundir.status import Status
+from srtslurm.text import parse_concurrencies
 
 
 def bench(

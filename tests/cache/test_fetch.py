@@ -1,0 +1,234 @@
+"""Whole sweeps against a registry and a hub on loopback, with the fetch job on real Slurm."""
+
+import contextlib
+import hashlib
+import io
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import tarfile
+import tempfile
+import threading
+import time
+import urllib.request
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.conftest import MINI_SLURM, ROOT, unavailable
+
+REVISION = "a" * 40
+FILES = {"config.json": b"{}", "model.safetensors": b"weights", "pytorch_model.bin": b"the same, pickled"}
+STAND_INS = ROOT / "tests/stack/stand_ins"
+
+
+class Hub(BaseHTTPRequestHandler):
+    """As much of the hub's protocol as its client needs, for org/model."""
+
+    def log_message(self, *args):
+        pass
+
+    def do_HEAD(self):
+        self.answer()
+
+    def do_GET(self):
+        self.wfile.write(self.answer())
+
+    def answer(self):
+        name = self.path.partition("?")[0].rpartition("/")[2]
+        if "/tree/" in self.path:
+            listing = [{"type": "file", "path": n, "size": len(data), "oid": "0" * 40} for n, data in FILES.items()]
+            body = json.dumps(listing).encode()
+        elif self.path.startswith("/api/"):
+            body = json.dumps(
+                {"id": "org/model", "sha": REVISION, "siblings": [{"rfilename": n} for n in FILES]}
+            ).encode()
+        else:
+            body = FILES.get(name, b"")
+            if self.command == "GET":
+                self.server.downloads.append(name)
+        self.send_response(200 if body and "org/model" in self.path else 404)
+        self.send_header("X-Repo-Commit", REVISION)
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
+
+
+@pytest.fixture
+def hub():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.downloads, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def write_recipe(folder, environment, image="org/engine:1", cluster=None, **sections):
+    """Two jobs of a stand-in engine, which shows the weights that it was given."""
+    path = f"{Path(sys.executable).parent}:/usr/bin:/bin"
+    env = {"TEST_ROLE": "agg", "TEST_PYTHON": sys.executable, "PYTHONPATH": str(STAND_INS), "PATH": path}
+    recipe = {
+        "schema": 2,
+        "name": "r",
+        "model": {"path": "hf:org/model", "container": image},
+        "resources": {"gpus_per_node": 4},
+        "roles": {"agg": {"workers": 1, "gpus": 1, "env": env}},
+        "frontend": {"type": "sglang"},
+        "environment": environment,
+        "benchmark": {"type": "custom", "command": "true"},
+        "repeat": 2,
+    }
+    show = 'cat "$HF_HUB_CACHE"/models--org--model/snapshots/$(cat "$HF_HUB_CACHE"/*/refs/main)/*.safetensors; echo'
+    settings = {"container_runtime": "none", "default_bash_preamble": show, "max_queued_jobs": 1} | (cluster or {})
+    (folder / "r.yaml").write_text(yaml.safe_dump(recipe | sections))
+    (folder / "srtslurm.yaml").write_text(yaml.safe_dump(settings))
+
+
+def states(run):
+    return [json.loads(path.read_text()) for path in run.glob("points/*/state.json")]
+
+
+@pytest.mark.slow
+def test_a_local_run_downloads_a_model_once_and_the_cache_can_be_listed_and_pruned(cli, hub, tmp_path):
+    write_recipe(tmp_path, {"HF_ENDPOINT": hub.url})
+    cli("submit", "r.yaml", "--local", "--wait", "--output", "outputs/run")
+    assert sorted(hub.downloads) == ["config.json", "model.safetensors"]
+    assert [log.read_text().count("\nweights\n") for log in tmp_path.glob("outputs/run/points/*/logs/agg-0.log")] == [
+        1,
+        1,
+    ]
+    assert re.search(r"models +org/model", cli("cache").stdout)
+    assert "Removed 0 items" in cli("cache", "--prune").stderr
+    assert "Removed 1 item" in cli("cache", "outputs", "--prune", "--limit-gb", 0).stderr
+    assert not cli("cache").stdout
+
+
+def push_image(url):
+    """Put an image of a shell in the registry as team/engine:1. All else that it runs is mounted."""
+    layer = io.BytesIO()
+    with tarfile.open(fileobj=layer, mode="w", dereference=True) as archive:
+        for name in ("sh", "true"):
+            program = shutil.which(name)
+            archive.add(program, f"bin/{name}")
+            for library in re.findall(r"/\S+", subprocess.check_output(["ldd", program], text=True)):
+                archive.add(library)
+
+    def send(method, address, body=b"", kind="application/octet-stream"):
+        return urllib.request.urlopen(urllib.request.Request(address, body, {"Content-Type": kind}, method=method))
+
+    def blob(body, kind):
+        digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
+        send("PUT", send("POST", f"{url}/blobs/uploads/").headers["Location"] + f"&digest={digest}", body)
+        return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": digest, "size": len(body)}
+
+    layers = [blob(layer.getvalue(), "layer.v1.tar")]
+    architecture = {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine]
+    config = {
+        "architecture": architecture,
+        "os": "linux",
+        "rootfs": {"type": "layers", "diff_ids": [layers[0]["digest"]]},
+    }
+    kind = "application/vnd.oci.image.manifest.v1+json"
+    manifest = {"schemaVersion": 2, "mediaType": kind, "layers": layers}
+    manifest["config"] = blob(json.dumps(config).encode(), "config.v1+json")
+    send("PUT", f"{url}/manifests/1", json.dumps(manifest).encode(), kind)
+
+
+@pytest.fixture
+def image(tmp_path):
+    if not shutil.which("docker-registry"):
+        unavailable("docker-registry is not installed")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    storage = {"filesystem": {"rootdirectory": str(tmp_path / "registry")}}
+    (tmp_path / "config").write_text(
+        json.dumps({"version": "0.1", "storage": storage, "http": {"addr": f"127.0.0.1:{port}"}})
+    )
+    argv = ["docker-registry", "serve", tmp_path / "config"]
+    with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.05)
+            push_image(f"http://127.0.0.1:{port}/v2/team/engine")
+            yield f"127.0.0.1:{port}/team/engine:1"
+        finally:
+            server.terminate()
+
+
+@pytest.fixture
+def loopback_cluster(monkeypatch):
+    """Two nodes that share this machine's network, so that they reach servers on its loopback."""
+    if os.geteuid() or not shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin"):
+        unavailable("the test cluster needs root and Slurm")
+    with tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp") as folder:
+        env = os.environ | {"MINI_SLURM_OWNER": str(os.getpid())}
+        subprocess.run([MINI_SLURM, "start", folder, "2", "4"], env=env, check=True, capture_output=True)
+        monkeypatch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
+        try:
+            yield
+        finally:
+            subprocess.run([MINI_SLURM, "stop", folder], check=True)
+
+
+@pytest.mark.slurm
+def test_two_sweeps_fetch_once_and_no_job_with_gpus_does(
+    cli, loopback_cluster, image, hub, tool, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{tool('apptainer')}/bin")
+    monkeypatch.setenv("APPTAINER_CACHEDIR", str(tmp_path / "apptainer"))
+    lent = {"/usr", "/lib", "/bin", str(ROOT), sys.base_prefix}
+    cluster = {"container_runtime": "apptainer", "container_args": ["--userns"], "max_queued_jobs": None}
+    cluster["default_mounts"] = {folder: f"{folder}:ro" for folder in lent}
+    # The nodes share their ports, so the jobs take turns.
+    write_recipe(
+        tmp_path,
+        {"HF_ENDPOINT": hub.url},
+        image,
+        cluster,
+        sbatch_directives={"dependency": "singleton", "job-name": "r"},
+    )
+    for name in ("first", "second"):
+        cli("submit", "r.yaml", "--wait", "--output", name)
+    (fetched,) = states(tmp_path / "first/fetch/1")
+    assert "import" in fetched["steps"] and "gpu" not in (tmp_path / "first/fetch/1/jobs/fetch/job.sbatch").read_text()
+    assert not list(tmp_path.glob("second/fetch/1/jobs/*/submissions"))
+    measured = states(tmp_path / "first") + states(tmp_path / "second")
+    assert len(measured) == 4 and not any({"import", "fetch-model"} & state["steps"].keys() for state in measured)
+    assert all(state["started"] > fetched["ended"] for state in measured)
+    assert len({state["provenance"]["images"][image]["digest"] for state in measured}) == 1
+    assert sorted(hub.downloads) == ["config.json", "model.safetensors"]
+    assert all("\nweights\n" in log.read_text() for log in tmp_path.glob("*/points/*/logs/agg-0.log"))
+    shutil.rmtree(tmp_path / ".srtslurm-cache")
+    next(tmp_path.glob("second/points/*/measurements/*.json")).unlink()
+    cli("resume", "second", "--wait")
+    assert "import" in states(tmp_path / "second/fetch/1")[0]["steps"]
+
+
+@pytest.mark.slurm
+def test_a_failed_fetch_is_the_cause_and_no_job_starts_even_where_gpus_are_required(cli, slurm, tmp_path):
+    nowhere = {"HF_ENDPOINT": "http://127.0.0.1:9"}
+    write_recipe(tmp_path, nowhere, cluster={"max_queued_jobs": None}, sbatch_directives={"qos": "gpu"})
+    cli("submit", "r.yaml", "--wait", "--output", "run", status=1)
+    said = cli("status", "run", status=1).stdout
+    assert "cannot fetch the model org/model" in said and "fetch job" in said and "cancelled" not in said
+    assert not states(tmp_path / "run")
+    assert "--gpus-per-node=1\n" in (tmp_path / "run/fetch/1/jobs/fetch/job.sbatch").read_text()
+
+
+@pytest.mark.slurm
+def test_cancelling_a_run_cancels_its_fetch_job(cli, slurm, tmp_path):
+    cluster = {"max_queued_jobs": None, "fetch_sbatch_directives": {"begin": "now+1hour"}}
+    write_recipe(tmp_path, {"HF_ENDPOINT": "http://127.0.0.1:9"}, cluster=cluster)
+    cli("submit", "r.yaml", "--output", "run")
+    assert len(slurm.run("squeue", "-h").splitlines()) == 3
+    cli("cancel", "run")
+    assert not slurm.run("squeue", "-h")
