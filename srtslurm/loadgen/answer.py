@@ -74,12 +74,23 @@ class Answer:
             block, *closing = block.rsplit(b"\n\n", CLOSING_EVENTS)
         if chunks := events.decode_ordinary_chunks(block):
             self._take_usage(chunks[-1].usage)
-            self._count(len(chunks), now)
+            self.count(len(chunks), now)
         else:
             self._read_each(block, now)
         for event in closing:
             self._read_each(event, now)
         return False
+
+    def count(self, chunks: int, now: float) -> None:
+        """Take ordinary chunks that came in one read."""
+        if self.timed:
+            self.log.gaps.append(now - self.last)
+            if chunks > 1:
+                self.log.gaps.extend([0.0] * (chunks - 1))
+        else:
+            self.log.untimed += chunks
+        self.chunks += chunks
+        self.last = now
 
     def conclude(self) -> int:
         """Return the number of tokens in an answer that has ended, or raise if it is not what was asked for."""
@@ -151,7 +162,7 @@ class Answer:
             self.finished = True
             self.blank_ending = not choice.text_length()
         if self.past_opening:
-            self._count(1, now)
+            self.count(1, now)
         else:
             self._read_opening(choice, chunk.usage.completion_tokens if chunk.usage else None, now)
         return not (chunk.usage or self.finished)
@@ -177,7 +188,7 @@ class Answer:
         if self.chunks == 1 and self.blank_opening:
             self.second = now
         elif self.chunks:
-            self._count(1, now)
+            self.count(1, now)
             return
         self.chunks += 1
         self.last = now
@@ -196,13 +207,3 @@ class Answer:
         if usage:
             self.prompt_tokens = usage.prompt_tokens or 0
             self.output_tokens = usage.completion_tokens
-
-    def _count(self, chunks: int, now: float) -> None:
-        if self.timed:
-            self.log.gaps.append(now - self.last)
-            if chunks > 1:
-                self.log.gaps.extend([0.0] * (chunks - 1))
-        else:
-            self.log.untimed += chunks
-        self.chunks += chunks
-        self.last = now

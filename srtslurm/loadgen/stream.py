@@ -113,6 +113,8 @@ class Stream(asyncio.Protocol):
             answer.log.gaps.append(now - answer.last)
             answer.last = now
             answer.chunks += 1
+        elif head is not data and data.count(10) == 4 * (chunks := data.count(self._tail)):
+            self.answer.count(chunks, now)  # several such chunks, and nothing else
         elif self._pending:
             try:
                 self._read(data, now)
