@@ -44,7 +44,7 @@ def test_a_real_vllm_log_gives_its_own_durations(shared, tmp_path):
     log = (shared / "corpus/results/engine-output/vllm-mi355x-start.log").read_text()
     patterns = Planner(tmp_path).steps(engine="vllm")["decode-0"].log_facts
     facts = {name: float(re.search(patterns[name], log)[1]) for name in ("weights_s", "compile_s", "capture_s")}
-    clock = re.findall(r"INFO 07-09 09:(\d\d):(\d\d).*(?:version|init engine)", log)
+    clock = re.findall(r"INFO 07-09 09:(\d\d):(\d\d).*(?:version 0|init engine)", log)
     began, ready = (60 * int(minutes) + int(seconds) for minutes, seconds in (clock[0], clock[-1]))
     steps = {"decode-0": StepState("decode", began, ready, log_facts=facts)}
     seconds = timeline.phase_seconds(State(Status.OK, started=began, timeline=marks(load=began), steps=steps), ready)
