@@ -1,13 +1,15 @@
 """A week of work on one run, on the test cluster."""
 
 import json
+import os
+import signal
 from collections import Counter
 
 import pytest
 import yaml
 
 import srtslurm
-from tests.jobs.builders import until
+from tests.jobs.builders import processes, until
 from tests.jobs.test_growth import sweep
 
 pytestmark = pytest.mark.slurm
@@ -21,12 +23,16 @@ def test_a_sweep_grows_three_times_and_its_winner_is_submitted(slurm, cli, tmp_p
         return cli("submit", "sweep.yaml", "--simulate", *options)
 
     submit(sweep(caps=[64, 64]), "--output", run, "--tags", "week")
-    # A new concurrency, while the first jobs still run: they are suspended until the edit is in.
-    until(lambda: len(slurm.run("squeue", "-h", "-t", "R").splitlines()) == 2)
-    first = ",".join(slurm.run("squeue", "-h", "-o", "%i").split())
-    slurm.run("scontrol", "suspend", first)
-    told = submit(sweep(concurrencies=[2, 4, 16], caps=[64, 64]), "--extend", run).stderr
-    slurm.run("scontrol", "resume", first)
+    # A new concurrency, while the first jobs still run: their supervisors are paused until the edit is in.
+    until(lambda: len(list(run.glob("points/*/state.json"))) == 2)
+    supervisors = [pid for pid, argv in processes(run).items() if "runtime" in argv]
+    for pid in supervisors:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        told = submit(sweep(concurrencies=[2, 4, 16], caps=[64, 64]), "--extend", run).stderr
+    finally:
+        for pid in supervisors:
+            os.kill(pid, signal.SIGCONT)
     assert "under way, 2 new in 2 points" in told
     cli("wait", run)
     # A topology between the two, and then another flag for one point.
