@@ -67,7 +67,9 @@ def _needs(points: Sequence[PlannedPoint], parent: Job) -> dict[str, Step]:
         for image in dict.fromkeys(image for point in points for image in point.images if not is_path(image)):
             entry = entries.image(image, parent.pins[tokens.pin(image)], points[0].architecture or "*", runtime.suffix)
             # The supervisor imports a step's image, and starting it shows that it runs on these nodes.
-            needs[entry] = Step("start-image", "setup", ("true",), (0,), service=False, container=Container(image))
+            needs[entry] = Step(
+                "start-image", "setup", ("sh", "-c", ":"), (0,), service=False, container=Container(image)
+            )
     for step in (step for point in points for step in point.plan.steps if step.cache_entry):
         needs.setdefault(tokens.PATTERN.sub(lambda match: parent.pins[match[0]], step.cache_entry), step)
     return needs

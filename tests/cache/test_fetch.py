@@ -1,20 +1,14 @@
 """Whole sweeps against a registry and a hub on loopback, with the fetch job on real Slurm."""
 
-import contextlib
 import hashlib
-import io
 import json
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
-import tarfile
 import tempfile
 import threading
-import time
-import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -22,6 +16,8 @@ import pytest
 import yaml
 
 from tests.conftest import MINI_SLURM, ROOT, unavailable
+from tests.runtime.contained import small_image
+from tests.tools.registry import Registry
 
 REVISION = "a" * 40
 FILES = {"config.json": b"{}", "model.safetensors": b"weights", "pytorch_model.bin": b"the same, pickled"}
@@ -110,58 +106,12 @@ def test_a_local_run_downloads_a_model_once_and_the_cache_can_be_listed_and_prun
     assert not cli("cache").stdout
 
 
-def push_image(url):
-    """Put an image of a shell in the registry as team/engine:1. All else that it runs is mounted."""
-    layer = io.BytesIO()
-    with tarfile.open(fileobj=layer, mode="w", dereference=True) as archive:
-        for name in ("sh", "true"):
-            program = shutil.which(name)
-            archive.add(program, f"bin/{name}")
-            for library in re.findall(r"/\S+", subprocess.check_output(["ldd", program], text=True)):
-                archive.add(library)
-
-    def send(method, address, body=b"", kind="application/octet-stream"):
-        return urllib.request.urlopen(urllib.request.Request(address, body, {"Content-Type": kind}, method=method))
-
-    def blob(body, kind):
-        digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
-        send("PUT", send("POST", f"{url}/blobs/uploads/").headers["Location"] + f"&digest={digest}", body)
-        return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": digest, "size": len(body)}
-
-    layers = [blob(layer.getvalue(), "layer.v1.tar")]
-    architecture = {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine]
-    config = {
-        "architecture": architecture,
-        "os": "linux",
-        "rootfs": {"type": "layers", "diff_ids": [layers[0]["digest"]]},
-    }
-    kind = "application/vnd.oci.image.manifest.v1+json"
-    manifest = {"schemaVersion": 2, "mediaType": kind, "layers": layers}
-    manifest["config"] = blob(json.dumps(config).encode(), "config.v1+json")
-    send("PUT", f"{url}/manifests/1", json.dumps(manifest).encode(), kind)
-
-
 @pytest.fixture
 def image(tmp_path):
-    if not shutil.which("docker-registry"):
-        unavailable("docker-registry is not installed")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    storage = {"filesystem": {"rootdirectory": str(tmp_path / "registry")}}
-    (tmp_path / "config").write_text(
-        json.dumps({"version": "0.1", "storage": storage, "http": {"addr": f"127.0.0.1:{port}"}})
-    )
-    argv = ["docker-registry", "serve", tmp_path / "config"]
-    with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            while server.poll() is None:
-                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                    break
-                time.sleep(0.05)
-            push_image(f"http://127.0.0.1:{port}/v2/team/engine")
-            yield f"127.0.0.1:{port}/team/engine:1"
-        finally:
-            server.terminate()
+    """An image of a shell. All else that it runs is mounted."""
+    with Registry(tmp_path / "registry") as registry:
+        registry.push("team/engine", "1", small_image(tmp_path / "root"))
+        yield f"{registry.host}/team/engine:1"
 
 
 @pytest.fixture

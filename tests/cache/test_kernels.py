@@ -82,6 +82,7 @@ def test_twenty_workers_start_together_and_one_is_killed_while_publishing(site):
     assert (site.folder / "second/kernels/decode-0/triton/k15").read_text() == "code of k15\n"
 
 
+@pytest.mark.slow
 def test_kernels_are_found_again_only_for_the_same_image_packages_and_gpu(site):
     steps = site.steps(resources={"gpu_type": "h100"})
     assert site.run(steps, "a", "gemm", "gemm.autotune.json") == []
