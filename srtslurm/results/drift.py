@@ -12,11 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 Numbers = NDArray[np.float64]
-_SPIKE = 6  # times the usual difference between neighbours
+_MEDIAN_STEP_SIGMAS = 1.05  # on normal noise, the deviation is this many times the median step
+_SPIKE = 10  # times the usual difference between neighbours
 
 
 @dataclass(frozen=True)
 class Drift:
+    first: int  # the position from which figures were fitted
     start: int  # the position of the first figure that had left the level
     gradual: bool
     level: float  # before the start
@@ -25,9 +27,18 @@ class Drift:
     freedom: int
 
 
-def fit(logs: Numbers) -> Drift:
-    """The best fit to two or more figures."""
-    kept = _without_spikes(logs)
+def drifts(logs: Numbers, threshold: float) -> list[Drift]:
+    """The best fit to two or more figures, and then to the stretch since its start, as a loss may follow a gain."""
+    found = [_fit(logs, 0, 0)]
+    # A short stretch can lie on a line by luck, so it is taken to be no steadier than the whole.
+    noise = _MEDIAN_STEP_SIGMAS * float(np.median(np.abs(np.diff(logs))))
+    while len(logs) - (start := found[-1].start) >= 3 and np.ptp(logs[start:]) > threshold:
+        found.append(_fit(logs, start, noise))
+    return found
+
+
+def _fit(logs: Numbers, first: int, least_noise: float) -> Drift:
+    kept = first + _without_spikes(logs[first:])
     figures = logs[kept]
     count = len(figures)
     shapes = _shapes(count)
@@ -38,9 +49,10 @@ def fit(logs: Numbers) -> Drift:
     level = figures.mean() - sizes[best] * shapes[best].mean()
     residuals = figures - level - sizes[best] * shapes[best]
     freedom = count - 2
-    error = math.sqrt(residuals @ residuals / freedom / norms[best]) if freedom else math.nan
+    noise = math.sqrt(residuals @ residuals / freedom) if freedom else math.nan
+    error = max(noise, least_noise) / math.sqrt(norms[best])
     start = kept[best % (count - 1) + 1]
-    return Drift(int(start), best >= count - 1, float(level), float(level + sizes[best]), error, freedom)
+    return Drift(first, int(start), best >= count - 1, float(level), float(level + sizes[best]), error, freedom)
 
 
 @functools.cache
@@ -56,7 +68,8 @@ def _without_spikes(logs: Numbers) -> NDArray[np.intp]:
     steps = np.diff(logs)
     spike = np.zeros(len(logs), bool)
     if len(steps) >= 5:
-        large = np.abs(steps) > _SPIKE * np.median(np.abs(steps))
+        usual = np.median(np.sort(np.abs(steps))[:-2])  # less the two that a spike would be
+        large = np.abs(steps) > _SPIKE * usual
         returns = np.abs(steps[:-1] + steps[1:]) < np.abs(steps[:-1]) / 3
         spike[1:-1] = large[:-1] & large[1:] & returns
     return np.flatnonzero(~spike)

@@ -3,7 +3,6 @@
 import functools
 import math
 import re
-from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +15,7 @@ BLOCKS = 10
 # standard deviations, and the estimate is as good as one with this many degrees of freedom.
 STEP_SIGMAS = 0.82
 FREEDOM = 5
+_MOST_FREEDOM = 200  # beyond it, Student's t hardly changes
 _COLUMNS = ["ttft_ms", "tpot_ms", "e2el_ms", "input_tokens", "output_tokens"]
 _LATENCY = re.compile(r"(mean|median|p[\d.]+)_(ttft|tpot|e2el)_ms")
 
@@ -116,7 +116,11 @@ def interval(change: float, error: float, margin: float, figures: int, freedom: 
 
 @functools.cache
 def student(level: float, freedom: int) -> float:
-    """A quantile of Student's t, by the Cornish-Fisher expansion around the normal's."""
-    z = NormalDist().inv_cdf(level)
-    terms = (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384
-    return z + sum(term / freedom**power for power, term in enumerate(terms, 1))
+    """A quantile of Student's t, above the median."""
+    if freedom > _MOST_FREEDOM:
+        return student(level, _MOST_FREEDOM)
+    # The density of the angle arctan(t / sqrt(freedom)) is in proportion to a power of its cosine.
+    edges = np.linspace(0, math.pi / 2, 20_001)
+    density = np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1)
+    beyond = np.append(0, np.cumsum(density[::-1])) / density.sum() / 2
+    return math.sqrt(freedom) * math.tan(np.interp(1 - level, beyond, edges[::-1]))

@@ -103,20 +103,13 @@ def _find_drifts(history: _History, criteria: Criteria, problems: Problems) -> N
         having = [number for number, entry in enumerate(measured) if entry.values(metric)]
         logs = np.log([max(measured[number].mean(metric) or 0, 1e-9) for number in having])
         findings = history.findings[metric] = []
-        first = 0
-        # A gain and then a loss may cancel out, so the stretch since each change is looked at again.
-        while not findings or len(logs) - first >= 3:
-            found = drift.fit(logs[first:])
+        for found in drift.drifts(logs, threshold):
             change = _change(found, logs[-1], metric, threshold)
-            start = first + found.start
             if abs(change.share) > threshold:
-                before = pooled([measured[number] for number in having[first:start]])
-                after = measured[-1] if found.gradual else pooled([measured[number] for number in having[start:]])
-                add_own_noise([change], before, after, problems)
-            findings.append(_Finding(change, having[start], found.gradual))
-            if abs(change.share) <= threshold and abs(logs[-1] - logs[start]) <= threshold:
-                break
-            first = start
+                before = pooled([measured[number] for number in having[found.first : found.start]])
+                since = having[-1:] if found.gradual else having[found.start :]
+                add_own_noise([change], before, pooled([measured[number] for number in since]), problems)
+            findings.append(_Finding(change, having[found.start], found.gradual))
     if not criteria.chosen:
         note_trade([finding.change for findings in history.findings.values() for finding in findings])
 
@@ -124,10 +117,10 @@ def _find_drifts(history: _History, criteria: Criteria, problems: Problems) -> N
 def _change(found: drift.Drift, newest: float, metric: str, threshold: float) -> Change:
     """A drift counts only as far as the newest run still shows it."""
     change = Change(metric, math.exp(found.level), math.exp(found.latest), threshold)
+    change.widen(found.error, max(_FEWEST_FREEDOM, found.freedom))
     still = replace(change, candidate=math.exp(newest))
     if abs(change.share) > threshold and (abs(still.share) <= threshold or still.share * change.share < 0):
         return still
-    change.widen(found.error, max(_FEWEST_FREEDOM, found.freedom))
     return change
 
 

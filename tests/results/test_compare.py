@@ -139,7 +139,7 @@ def test_a_starved_simulator_is_no_alarm_unless_settings_differ(tmp_path, lag_ms
 
 
 def test_students_t_against_tables():
-    assert [student(level, 5) for level in (0.975, 0.995, 0.9995)] == pytest.approx([2.571, 4.032, 6.869], rel=0.03)
+    assert [student(level, 5) for level in (0.975, 0.995, 0.9995)] == pytest.approx([2.571, 4.032, 6.869], rel=0.001)
 
 
 def test_markdown_keeps_a_name_as_text(run, other, invoke):

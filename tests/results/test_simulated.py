@@ -1,10 +1,13 @@
 """Against runs that the real supervisor, load generator and simulator make."""
 
 import json
+import random
 
 import pytest
 
 from srtslurm import compare, load_costs, load_metrics, load_requests, load_results
+from srtslurm import submit as submit_sweep
+from srtslurm.results import trend
 from tests.conftest import ROOT, Cli
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -90,3 +93,33 @@ def test_a_slower_deployment_is_a_regression_and_a_crash_is_a_missing_point(cli)
     crashed = submit(cli, path, "crashed", "--set", "simulation.faults.decode=crash:40", status=1)
     assert "1 measurement missing" in cli("compare", baseline, crashed, status=1).stdout
     assert "decode-0" in cli("results", crashed, status=1).stdout.partition("Failures")[2]
+
+
+def night(folder, name, speed):
+    """One measurement on one simulated worker, with prompts of its own."""
+    source = {
+        "schema": 2,
+        "name": "nightly",
+        "model": {"path": "model", "container": "engine"},
+        "resources": {"gpu_type": "gb300", "gpus_per_node": 4},
+        "engine": "sglang",
+        "topology": "1a",
+        "roles": {"agg": {"args": {"tensor-parallel-size": 4}}},
+        "simulation": {"speed": speed},
+        "benchmark": {"type": "sa-bench", "isl": 1024, "osl": 512, "concurrencies": [8]},
+    }
+    run = submit_sweep(source, output=folder / name, local=True, simulate=True)
+    assert run.wait()
+    return run.path
+
+
+def test_trend_on_simulated_nights(tmp_path):
+    steady = [night(tmp_path, f"steady-{number}", 1) for number in range(7)]
+    drifting = [night(tmp_path, f"drifting-{number}", 0.97**number) for number in range(1, 6)]
+    stepped = [night(tmp_path, f"stepped-{number}", 0.9) for number in range(2)]
+    assert not trend([steady[-1], *drifting]).passed
+    regressions = trend([*steady[-5:], *stepped]).drifts.query("verdict == 'regression'")
+    located = regressions.set_index("metric").loc["median_tpot_ms"]
+    assert list(located[["began", "shape", "differed"]]) == ["stepped-0", "step", "simulation.speed: 1.0 -> 0.9"]
+    rng = random.Random(0)
+    assert sum(not trend(rng.sample(steady, 5)).passed for _ in range(20)) <= 1
