@@ -3,7 +3,7 @@
 # was published at 48 lanes on a nightly image; the release named here is that of its other GLM-5.2 entries.
 # This has not been run on a GPU.
 #
-# Session headers, router affinity and the client's data are set up by `type: agentx`. See docs/agentic.md.
+# Session headers, keep-alive and the client's data are set up by `type: agentx`. See docs/agentic.md.
 schema: 2
 name: gb200-fp4-glm5.2-agentx
 model:
@@ -24,6 +24,7 @@ frontend:
   type: dynamo
   args:
     router-mode: kv
+    router-session-affinity-ttl-secs: 3600
     active-decode-blocks-threshold: None
     active-prefill-tokens-threshold: None
     active-prefill-tokens-threshold-frac: None

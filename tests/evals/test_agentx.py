@@ -114,6 +114,7 @@ def test_each_concurrency_gets_fresh_workers_within_one_job(tmp_path):
     assert sorted(origin["attempt"] for origin in origins) == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_search_over_lanes_can_reuse_the_workers(tmp_path):
     limits = {"p90_e2e_interactivity": 0.01, "p90_ttft_ms": 60_000}
     run, frame = simulate(tmp_path, type="agentx", slo=limits, max_concurrency=8, workers="reuse")

@@ -96,6 +96,7 @@ def test_no_evaluation_runs_under_a_forced_acceptance_length(kind):
         srtslurm.plan(RECIPE | {"roles": roles, "engine": engine, "evaluations": [kind]})
 
 
+@pytest.mark.slow
 def test_two_commands_run_in_turn_and_get_their_client_keys(tmp_path):
     first = {"type": "custom", "command": "echo $SRT_REQ_RATE > $SRT_LOG_DIR/seen", "req_rate": 5}
     second = {
@@ -133,6 +134,7 @@ def unused_port():
         return listener.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_the_power_files_cover_each_working_gpu_around_each_result(metered):
     logs = metered()
     manifest = json.loads((logs / "power/manifest.json").read_text())
@@ -153,6 +155,7 @@ def test_a_window_is_covered_only_between_two_samples(times, gap):
     assert history.longest_gap(0.5, 2.5) == gap
 
 
+@pytest.mark.slow
 def test_aiperf_under_a_command_gets_power_figures(metered, tmp_path):
     (tmp_path / "aiperf.py").write_text(AIPERF)
     metered(benchmark={"type": "custom", "command": f"{sys.executable} {tmp_path}/aiperf.py"})

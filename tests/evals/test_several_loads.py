@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import pytest
 import yaml
 
 import srtslurm
@@ -52,6 +53,7 @@ def test_a_search_does_not_take_an_earlier_loads_result_for_its_probe(cli):
     assert list(frame[frame["benchmark"] == "router"]["status"]) == ["ok"]
 
 
+@pytest.mark.slow
 def test_loads_at_one_concurrency_each_have_a_row_with_their_own_type_and_lengths(cli):
     stand_in = {"type": "sglang-bench", "isl": 256, "osl": 16, "concurrencies": 16}
     frame = measure(cli, ROUTER, FIXED, stand_in, FIXED | {"isl": 1024}, FIXED)

@@ -4,6 +4,8 @@ import shutil
 import zipfile
 from dataclasses import replace
 
+import pytest
+
 from srtslurm.rundir import tokens
 from tests.evals.test_accuracy import LM_EVAL
 
@@ -20,6 +22,7 @@ def write_wheel(folder, name, module=None):
             wheel.writestr(f"{info}/entry_points.txt", f"[console_scripts]\n{name} = {name}:main\n")
 
 
+@pytest.mark.slow
 def test_a_tool_is_installed_once_and_then_needs_no_index(job, tmp_path):
     write_wheel(tmp_path / "index", "lm_eval", LM_EVAL)
     write_wheel(tmp_path / "index", "transformers")

@@ -26,7 +26,11 @@ def hub_cache(spec: Agentic) -> Path:
     """Where the client downloads the official corpus: the user's choice, or else this node's disk."""
     if os.environ.get("HF_HUB_CACHE"):
         return Path(os.environ["HF_HUB_CACHE"])
-    return Path(os.environ.get("HF_HOME") or spec.to.scratch, "hub")
+    if os.environ.get("HF_HOME"):
+        return Path(os.environ["HF_HOME"], "hub")
+    if os.environ.get("HF_HUB_OFFLINE", "0") != "0":  # it can only be where it was downloaded to by default
+        return Path.home() / ".cache/huggingface/hub"
+    return Path(spec.to.scratch, "hub")
 
 
 def corpus_key(source: str, local: bool) -> str:

@@ -79,8 +79,8 @@ def _environment(spec: Agentic) -> dict[str, str]:
     env["AIPERF_DATASET_MMAP_CACHE_ENABLED"] = "true"
     if not spec.local:
         env["HF_HUB_CACHE"] = str(memory.hub_cache(spec))
-        if not (env.get("HF_HOME") or env.get("HF_DATASETS_CACHE")):  # home folders are small
-            env["HF_DATASETS_CACHE"] = f"{spec.to.scratch}/datasets"
+        if Path(env["HF_HUB_CACHE"]).is_relative_to(spec.to.scratch):  # home folders are small
+            env.setdefault("HF_DATASETS_CACHE", f"{spec.to.scratch}/datasets")
     if Path(spec.tokenizer).is_dir() and "HF_HUB_OFFLINE" in env:
         # agentx-harness 1.0.12 refuses a tokenizer's folder under this variable.
         env["HF_DATASETS_OFFLINE"] = env.pop("HF_HUB_OFFLINE")
