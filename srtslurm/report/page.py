@@ -129,7 +129,10 @@ def _page_data(frame: pd.DataFrame, table: pd.DataFrame, points: Points, merge: 
         loads=point_loads(table, points),
         costs=pack(_costs(frame, points)),
         phases=PHASES,
-        runs={points.run_titles[row["run"]]: run_facts(row) for row in records(first_rows.drop_duplicates("run"))},
+        runs={
+            points.run_titles[row["run"]]: {"name": row["run"], **run_facts(row)}
+            for row in records(first_rows.drop_duplicates("run"))
+        },
         provenance=[provenance_of(row, placement=True) for row in records(first_rows[:PROVENANCE_POINTS])],
         trend=trend_section(frame, points),
         tuning=search_sections(points),

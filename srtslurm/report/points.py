@@ -79,11 +79,21 @@ def shorten(names: Sequence[str]) -> list[str]:
 
 
 def _keeping_a_word(split: list[list[str]], shared: set[str], names: Sequence[str]) -> list[str]:
-    """For names that differ only in numbers: each from the word before the first that any of them has to itself."""
-    own = (next((at for at, part in enumerate(parts) if part not in shared), len(parts)) for parts in split)
-    start = max(0, min(own) - 2)
-    short = ["…" + "".join(parts[start:]) for parts in split]
-    return short if start and len(set(short)) == len(names) else list(names)
+    """For names that differ only in numbers: the stretch in which they differ, with the two words before it."""
+    start = max(0, min(_shared_run(parts, shared) for parts in split) - 2)
+    tail = min(_shared_run(parts[::-1], shared) for parts in split)
+    short = []
+    for parts in split:
+        kept = "".join(parts[start : len(parts) - tail])
+        if tail:
+            kept = kept.rstrip("-_ /") + "…"
+        short.append(f"…{kept}" if start else kept)
+    return short if len(set(short)) == len(names) else list(names)
+
+
+def _shared_run(parts: list[str], shared: set[str]) -> int:
+    """How many of a name's first words all the names have."""
+    return next((number for number, part in enumerate(parts) if part not in shared), len(parts))
 
 
 def _keys(table: pd.DataFrame) -> pd.DataFrame:

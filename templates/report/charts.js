@@ -121,7 +121,7 @@ function frontierChart(workload, members) {
       marker: {size: 15, color: "#fff", line: {color, width: 1.5}},
     });
   }
-  traces.addCurves(drawn, x, y, row => hoverText(row, workload), {line: {width: 1, dash: "dot"}});
+  traces.addCurves(drawn, x, y, row => hoverText(row, workload), {line: {width: drawn.length > WITH_TAILS ? 0.4 : 1, dash: "dot"}});
   traces.addKey(placed);
   const labelled = distinct([...overall.toReversed(), ...(drawn.length <= ALL_LABELLED && !apart ? drawn : [])]);
   const ends = key => drawn.flatMap(row => [row[key], row[`${key}_min`], row[`${key}_max`]]);
@@ -130,7 +130,7 @@ function frontierChart(workload, members) {
     context: [
       contextOf(workload.title, shown),
       joined([apart ? "Solid lines are each run's frontier." : "Ringed measurements form the frontier.",
-        "Labels give topology and concurrency.", notes(shown, drawn)], " "),
+        "Labels give topology, [zip index] and concurrency.", notes(shown, drawn)], " "),
     ],
     simulated: workload.simulated, plotHeight: 400,
     xaxis: axisOf(workload.x_title, ends(x), {fromZero: false}), yaxis: axisOf(workload.y_title, ends(y)),

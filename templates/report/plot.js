@@ -3,7 +3,8 @@
 // A figure is {title, context: [lines], name, simulated, data, xaxis, yaxis, plotHeight, shapes, annotations, labels}.
 
 const FONT = getComputedStyle(document.body).fontFamily;
-const MARGIN = {l: 74, r: 18, b: 50};
+const MARGIN = {l: 82, r: 18, b: 62};
+const INSET = 8;  // of the title
 const LEGEND_ROW_PX = 19;
 const PICTURE_WIDTH = 1200;
 const ruler = document.createElement("canvas").getContext("2d");
@@ -46,23 +47,23 @@ function axisOf(title, values, {fromZero = true} = {}) {
 
 function layoutOf(chart, data, width) {
   const title = wrap(chart.title, 16, width - (chart.simulated ? 170 : 90));
-  const context = chart.context.filter(Boolean).flatMap(line => wrap(line, 12, width - 16));
-  const top = 22 * title.length + 16 * context.length + 26;
+  const context = chart.context.filter(Boolean).flatMap(line => wrap(line, 12, width - 4 * INSET));
+  const top = 22 * title.length + 16 * context.length + 32;
   const keyed = data.filter(trace => trace.showlegend !== false);
   const entry = Math.min(width - 60, 8 + Math.max(30, ...keyed.map(trace => textWidth(trace.name, 12))));
   const columns = Math.max(1, Math.floor((width - MARGIN.l - MARGIN.r) / (entry + 46)));
   const keyHeight = keyed.length ? Math.ceil(keyed.length / columns) * LEGEND_ROW_PX + 16 : 0;
   const plot = {width: width - MARGIN.l - MARGIN.r, height: chart.plotHeight};
-  const heading = {xref: "paper", yref: "paper", x: 0, y: 1, xshift: -MARGIN.l, xanchor: "left", yanchor: "top", align: "left", showarrow: false};
+  const heading = {xref: "paper", yref: "paper", x: 0, y: 1, xshift: INSET - MARGIN.l, xanchor: "left", yanchor: "top", align: "left", showarrow: false};
   const annotations = [
-    {...heading, name: "title", text: `<b>${lines(...title)}</b>`, yshift: top, font: {size: 15, color: "#0f172a"}},
-    {...heading, name: "context", text: lines(...context), yshift: top - 22 * title.length - 2, font: {size: 12, color: "#64748b"}},
+    {...heading, name: "title", text: `<b>${lines(...title)}</b>`, yshift: top - INSET, font: {size: 15, color: "#0f172a"}},
+    {...heading, name: "context", text: lines(...context), yshift: top - INSET - 22 * title.length - 2, font: {size: 12, color: "#64748b"}},
     ...(chart.annotations ?? []),
     ...(chart.labels ? placeLabels(chart, plot) : []),
   ];
   if (chart.simulated) {
     annotations.push({
-      ...heading, text: "SIMULATED", x: 1, xshift: -50, xanchor: "right", yshift: top - 2,
+      ...heading, text: "SIMULATED", x: 1, xshift: -50, xanchor: "right", yshift: top - INSET,
       font: {size: 11, color: "#92400e"}, bgcolor: "#fef3c7", borderpad: 3,
     });
   }

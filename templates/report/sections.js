@@ -19,7 +19,7 @@ function drawSummary() {
   const reasons = leftOut.map(([reason, members]) => `${count(measurements(members))} ${reason}`);
   const standing = measurements(shown.filter(row => !row.left_out));
   const note = reasons.length ? `Left out of headlines and frontiers: ${reasons.join(", ")}` : "None was left out";
-  const tiles = [tile("Measurements", count(standing), `of ${count(measurements(shown))} count`, note)];
+  const tiles = [tile("Measurements", count(standing), `of ${count(measurements(shown))} used`, note)];
   const hours = sum(selected(costs).map(cost => cost.gpu_hours));
   if (hours) {
     const measuring = sum(selected(costs).map(cost => cost.measuring_gpu_hours));
@@ -52,7 +52,7 @@ function drawWorkload(workload, index) {
   } else if (selected(members).some(row => row.over_limits)) {
     tiles.push(tile("Peak throughput", "None", "", `No measurement kept ${distinct(selected(members).map(row => row.slo)).join("; ")}`));
   }
-  section.querySelector(".tiles").replaceChildren(...tiles);
+  section.querySelector(".headlines").replaceChildren(...tiles);
   const keyed = distinct(members.filter(row => row.point.matches).map(row => row.point.series));
   section.querySelector(".latencies").classList.toggle("stacked", keyed.length > 12);
   draw(section.querySelector(".frontier"), frontierChart(workload, members));

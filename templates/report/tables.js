@@ -64,9 +64,9 @@ function drawTable(box, allColumns, records, {footer = null, onClick = null} = {
   }
 }
 
-/** Lets a long name wrap after its dots, slashes and underscores. */
+/** Lets a long name wrap after its dots and underscores. */
 function breakable(text) {
-  return text.split(/(?<=[./_])/).flatMap(part => [part, element("wbr")]);
+  return text.split(/(?<=[._])/).flatMap(part => [part, element("wbr")]);
 }
 
 function pointColumns(pointOf = record => record.point) {

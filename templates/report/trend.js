@@ -43,7 +43,7 @@ function trendChart(metric) {
         every.length > drawn.length && `These ${drawn.length} of ${count(every.length)} measurements changed most.`], " "),
     ],
     simulated: report.trend.simulated, plotHeight: 320, tickRoom: slanted ? Math.min(0.6 * widest, 160) - 20 : 0,
-    xaxis: {tickvals: ticks, ticktext: ticks.map(index => plain(report.trend.runs[index])), tickangle: slanted ? -35 : 0},
+    xaxis: {tickvals: ticks, ticktext: ticks.map(index => plain(report.trend.runs[index])), tickangle: slanted ? -35 : 0, ticklabeloverflow: "allow"},
     yaxis: {title: {text: "Change from the first run"}, tickformat: "+.1~%", zeroline: true, zerolinecolor: "#94a3b8"},
   };
 }

@@ -63,9 +63,7 @@ def test_a_frame_that_cannot_be_reported_on_is_refused_with_the_cause(run, tmp_p
 
 
 def test_long_names_keep_what_tells_them_apart():
-    assert shorten([NIGHT.format(night) for night in (1, 2)]) == [
-        f"…2027-01-{night:02}-disaggregated-dynamo-8k1k" for night in (1, 2)
-    ]
+    assert shorten([NIGHT.format(night) for night in (1, 2)]) == ["…2027-01-01…", "…2027-01-02…"]
     chance = random.Random(0)
     for _ in range(300):
         words = ["sweep", "gb300", "v0.5.11", "a", "01", "2", "nightly-disaggregated"]
