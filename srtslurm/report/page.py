@@ -22,10 +22,11 @@ from srtslurm.report.measurements import Workload, measurements
 from srtslurm.report.packing import PackedTable, pack
 from srtslurm.report.points import Points
 from srtslurm.report.search import SearchSection, search_sections
-from srtslurm.results.cost import PHASES, load_costs
+from srtslurm.results.cost import load_costs
 from srtslurm.results.details import provenance_of, run_facts
 from srtslurm.results.files import as_text
 from srtslurm.results.load import Source, as_frame, flat, records
+from srtslurm.results.timeline import PHASES
 from srtslurm.rundir.files import publish
 from srtslurm.text import counted
 

@@ -17,6 +17,8 @@ LEVEL = 0.99  # likewise, for a shape that has kept up, so that the next step in
 def alone_trials(forecast: Forecast) -> list[Trial]:
     space = forecast.space
     trials = [_prefill_alone(space, name) for name in _next_shapes(forecast, "prefill")]
+    if not trials and not any(timing.alone for timing in forecast.estimates.prefill.values()):
+        return []  # nothing could feed a decode worker within the TTFT limit
     trials += [_decode_alone(space, name, _first_ladder(space, name)) for name in _next_shapes(forecast, "decode")]
     for name in forecast.estimates.decode:
         if batches := _higher_ladder(forecast, name):

@@ -46,7 +46,7 @@ class DecodeTiming:
     def __init__(self, alone: Sequence[Outcome], together: Sequence[Outcome]) -> None:
         full = [each for each in alone if each.decoding < (1 - QUEUED) * each.concurrency]
         self.full_at = max((each.batch for each in full), default=math.inf)  # the batch at which its cache ran out
-        self.alone = _curve(alone)
+        self.alone = curve_of(alone)
         self.together = together
         self.checked = bool(together)
         self.jobs = len({each.trial for each in together})
@@ -154,7 +154,7 @@ def _prefill_rate(outcome: Outcome) -> float:
     return outcome.requests_per_s / outcome.trial.prefill_workers
 
 
-def _curve(outcomes: Sequence[Outcome]) -> Curve:
+def curve_of(outcomes: Sequence[Outcome]) -> Curve:
     """Measurements at about the same batch, as those of a full worker are, make one point."""
     groups: list[list[Outcome]] = []
     for each in sorted(outcomes, key=lambda each: each.batch):

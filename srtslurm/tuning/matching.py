@@ -1,6 +1,6 @@
 """Rate matching: a deployment serves as many requests a second as the slower of its two roles."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,12 +38,3 @@ def matches(prefill: WorkerRate, decode: WorkerRate, max_gpus: int) -> Iterator[
         balanced = int(decode_workers * decode.requests_per_s / prefill.requests_per_s)
         for prefill_workers in sorted({min(max(balanced, 1), room), min(balanced + 1, room)}):
             yield match(prefill, decode, prefill_workers, decode_workers)
-
-
-def prefill_workers_for(prefill: WorkerRate, requests_per_s: float, tolerance: float = 0) -> int:
-    """The fewest prefill workers that serve this rate, or all but `tolerance` of it."""
-    return max(1, -int(-requests_per_s * (1 - tolerance) // prefill.requests_per_s))
-
-
-def best_per_gpu(candidates: Iterable[Match]) -> float:
-    return max((each.per_gpu for each in candidates), default=0)

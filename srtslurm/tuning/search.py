@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 from srtslurm.tuning.alone import alone_trials
 from srtslurm.tuning.forecast import Candidate, Forecast, price
-from srtslurm.tuning.matching import prefill_workers_for
 from srtslurm.tuning.records import FULL_WAVES, Outcome, Role, Space, Trial
 
 CHECK_WAVES = (4, 12)  # of a decode shape's first check, and of the second that one still in the running gets
@@ -144,7 +143,7 @@ def _decode_checks(forecast: Forecast) -> Iterator[Check]:
         trial = Trial(
             prefill=prefill,
             decode=name,
-            prefill_workers=min(prefill_workers_for(worker, max(rates)), room),
+            prefill_workers=min(math.ceil(max(rates) / worker.requests_per_s), room),
             decode_workers=1,
             waves=CHECK_WAVES[timing.jobs],
             concurrencies=tuple(sorted({max(1, round(batch)) for batch in batches})),
