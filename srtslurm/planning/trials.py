@@ -153,8 +153,10 @@ def _conflicts(source: RawPoint, site: Site) -> Iterator[Problem]:
             yield Problem(f"roles.{role}.nodes", "tune chooses the number of nodes itself", "remove it")
     if get(data, ("roles", "agg")) is not None:
         yield Problem("roles.agg", "tune chooses among disaggregated deployments", "give prefill and decode")
-    kind = get(in_full("benchmark", data.get("benchmark")), ("type",)) or "sa-bench"
-    if kind != "sa-bench":
+    kind = get(in_full("benchmark", data.get("benchmark")), ("type",))
+    if kind is None:
+        yield Problem("benchmark", "tune has no load to measure with", "give a benchmark of type sa-bench")
+    elif kind != "sa-bench":
         cause = f"tune cannot search under {kind}, whose roles cannot be timed apart"
         yield Problem("benchmark.type", cause, "use sa-bench, or sweep topologies with `srtslurm submit`")
     if data.get("repeat") not in (None, 1):

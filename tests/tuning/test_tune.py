@@ -27,7 +27,7 @@ RECIPE = {
     "simulation": {"speed": 2},
     "environment": {"HF_TOKEN": SECRET},
     "roles": {"decode": {"args": {"mem-fraction-static": 0.8}}},
-    "benchmark": {"isl": 2048, "osl": 256},
+    "benchmark": {"type": "sa-bench", "isl": 2048, "osl": 256},
     "tune": {
         "max_gpus": 6,
         "interactivity": [120],
@@ -58,6 +58,7 @@ def test_a_dry_run_shows_the_first_round_and_the_budget(cli, tmp_path):
     ("edits", "cause"),
     [
         ({"benchmark": {"type": "agentx"}}, "cannot search under agentx"),
+        ({"benchmark.type": None}, "of type sa-bench"),
         ({"topology": "1p1d"}, "tune chooses topology"),
         ({"benchmark.req_rate": 3}, "finds the rate"),
         ({"tune.max_gpus": 2}, "smallest deployment has 3 GPUs"),
@@ -100,7 +101,7 @@ def test_a_zip_sweep_expands_to_the_recipes_that_it_was_made_of():
 
 
 def wait_for(condition):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
