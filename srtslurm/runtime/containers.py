@@ -50,6 +50,12 @@ class ContainerSpec:
     owner: str  # see agent.OWNER
     scratch: str
     node_count: int = 1
+    mpi: bool = False
+
+    @property
+    def as_root(self) -> bool:
+        """Installs need root. MPI ranks cannot have it: Slurm's PMIx server refuses one that is not the job's user."""
+        return bool(self.name) and not self.mpi
 
     @property
     def job_key(self) -> str:
@@ -160,7 +166,7 @@ class Pyxis(FileRuntime):
                 name += f"-{EACH_NODE if spec.installs else FIRST_NODE}"
             # Without no_exec, pyxis joins a running container of that name and ignores this step's mounts.
             options.append(f"--container-name={name}:no_exec")
-        if spec.name:
+        if spec.as_root:
             options.append("--container-remap-root")
         # enroot's hooks read these as the container starts, which is before our script has run.
         for_hooks = dict(text.split("=", 1) for text in spec.env.values() if _READ_BY_ENROOT.match(text))
@@ -216,7 +222,7 @@ class Apptainer(FileRuntime):
         words = ["apptainer", "exec", "--no-eval", "--no-home", "--no-mount=cwd", "--pwd=/"]
         if spec.nvidia:
             words.append("--nv")
-        fakeroot = spec.name and os.geteuid() != 0
+        fakeroot = spec.as_root and os.geteuid() != 0
         if fakeroot:
             # The host's fakeroot program may not suit the image, and would slow an engine's system calls.
             words += ["--fakeroot", "--ignore-fakeroot-command"]
