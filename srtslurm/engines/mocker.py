@@ -20,6 +20,7 @@ from srtslurm.fields import Count, Flags
 
 _SWITCHES = ("enable-prefix-caching", "enable-chunked-prefill")
 _BLOCK_SIZES = {"vllm": 64, "sglang": 1, "trtllm": 32}  # its defaults, by the scheduler that it imitates
+_PREFILL_SPEEDUP = 1000
 
 
 class Mocker(Engine):
@@ -76,7 +77,8 @@ class Mocker(Engine):
 
     def launch(self, pool: Pool, serving: Serving, ports: Ports) -> list[ServerProcess]:
         command = ["python3", "-m", "dynamo.mocker", "--model-path", serving.model]
-        command += [*pool.mode_flags, *flags(pool.args)]
+        args = _without_prefill(pool.args) if pool.alone and pool.role == "decode" else pool.args
+        command += [*pool.mode_flags, *flags(args)]
         wrapper = serving.dynamo.wrapper if serving.dynamo else ()
         processes = []
         for worker in pool.workers:
@@ -86,3 +88,10 @@ class Mocker(Engine):
                 process.argv += ["--bootstrap-ports", ",".join(process.ports)]
             processes.append(process)
         return processes
+
+
+def _without_prefill(args: Flags) -> Flags:
+    """The frontend serves no decode worker without a prefill one, so an aggregated one prefills in next to no time."""
+    speedup = float(args["speedup-ratio"]) * _PREFILL_SPEEDUP
+    decode_speedup = float(args.get("decode-speedup-ratio", 1)) / _PREFILL_SPEEDUP  # it multiplies the other
+    return args | {"speedup-ratio": speedup, "decode-speedup-ratio": decode_speedup}
