@@ -14,7 +14,8 @@ class Container:
     image: str  # a file or folder, or a registry reference in either spelling (nvcr.io/a/b:1, nvcr.io#a/b:1)
     mounts: tuple[str, ...] = ()  # SOURCE:TARGET[:FLAGS]
     # Steps on one node that give the same name start from the file system that the setup tasks of that name
-    # which they start after have left, as root. That is how software is installed once per node.
+    # which they start after have left, as root unless they are MPI ranks. That is
+    # how software is installed once per node.
     name: str = ""
     devices: tuple[str, ...] = ()  # device files to pass in; none means NVIDIA's own hook
 

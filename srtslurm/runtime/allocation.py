@@ -148,6 +148,7 @@ class Allocation:
                 owner=owner,
                 scratch=self.scratch,
                 node_count=len(step.nodes),
+                mpi=bool(step.mpi),
             )
             launch = self.runtime.launch(spec)
             inherited = {name: value for name, value in self.launcher.env.items() if name not in containers.HOST_ONLY}
