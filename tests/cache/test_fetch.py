@@ -116,12 +116,12 @@ def image(tmp_path):
 
 @pytest.fixture
 def loopback_cluster(monkeypatch):
-    """Two nodes that share this machine's network, so that they reach servers on its loopback."""
+    """One node that shares this machine's network, so that it reaches servers on its loopback."""
     if os.geteuid() or not shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin"):
         unavailable("the test cluster needs root and Slurm")
     with tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp") as folder:
         env = os.environ | {"MINI_SLURM_OWNER": str(os.getpid())}
-        subprocess.run([MINI_SLURM, "start", folder, "2", "4"], env=env, check=True, capture_output=True)
+        subprocess.run([MINI_SLURM, "start", folder, "1", "4"], env=env, check=True, capture_output=True)
         monkeypatch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
         try:
             yield
@@ -135,17 +135,11 @@ def test_two_sweeps_fetch_once_and_no_job_with_gpus_does(
 ):
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{tool('apptainer')}/bin")
     monkeypatch.setenv("APPTAINER_CACHEDIR", str(tmp_path / "apptainer"))
+    monkeypatch.setenv("APPTAINER_NOHTTPS", "true")
     lent = {"/usr", "/lib", "/bin", str(ROOT), sys.base_prefix}
     cluster = {"container_runtime": "apptainer", "container_args": ["--userns"], "max_queued_jobs": None}
     cluster["default_mounts"] = {folder: f"{folder}:ro" for folder in lent}
-    # The nodes share their ports, so the jobs take turns.
-    write_recipe(
-        tmp_path,
-        {"HF_ENDPOINT": hub.url},
-        image,
-        cluster,
-        sbatch_directives={"dependency": "singleton", "job-name": "r"},
-    )
+    write_recipe(tmp_path, {"HF_ENDPOINT": hub.url}, image, cluster)
     for name in ("first", "second"):
         cli("submit", "r.yaml", "--wait", "--output", name)
     (fetched,) = states(tmp_path / "first/fetch/1")
