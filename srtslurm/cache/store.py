@@ -21,7 +21,7 @@ from srtslurm.cache import holds
 from srtslurm.cache.claims import Claim, heartbeat
 from srtslurm.cache.entries import digest
 from srtslurm.errors import UserError
-from srtslurm.rundir import records
+from srtslurm.rundir import records, tokens
 
 DEFAULT_FOLDER = ".srtslurm-cache"  # beside the runs
 KINDS = ("images", "models", "wheels", "tools", "kernels")
@@ -44,6 +44,22 @@ class CacheEntry:
     size: int
     last_used: float
     needed_by: tuple[str, ...]  # the runs that hold it
+
+
+def default_root(runs: Path) -> Path | None:
+    """The user's own cache beside the runs in this folder, or None if there can be none.
+
+    It holds programs, so one that somebody else has made there, as in /tmp, is never taken.
+    """
+    for name in (DEFAULT_FOLDER, f"{DEFAULT_FOLDER}-{os.getuid()}"):
+        try:
+            if (runs / name).lstat().st_uid == os.getuid():
+                return runs / name
+        except FileNotFoundError:
+            return runs / name if not runs.exists() or os.access(runs, os.W_OK) else None
+        except OSError:
+            return None
+    return None
 
 
 class Cache:
@@ -108,7 +124,8 @@ class Cache:
             self._publish(draft, name, label)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-        if self.limit_bytes:
+        # A container does not see the runs, so it cannot tell what their jobs still need.
+        if self.limit_bytes and self.root != Path(tokens.CACHE_INSIDE):
             self.prune(self.limit_bytes, spare=[name])
 
     def entries(self) -> list[CacheEntry]:

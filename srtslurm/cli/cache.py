@@ -24,17 +24,22 @@ def cache(
       srtslurm cache
       srtslurm cache --prune --limit-gb 500
     """
-    from srtslurm.cache.store import DEFAULT_FOLDER, Cache
+    from srtslurm.cache.store import DEFAULT_FOLDER, Cache, default_root
     from srtslurm.site.site import load_cluster
 
     if limit_gb is not None and not (prune and limit_gb < 1e12):
         raise typer.BadParameter("--limit-gb takes a size, and goes with --prune")
     if folder and not folder.is_dir():
         raise UserError(f"{folder} is not a folder; give the cache's")
-    if folder and (folder / DEFAULT_FOLDER).is_dir():
-        folder /= DEFAULT_FOLDER
     cluster = load_cluster()
-    store = Cache(folder or Path(cluster.cache_dir or Path(cluster.output_dir or "outputs", DEFAULT_FOLDER)))
+    if folder:
+        beside = default_root(folder)
+        store = Cache(beside if beside and beside.is_dir() else folder)
+    elif cluster.cache_dir:
+        store = Cache(Path(cluster.cache_dir))
+    else:
+        outputs = Path(cluster.output_dir or "outputs")
+        store = Cache(default_root(outputs) or outputs / DEFAULT_FOLDER)
     if prune:
         removed = store.prune(int((cluster.cache_limit_gb if limit_gb is None else limit_gb) * 1e9))
         print_message(f"Removed {counted(len(removed), 'item')}, {_size(sum(entry.size for entry in removed))}")

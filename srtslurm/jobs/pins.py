@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from srtslurm.cache import entries
-from srtslurm.cache.store import DEFAULT_FOLDER, Cache
+from srtslurm.cache.store import Cache, default_root
 from srtslurm.loadgen.download import current_revision
 from srtslurm.planning.records import PlannedPoint
 from srtslurm.planning.startup import FETCH_MODEL
@@ -23,7 +23,9 @@ _HUB_DEADLINE_S = 6
 
 def cache_dir(cluster: Cluster, folder: RunDir) -> Path:
     """By default it lies beside the runs, since home folders are small."""
-    return Path(cluster.cache_dir) if cluster.cache_dir else folder.path.parent / DEFAULT_FOLDER
+    if cluster.cache_dir:
+        return Path(cluster.cache_dir)
+    return default_root(folder.path.parent) or folder.cache
 
 
 def resolve(

@@ -11,9 +11,9 @@ import time
 import pytest
 
 from srtslurm.cache import claims, holds
-from srtslurm.cache.store import Cache
+from srtslurm.cache.store import Cache, default_root
 from srtslurm.errors import UserError
-from srtslurm.rundir import records
+from srtslurm.rundir import records, tokens
 from srtslurm.rundir.layout import RunDir
 from srtslurm.rundir.ledger import Ledger
 from srtslurm.rundir.state import State
@@ -129,3 +129,19 @@ def test_the_limit_removes_the_least_recently_used_but_not_what_a_job_needs(cach
     records.write(run.point("p").state, State(Status.FAILED, ended=time.time()))
     assert [entry.name for entry in cache.prune(0)] == ["images/held"]
     assert (cache.root / "models/not-ours").exists()
+
+
+def test_a_writer_in_a_container_prunes_nothing(cache, monkeypatch):
+    put(cache, "images/a")
+    monkeypatch.setattr(tokens, "CACHE_INSIDE", str(cache.root))
+    put(Cache(cache.root, limit_bytes=1), "wheels/b")
+    assert cache.find("images/a")
+
+
+def test_the_default_cache_is_never_somebody_elses(tmp_path, monkeypatch):
+    (tmp_path / ".srtslurm-cache").mkdir()
+    assert default_root(tmp_path) == tmp_path / ".srtslurm-cache"
+    monkeypatch.setattr(os, "getuid", lambda: 54321)
+    assert default_root(tmp_path) == tmp_path / ".srtslurm-cache-54321"
+    (tmp_path / ".srtslurm-cache-54321").mkdir()
+    assert default_root(tmp_path) is None
