@@ -1,6 +1,6 @@
 """Seconds from a ready deployment to AgentX's first request: `type: agentx`, against its client started by a command.
 
-Both run the real client against Dynamo's mocker, which takes a minute to start. The client is already installed for
+Both run the real client against Dynamo's mocker, which takes 45 s to start. The client is already installed for
 both, and neither has prepared data. It needs `make .tools/agentx .tools/dynamo .tools/tokenizer`, and etcd.
 """
 
@@ -17,7 +17,7 @@ import yaml
 ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ROOT / ".tools"
 SRTSLURM = Path(sys.executable).with_name("srtslurm")
-LOAD_S = 60
+LOAD_S = 45
 MOST_SHARE = 0.25
 FLAGS = {"workers-max": 1, "record-processors": 1}
 COMMAND = (
@@ -65,7 +65,7 @@ def delay_s(folder: Path, benchmark: dict) -> float:
     if done.returncode:
         sys.exit(done.stderr)
     point = folder / name / "points" / name
-    ready = json.loads((point / "state.json").read_text())["steps"]["ready"]["ready"]
+    ready = json.loads((point / "state.json").read_text())["steps"]["agg-0"]["ready"]
     calls = next(point.rglob("profile_export.jsonl")).read_text().splitlines()
     return min(json.loads(line)["metadata"]["request_start_ns"] for line in calls) / 1e9 - ready
 

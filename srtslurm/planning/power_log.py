@@ -29,7 +29,7 @@ def power_log_steps(context: Context, target: Target, clients: list[Step]) -> li
     )
     step = Step(
         name=_NAME,
-        role="check",
+        role="benchmark",  # it outlasts the client, so the deployment must not wait for it to be ready
         argv=(tokens.PYTHON, tokens.ZIPAPP, "evals.power_log", f"{tokens.FILES}/{_NAME}.json"),
         nodes=(target.node,),
         service=False,

@@ -145,6 +145,8 @@ def test_the_power_files_cover_each_working_gpu_around_each_result(metered):
     assert {(row["gpu_uuid"], row["power_w"]) for row in samples} == {("GPU-0", "100.0"), ("GPU-1", "101.0")}
     assert float(samples[0]["timestamp_unix"]) < result["start_time"] == window["benchmark_start_time_unix"]
     assert float(samples[-1]["timestamp_unix"]) > result["end_time"] == window["benchmark_end_time_unix"]
+    job_log = next(logs.glob("sweep_*.log")).read_text()
+    assert job_log.index("ready at") < job_log.index("measuring")
     assert manifest["publication_valid"] and manifest["sample_row_count"] == len(samples)
     assert manifest["producer_git_commit"] == f"srtslurm-{srtslurm.__version__}"
 
