@@ -2,20 +2,18 @@
 
 import json
 import math
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from srtslurm.engines import vllm_connectors, vllm_ranks
 from srtslurm.engines.base import (
     SESSION_KEEP_ALIVE_S,
     CounterNames,
     Engine,
     Pool,
     Profile,
-    Registry,
     ServerProcess,
     Serving,
     Shape,
@@ -27,8 +25,8 @@ from srtslurm.engines.base import (
 )
 from srtslurm.engines.dynamo import DYNAMO_FLAGS
 from srtslurm.engines.flags import FlagNames, Names, first, flags, number, switch, without
-from srtslurm.engines.ports import LMCACHE_PORT, Ports, json_with_ports
-from srtslurm.errors import Problem, RecipeError, did_you_mean
+from srtslurm.engines.ports import Ports
+from srtslurm.errors import Problem, RecipeError
 from srtslurm.fields import Flags, as_text
 from srtslurm.rundir import tokens
 from srtslurm.rundir.steps import Call
@@ -40,39 +38,9 @@ _WIRING = frozenset(
 )
 # These are on unless switched off, so leaving the flag out would ignore a recipe's `false`.
 _ON_BY_DEFAULT = ("enable-prefix-caching", "enable-chunked-prefill", "async-scheduling", "enable-flashinfer-autotune")
-_CONNECTORS: dict[str, dict[str, Any]] = {
-    "nixl": {"kv_connector": "NixlConnector", "kv_role": "kv_both"},
-    "lmcache": {"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"},
-    "lmcache-mp": {
-        "kv_connector": "LMCacheMPConnector",
-        "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
-        "kv_role": "kv_both",
-        "kv_connector_extra_config": {
-            "lmcache.mp.host": "tcp://127.0.0.1",
-            "lmcache.mp.port": tokens.port(LMCACHE_PORT),
-        },
-    },
-    "kvbm": {
-        "kv_connector": "DynamoConnector",
-        "kv_connector_module_path": "kvbm.vllm_integration.connector",
-        "kv_role": "kv_both",
-    },
-    "moriio": {"kv_connector": "MoRIIOConnector"},
-}
-_DECODE_ALONE = {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}  # it fills the cache with a constant
 _COMPILATION = ("compilation-config", "-cc")
 _GRAPH_FIELDS = {"cudagraph_capture_sizes", "max_cudagraph_capture_size"}
 _READ_TRACEBACK = "read the first traceback in the step's log"
-
-
-@dataclass(frozen=True)
-class _Part:
-    """The share of a worker that one process runs."""
-
-    node: int
-    gpus: tuple[int, ...]
-    flags: list[str]
-    leads: bool = True
 
 
 class VLLM(Engine):
@@ -256,13 +224,7 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         return None
 
     def offloads(self, effective: Flags) -> bool:
-        connector = self._connector(effective)
-        if connector.startswith("{"):
-            classes = set(re.findall(r'"kv_connector": *"(\w+)"', connector))
-            only_transfers = classes <= {"NixlConnector", "MoRIIOConnector", "MooncakeConnector"}
-        else:
-            only_transfers = connector in ("", "none", "null", "nixl", "moriio")
-        return not only_transfers or bool(effective.get("kv-offloading-size"))
+        return vllm_connectors.offloads(self._connector(effective)) or bool(effective.get("kv-offloading-size"))
 
     def _connector(self, args: Flags) -> str:
         """The name of a role's KV connector, or its settings as JSON."""
@@ -296,33 +258,12 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         yield from wiring_problems(pool, self.flag_names, serving)
         if serving.dynamo and serving.dynamo.installs_before((0, 9)) and self.release(serving.image) >= (0, 14):
             yield dynamo_too_old(serving, self.dynamo_for(serving.image))
-        if _ranks_serve_separately(pool, serving):
-            yield from self._rank_problems(pool)
-        connector = as_text(pool.args.get("connector", self.connector))
-        if connector.lower() not in (*_CONNECTORS, "", "none", "null") and not connector.startswith("{"):
-            fix = did_you_mean(connector, _CONNECTORS)
-            yield Problem("/engine.connector", f"no connector is named {connector}", fix)
-        if self.services(pool.effective) and pool.mode != "agg":
-            cause = "lmcache-mp moves no KV between nodes, so decode workers may compute the prompts again"
-            yield Problem("/engine.connector", cause, "give kv-transfer-config a MultiConnector with NIXL", "warning")
+        yield from vllm_ranks.problems(pool, serving, self.dp_launch_mode == "per_gpu")
+        yield from vllm_connectors.problems(self._connector(pool.args), pool)
         most = self._tokens_per_request(pool.effective)
         if most > 1 and (pool.shape.forced_acceptance or 0) > most:
             cause = f"{pool.role} yields at most {most} tokens in a step, not {pool.shape.forced_acceptance:g}"
             yield Problem("/engine.acceptance_length", cause, "lower it, or raise num_speculative_tokens")
-
-    def _rank_problems(self, pool: Pool) -> Iterator[Problem]:
-        shape = pool.shape
-        nodes = len(pool.workers[0].nodes)
-        node_gpus = len(pool.workers[0].gpus)
-        rank_gpus = shape.tp * shape.pp
-        if not shape.gpus or shape.gpus > nodes * node_gpus:
-            return
-        uneven = shape.gpus < nodes * node_gpus or max(rank_gpus, node_gpus) % min(rank_gpus, node_gpus)
-        if nodes > 1 and uneven:
-            cause = f"{shape.dp} ranks of {rank_gpus} GPUs do not divide {nodes} nodes of {node_gpus}"
-            yield Problem("data-parallel-size", cause, "make the ranks fill the worker's nodes evenly", "unfit")
-        elif self.dp_launch_mode == "per_gpu" and rank_gpus > node_gpus:
-            yield Problem("/engine.dp_launch_mode", "per_gpu cannot start a rank across nodes", "use per_node")
 
     def changed_defaults(self, shape: Shape) -> Iterator[Problem]:
         if shape.dp > 1 and "dp_launch_mode" not in self.model_fields_set:
@@ -352,7 +293,8 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
             # Each data-parallel rank adds its number to the first port of these two.
             side_channel = ports.take(pool.shape.dp, worker.nodes)
             events = ports.take(pool.shape.dp, worker.nodes) if serving.dynamo or pool.kv_events is not None else []
-            for index, part in enumerate(self._parts(pool, worker, serving, rendezvous)):
+            parts = vllm_ranks.parts(pool, worker, serving, rendezvous, self.dp_launch_mode == "per_gpu")
+            for index, part in enumerate(parts):
                 process = self._process(pool, worker, part, serving, ports)
                 if events:
                     _publish_events(pool, process, events[0])
@@ -373,27 +315,9 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         command = ["python3", "-m", "dynamo.vllm", "--model", serving.model, *served]
         return [*command, *pool.mode_flags, "--request-plane", serving.dynamo.request_plane]
 
-    def _parts(self, pool: Pool, worker: Worker, serving: Serving, rendezvous: list[str]) -> list[_Part]:
-        head = tokens.ip(worker.nodes[0])
-        coordinator = ["--data-parallel-address", head, "--data-parallel-rpc-port", rendezvous[0]]
-        rank_gpus = pool.shape.tp * pool.shape.pp
-        if _ranks_serve_separately(pool, serving) and rank_gpus <= len(worker.gpus):
-            node_ranks = min(len(worker.gpus) // rank_gpus, pool.shape.dp)
-            if self.dp_launch_mode == "per_gpu":
-                return _part_per_rank(worker, node_ranks, rank_gpus, coordinator)
-            if serving.dynamo or len(worker.nodes) > 1:
-                return _server_per_node(worker, node_ranks, coordinator)
-        if len(worker.nodes) == 1:
-            return [_Part(worker.nodes[0], worker.gpus, [])]
-        shared = ["--master-addr", head, "--master-port", rendezvous[1], "--nnodes", str(len(worker.nodes))]
-        if pool.shape.dp > 1:
-            shared += coordinator
-        parts = [_Part(worker.nodes[0], worker.gpus, [*shared, "--node-rank", "0"])]
-        for rank, node in enumerate(worker.nodes[1:], start=1):
-            parts.append(_Part(node, worker.gpus, [*shared, "--node-rank", str(rank), "--headless"], leads=False))
-        return parts
-
-    def _process(self, pool: Pool, worker: Worker, part: _Part, serving: Serving, ports: Ports) -> ServerProcess:
+    def _process(
+        self, pool: Pool, worker: Worker, part: vllm_ranks.WorkerPart, serving: Serving, ports: Ports
+    ) -> ServerProcess:
         """A part's process, with only the flags that connect it to the others."""
         process = ServerProcess(list(part.flags), (part.node,), worker, part.gpus, leads=part.leads)
         process.env["VLLM_NIXL_SIDE_CHANNEL_HOST"] = tokens.ip(part.node)
@@ -431,50 +355,10 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
 
     def _transfer(self, pool: Pool, process: ServerProcess, serving: Serving, ports: Ports) -> str:
         """The value of `--kv-transfer-config`, if the process needs one."""
-        if pool.alone:
-            return json.dumps(_DECODE_ALONE) if pool.role == "decode" else ""
-        if given := pool.args.get("kv-transfer-config"):
-            return as_text(given)
-        connector_named = "connector" in pool.args or "connector" in self.model_fields_set
-        if pool.role == "agg" and not serving.dynamo and not connector_named:
+        named = pool.args.keys() & {"connector", "kv-transfer-config"} or "connector" in self.model_fields_set
+        if pool.role == "agg" and not serving.dynamo and not named:
             return ""
-        name = as_text(pool.args.get("connector") or self.connector)
-        if name.startswith("{"):
-            return name
-        if name.lower() not in _CONNECTORS:
-            return ""
-        config = dict(_CONNECTORS[name.lower()])
-        one_way = "kv_producer" if pool.role == "prefill" else "kv_consumer"
-        # vLLM 0.23 warns of kv_both for NIXL, and 0.36 refuses it with pipelines. Published Dynamo runs used it.
-        if name == "nixl" and pool.role != "agg" and (pool.shape.pp > 1 or not serving.dynamo):
-            config["kv_role"] = one_way
-        if name == "moriio" and serving.registry:
-            config["kv_role"] = one_way
-            config["kv_connector_extra_config"] = _wire_moriio(pool, process, serving.registry, ports)
-        return json_with_ports(config) if name == "lmcache-mp" else json.dumps(config)
-
-
-def _ranks_serve_separately(pool: Pool, serving: Serving) -> bool:
-    """Whether each data-parallel rank takes requests. Without a router, one server leads them all."""
-    return pool.shape.dp > 1 and not serving.public_host
-
-
-def _part_per_rank(worker: Worker, node_ranks: int, rank_gpus: int, coordinator: list[str]) -> list[_Part]:
-    parts: list[_Part] = []
-    for node in worker.nodes:
-        for start in range(0, node_ranks * rank_gpus, rank_gpus):
-            rank = len(parts)
-            gpus = worker.gpus[start : start + rank_gpus]
-            parts.append(_Part(node, gpus, ["--data-parallel-rank", str(rank), *coordinator]))
-    return parts
-
-
-def _server_per_node(worker: Worker, node_ranks: int, coordinator: list[str]) -> list[_Part]:
-    shared = ["--data-parallel-size-local", str(node_ranks), *coordinator, "--data-parallel-hybrid-lb"]
-    return [
-        _Part(node, worker.gpus, [*shared, "--data-parallel-start-rank", str(index * node_ranks)])
-        for index, node in enumerate(worker.nodes)
-    ]
+        return vllm_connectors.settings(self._connector(pool.args), pool, process, serving, ports)
 
 
 def _publish_events(pool: Pool, process: ServerProcess, port: str) -> None:
@@ -482,23 +366,6 @@ def _publish_events(pool: Pool, process: ServerProcess, port: str) -> None:
     if pool.kv_events is not None and "kv-events-config" not in pool.args:
         config = {"enable_kv_cache_events": True, **pool.kv_events, "endpoint": f"tcp://*:{port}"}
         process.argv += ["--kv-events-config", json.dumps(config)]
-
-
-def _wire_moriio(pool: Pool, process: ServerProcess, registry: Registry, ports: Ports) -> dict[str, Any]:
-    """Gives the process MoRI-IO's ports and variables, and returns the connector's settings."""
-    ranks = pool.shape.tp * pool.shape.pp * pool.shape.dp
-    handshake = ports.take(ranks, process.nodes)
-    notify = ports.take(ranks, process.nodes)
-    process.ports += handshake + notify
-    process.env |= {"VLLM_HOST_IP": tokens.ip(process.nodes[0]), "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": "1"}
-    return {
-        "proxy_ip": registry.host,
-        "proxy_ping_port": registry.port,
-        "http_port": process.http,
-        "read_mode": True,
-        "handshake_port": handshake[0],
-        "notify_port": notify[0],
-    }
 
 
 def _sets(name: str, names: Names) -> bool:

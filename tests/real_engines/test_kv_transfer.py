@@ -41,3 +41,19 @@ def test_decode_gets_its_prompts_from_prefill(vllm_recipe, submit, tool):
     size = total("nixl_bytes_transferred_sum")
     print(f"decode received {received:.0f} prompt tokens in {size:,.0f} bytes, and computed {computed:.0f}")
     assert received >= 0.9 * row["total_input_tokens"] and computed <= 0.05 * received and size > 0
+
+
+def test_decode_alone_is_given_its_prompts_cache(vllm_recipe, submit):
+    recipe = vllm_recipe | {
+        "isolate": "decode",
+        "roles": {"decode": role("kv_consumer")},
+        "benchmark": {"type": "sa-bench", "isl": 300, "osl": 4, "concurrencies": 1, "num_prompts_mult": 2},
+    }
+    recipe["benchmark"] |= {"num_warmup_mult": 0}
+    run, process = submit(recipe)
+    assert process.returncode == 0, process.stderr
+
+    [row] = srtslurm.load_results(run).to_dict("records")
+    assert (row["status"], row["topology"], row["completed"]) == ("ok", "1d", 2)
+    assert "DecodeBenchConnector" in (run / "points/smol/logs/decode-0.log").read_text().rpartition("\n# ")[2]
+    print(f"TTFT {row['median_ttft_ms']:.0f} ms, TPOT {row['median_tpot_ms']:.0f} ms")
