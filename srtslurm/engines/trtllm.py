@@ -102,7 +102,7 @@ class TensorRTLLM(Engine):
         r"\[E\].*Failed to initialize executor on rank": "read the cause on that line; if it is memory, lower the caps",
         r"\[E\].*(error in forward function: CUDA error|Error in event loop|Executor loop crashed)": _READ_TRACEBACK,
         r"\[E\].*Hang detected on rank": "a rank hung; look at each rank's last lines, and at the fabric",
-        r"_initiate_shutdown: (Initiating graceful shutdown due to|Forcing process exit)": _READ_TRACEBACK,
+        r"_initiate_shutdown.* (Initiating graceful shutdown due to|Forcing process exit)": _READ_TRACEBACK,
         r"Extra inputs are not permitted \[type=|LLM got invalid argument": "this image does not know a key in args",
     }
     cache_variables: ClassVar = {"TLLM_AUTOTUNER_CACHE_PATH": "autotuner.json"}

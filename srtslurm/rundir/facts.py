@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Optional
 
-from srtslurm.rundir.manifest import FORMAT
+from srtslurm.rundir import FORMAT
 
 
 def content_id(*parts: object) -> str:
