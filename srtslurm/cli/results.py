@@ -97,14 +97,15 @@ def results(
     """
     from srtslurm.cli.results_text import results_text, winners_text
     from srtslurm.report import words
-    from srtslurm.results import load_results
+    from srtslurm.results.files import Scope
+    from srtslurm.results.load import read_frame
 
     if format == "parquet" and output is None and sys.stdout.isatty():
         raise typer.BadParameter("Parquet is not text; add --output FILE", param_hint="--format")
     limits = dict(map(_limit, best or ()))
     choosing = pareto or bool(limits)
     with _naming_bad_files():
-        frame = load_results(paths, replaced=replaced)
+        frame = read_frame(paths, Scope(replaced, brief=format == "table" and not choosing))
         failed = words.failures(frame)
         if choosing:
             frame = _winners(frame, limits, pareto)

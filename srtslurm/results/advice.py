@@ -59,6 +59,12 @@ def advise(row: Row, labels: Row) -> Row:
     return columns | {"next_topology": topology, "advice": advice}
 
 
+def most_telling(rows: list[Row]) -> list[Row]:
+    """Of one load's rows, that at which the balance matters most: its search's answer, or its highest throughput."""
+    measured = [row for row in rows if row["status"] == "ok" and isinstance(row.get("output_throughput"), int | float)]
+    return sorted(measured, key=lambda row: (row.get("answer", False), row["output_throughput"]))[-1:]
+
+
 def _when_neither_is_full(row: Row, labels: Row) -> str:
     """A search has already raised the concurrency as far as it may."""
     if row.get("at_search_bound"):

@@ -54,6 +54,17 @@ class RowGroup:
     swept: Row = field(default_factory=dict)  # the settings that its sweep varies
     deployment: Row = field(default_factory=dict)  # every setting of its servers
     load: LoadFacts | None = None
+    # Labels that are known only once more has been read, such as the run's name. They may be added after the rows.
+    late_labels: Row = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """How much of a run to read."""
+
+    replaced: bool = False  # also the measurements that its newest sweep no longer has
+    # Only what a table for the terminal shows: few of the client's figures, and the engines' for one row of each load.
+    brief: bool = False
 
 
 class Problems(list[str]):

@@ -3,12 +3,13 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from srtslurm.errors import UserError
 from srtslurm.results import foreign, runs
 from srtslurm.results.accuracy import accuracy_labels
-from srtslurm.results.files import Problems, Row, RowGroup
+from srtslurm.results.files import Problems, Row, RowGroup, Scope
 from srtslurm.results.table import RowTable
 from srtslurm.rundir.layout import PointDir, RunDir
 from srtslurm.rundir.measurement import ACCURACY_REPORT
@@ -20,10 +21,10 @@ _HINT = "give a run directory or a folder of results"
 class Finder:
     """Walks the paths. What two of them both lead to, as a job's link and its run do, is read once."""
 
-    def __init__(self, with_replaced: bool) -> None:
-        self._with_replaced = with_replaced
-        self.table = RowTable()
-        # The labels of each group, by the path of its run or of its folder of other tools' results.
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self.table = RowTable(scope.brief)
+        # The late labels of each group, by the path of its run or of its folder of other tools' results.
         self.runs: dict[str, list[Row]] = {}
         self.problems = Problems()
         self._seen: set[str] = set()
@@ -54,7 +55,9 @@ class Finder:
         for group in groups:
             self._hits += 1
             self.table.add(group)
-            self.runs.setdefault(run, []).append(group.labels)
+            late_labels = self.runs.setdefault(run, [])
+            if group.labels:  # the rows of an export have their own, and keep the name of their run
+                late_labels.append(group.late_labels)
 
     def _run(self, folder: Path) -> StoredRun:
         if folder not in self._stored_runs:
@@ -75,7 +78,9 @@ class Finder:
             return
         source = point.path.parent.parent
         if is_run(RunDir(source)):
-            groups = list(runs.run_rows(self._run(source), [point.path.name], True, self.problems))
+            groups = list(
+                runs.run_rows(self._run(source), [point.path.name], replace(self._scope, replaced=True), self.problems)
+            )
         else:
             source = point.path
             groups = runs.copied_point_rows(point, self.problems)
@@ -90,7 +95,7 @@ class Finder:
         elif is_run(RunDir(folder)):
             run = self._run(folder)
             names = [name for name in runs.point_names(run) if self._first_visit(f"{folder}/points/{name}")]
-            self._keep(str(folder), runs.run_rows(run, names, self._with_replaced, self.problems))
+            self._keep(str(folder), runs.run_rows(run, names, self._scope, self.problems))
         elif self._first_visit(f"{folder}/"):
             with self.problems.reading(folder):
                 self._add_foreign(root, str(folder), job)

@@ -22,7 +22,7 @@ class ListedSweep:
         for number, entry in enumerate(self._entries):
             for measurement_id, holder in entry.measurements.items():
                 self._entries_at[holder, measurement_id].append(number)
-        self._labels: defaultdict[int, list[Row]] = defaultdict(list)  # of each entry's groups
+        self._labels: defaultdict[int, list[Row]] = defaultdict(list)  # the late ones of each entry's groups
         self._accuracy: dict[str, Row] = {}  # by point
 
     def place(self, point: str, group: RowGroup, planned_ids: list[str | None]) -> list[RowGroup]:
@@ -53,8 +53,9 @@ class ListedSweep:
     def _as_entry(self, number: int, group: RowGroup, rows: list[Row]) -> RowGroup:
         entry = self._entries[number]
         labels = group.labels | {"name": entry.name, "group": entry.group, "zip_index": entry.zip_index}
-        self._labels[number].append(labels)
-        return replace(group, labels=labels, rows=rows, swept=entry.settings)
+        listed = replace(group, labels=labels, rows=rows, swept=entry.settings, late_labels={})
+        self._labels[number].append(listed.late_labels)
+        return listed
 
     def share_accuracy(self) -> None:
         """Once all points are placed, give each entry's rows the scores of every point that holds a part of it."""

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from srtslurm.errors import UserError
-from srtslurm.results.files import Problems, Row
+from srtslurm.results.files import Problems, Row, Scope
 from srtslurm.results.finder import Finder
 from srtslurm.results.frame import to_frame
 
@@ -29,16 +29,19 @@ def load_results(paths: Paths, *more: PathLike, replaced: bool = False) -> pd.Da
     `replaced` adds the measurements that a run's newest sweep no longer has.
     """
     listed = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    finder = Finder(replaced)
-    for path in [*listed, *more]:
+    return read_frame([*listed, *more], Scope(replaced))
+
+
+def read_frame(paths: Iterable[PathLike], scope: Scope) -> pd.DataFrame:
+    finder = Finder(scope)
+    for path in paths:
         finder.add(Path(path).expanduser())
     if not finder.runs:
         raise UserError("\n".join(finder.problems) or "no path was given")
     names = _short_names(list(finder.runs))
     for name, found in zip(names, finder.runs.values(), strict=True):
         for labels in found:
-            if labels:  # the rows of an export have their own
-                labels["run"] = name
+            labels["run"] = name
     finder.runs.clear()
     frame = to_frame(finder.table, names, finder.problems)
     warn(finder.problems)
@@ -83,4 +86,4 @@ def records(frame: pd.DataFrame) -> list[Row]:
 
 def warn(problems: Problems) -> None:
     for problem in dict.fromkeys(problems):
-        warnings.warn(problem, ResultsWarning, stacklevel=3)
+        warnings.warn(problem, ResultsWarning, stacklevel=4)

@@ -7,7 +7,7 @@ files that the record names. Nothing else under logs/ is looked at.
 from srtslurm.jobs.status import PointStatus
 from srtslurm.results import traffic
 from srtslurm.results.accuracy import accuracy_labels
-from srtslurm.results.advice import advise
+from srtslurm.results.advice import advise, most_telling
 from srtslurm.results.fast_reader import FastReader
 from srtslurm.results.files import BAD_FILE, WITHIN_POINT, Problems, Row, RowGroup, mark_answer
 from srtslurm.results.foreign import without_copies
@@ -40,7 +40,7 @@ class PointRows:
         if standing.failure:
             self._labels |= failure_labels(standing.failure)
 
-    def groups(self, batch_labels: Row) -> list[RowGroup]:
+    def groups(self, batch_labels: Row, brief: bool) -> list[RowGroup]:
         self._labels |= batch_labels
         facts = self._point.facts
         if facts is None:
@@ -58,7 +58,7 @@ class PointRows:
         if not groups:
             row = self._row(None, self._standing.status, labels.get("point_error"))
             return [RowGroup(labels, [row], swept, facts.deployment)]
-        self._add_engine_figures(groups, labels)
+        self._add_engine_figures(groups, labels, brief)
         if self._standing.status is not Status.OK:
             self._time_unfinished([row for group in groups for row in group.rows])
         return groups
@@ -215,8 +215,11 @@ class PointRows:
                     paths.append(f"{self._logs}/{name}")
         return accuracy_labels(paths, self._problems) if paths else {}
 
-    def _add_engine_figures(self, groups: list[RowGroup], labels: Row) -> None:
-        measured = [(row, group.labels) for group in groups for row in group.rows if "result_file" in row]
+    def _add_engine_figures(self, groups: list[RowGroup], labels: Row, brief: bool) -> None:
+        measured = []
+        for group in groups:
+            rows = [row for row in group.rows if "result_file" in row]
+            measured += [(row, group.labels) for row in (most_telling(rows) if brief else rows)]
         if not measured:
             return
         state = self._point.state

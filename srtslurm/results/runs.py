@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from srtslurm.errors import UserError
 from srtslurm.jobs.status import PointStatus, point_statuses
 from srtslurm.results.fast_reader import FastReader, is_current
-from srtslurm.results.files import Problems, Row, RowGroup
+from srtslurm.results.files import Problems, Row, RowGroup, Scope
 from srtslurm.results.listing import ListedSweep
 from srtslurm.results.point_rows import PointRows
 from srtslurm.rundir.layout import PointDir
@@ -25,16 +25,16 @@ def point_names(run: StoredRun) -> list[str]:
     return list(dict.fromkeys([*run.manifest.points, *later]))
 
 
-def run_rows(run: StoredRun, names: list[str], with_replaced: bool, problems: Problems) -> Iterator[RowGroup]:
+def run_rows(run: StoredRun, names: list[str], scope: Scope, problems: Problems) -> Iterator[RowGroup]:
     """The rows of some of a run's points."""
     for error in run.damaged:
         problems.add(error.path, error)
-    sweep = ListedSweep(run, with_replaced)
+    sweep = ListedSweep(run, scope.replaced)
     batch_labels = {batch.number: _batch_labels(run, batch) for batch in run.batches}
-    wanted = [name for name in names if with_replaced or not run.is_replaced(name)]
+    wanted = [name for name in names if scope.replaced or not run.is_replaced(name)]
     for point, standing, reader in _with_statuses(run, wanted, problems):
         rows = PointRows(point, standing, reader, problems)
-        for group in rows.groups(batch_labels.get(point.facts.batch if point.facts else 1, {})):
+        for group in rows.groups(batch_labels.get(point.facts.batch if point.facts else 1, {}), scope.brief):
             yield from sweep.place(point.folder.path.name, group, rows.planned_ids(group))
     sweep.share_accuracy()
 
@@ -43,7 +43,7 @@ def copied_point_rows(folder: PointDir, problems: Problems) -> list[RowGroup]:
     """The rows of a point that was copied out of its run."""
     reader = FastReader()
     point = read_point(folder, reader)
-    return PointRows(point, _own_status(point, point.outcome()), reader, problems).groups({})
+    return PointRows(point, _own_status(point, point.outcome()), reader, problems).groups({}, brief=False)
 
 
 def _batch_labels(run: StoredRun, batch: Batch) -> Row:

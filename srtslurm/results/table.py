@@ -5,33 +5,56 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from srtslurm.results.columns import COLUMNS, typed
-from srtslurm.results.files import Row, RowGroup
+from srtslurm.results.files import JUDGED_HERE, Row, RowGroup
 from srtslurm.results.settings import SettingsTable
 
-_ROWS_AT_ONCE = 8192
+_ROWS_AT_ONCE = 4096
+_BRIEF = {name for name in COLUMNS if not name.endswith("_ms") or name.startswith(("median_t", "loop_lag"))} | {
+    *("slo_met", "at_search_bound", "steady", "agentic", "p90_e2e_interactivity", "accuracy_score"),
+    *("cache_hit_rate", "predicted_cache_hit_rate", "export_file", JUDGED_HERE),
+}
 
 
-class RowTable:
-    def __init__(self) -> None:
-        self.settings = SettingsTable()
-        self._labels: list[Row] = []
-        self._sizes: list[int] = []
+class _Columns:
+    """Takes dictionaries one by one, and gives them back as typed columns."""
+
+    def __init__(self, only: set[str] | None = None) -> None:
+        self._only = only
         self._pending: list[Row] = []
         self._parts: list[pd.DataFrame] = []
 
+    def extend(self, rows: list[Row]) -> None:
+        self._pending += rows
+        if len(self._pending) >= _ROWS_AT_ONCE:
+            self._convert()
+
+    def _convert(self) -> None:
+        if self._pending:
+            names = list(set().union(*self._pending) & self._only) if self._only else None
+            self._parts.append(pd.DataFrame(self._pending, range(len(self._pending)), names))
+            self._pending = []
+
+    def take(self) -> dict[str, pd.Series]:
+        self._convert()
+        whole = pd.concat(self._parts, ignore_index=True)
+        self._parts.clear()
+        return {str(name): typed(values, str(name)) for name, values in whole.items()}
+
+
+class RowTable:
+    def __init__(self, brief: bool) -> None:
+        self.settings = SettingsTable()
+        self._rows = _Columns(_BRIEF if brief else None)
+        self._labels = _Columns()
+        self._late_labels: list[Row] = []
+        self._sizes: list[int] = []
+
     def add(self, group: RowGroup) -> None:
-        """Take a group's rows as they are now. Its labels may still change until the frame is made."""
-        self._labels.append(group.labels)
+        self._rows.extend(group.rows)
+        self._labels.extend([group.labels])
+        self._late_labels.append(group.late_labels)
         self._sizes.append(len(group.rows))
         self.settings.add(group)
-        self._pending += group.rows
-        if len(self._pending) >= _ROWS_AT_ONCE:
-            self._convert_pending()
-
-    def _convert_pending(self) -> None:
-        if self._pending:
-            self._parts.append(pd.DataFrame(self._pending))
-            self._pending = []
 
     def group_of_row(self) -> NDArray[np.int_]:
         return np.repeat(np.arange(len(self._sizes)), self._sizes)
@@ -41,15 +64,12 @@ class RowTable:
 
         Labels are typed once for each group and then repeated, which is much quicker than copying them into rows.
         """
-        self._convert_pending()
-        measured = pd.concat(self._parts, ignore_index=True)
-        self._parts.clear()
-        columns = {str(name): typed(values, str(name)) for name, values in measured.items()}
-        labels = pd.DataFrame(self._labels)
-        self._labels.clear()
+        columns = self._rows.take()
+        late = _Columns()
+        late.extend(self._late_labels)
         group_of_row = self.group_of_row()
-        for name in map(str, labels):
-            label = pd.Series(typed(labels[name], name).array.take(group_of_row))
+        for name, values in (*self._labels.take().items(), *late.take().items()):
+            label = pd.Series(values.array.take(group_of_row), copy=False)
             columns[name] = _merged(label, columns[name]) if name in columns else label
         for name in COLUMNS.keys() - columns.keys():
             columns[name] = pd.Series(typed(pd.Series([None]), name).array.take(np.zeros_like(group_of_row)))

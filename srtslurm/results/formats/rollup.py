@@ -16,6 +16,7 @@ _COLUMNS = {
     "Median ITL": "median_itl_ms",
 }
 TITLES = ("Config", *_COLUMNS)
+_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.I)  # a line that a spreadsheet added
 _KEYS = {"concurrency": "max_concurrency", "throughput_toks": "output_throughput", "completed_requests": "completed"}
 
 
@@ -39,6 +40,8 @@ def read_sheet(sheet: Sheet) -> list[Row]:
     rows = []
     for line in lines:
         if line.cells == header.cells or not any(line.cells[1:]):  # rollups that were joined, or a note
+            continue
+        if _SUMMARY.fullmatch(line.cells[0]):
             continue
         if len(line.cells) < len(titles):
             raise ValueError(f"cut short: line {line.number} has too few cells")

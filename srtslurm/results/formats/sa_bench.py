@@ -14,6 +14,8 @@ _SGLANG_KEYS = {
 def read(result: JsonObject) -> Row:
     if "output_throughput" not in result or "completed" not in result:
         raise ValueError("not a benchmark result")
+    if isinstance(result["completed"], str):
+        raise ValueError("its counts are text, not numbers")
     if "status" not in result and isinstance(result.get("errors"), list):
         result.setdefault("failed", sum(map(bool, result["errors"])))
     for key in _BULKY:
