@@ -1,13 +1,14 @@
 """A standing server, benchmarked twice, refused once, and stopped."""
 
 import json
+import os
 import socket
 from urllib.parse import urlsplit
 
 import pytest
 import yaml
 
-from srtslurm import load_results
+from srtslurm import load_results, web
 from tests.planning.recipes import RECIPE
 
 
@@ -54,3 +55,30 @@ def test_serve(cli, tmp_path, request, where):
         cli("cancel", "server")
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection((urlsplit(url).hostname, urlsplit(url).port))
+
+
+@pytest.mark.slurm
+def test_real_dynamo_behind_nginx_wants_the_key_and_a_client_needs_no_image(cli, slurm, tool, tmp_path):
+    client = {
+        "schema": 2,
+        "name": "mock",
+        "model": {"path": str(tool("tokenizer"))},
+        "benchmark": {"type": "sa-bench", "isl": 128, "osl": 16, "concurrencies": 8},
+    }
+    server = client | {"topology": "1p2d", "engine": {"type": "mocker"}, "frontend": {"num_additional_frontends": 1}}
+    (tmp_path / "server.yaml").write_text(yaml.safe_dump(server))
+    named = {"roles": {"agg": {"args": {"served-model-name": client["model"]["path"]}}}}
+    (tmp_path / "client.yaml").write_text(yaml.safe_dump(client | named))
+    site = f"tools_dir: {tmp_path}/tools\nnetwork_interface: eth0\n"
+    (tmp_path / "srtslurm.yaml").write_text(f"{site}container_runtime: none\n")
+    env = {"PATH": f"{tool('dynamo')}/bin:{os.environ['PATH']}:/usr/sbin", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
+    url = cli("serve", "server.yaml", "--output", "server", env=env).stdout.strip()
+    assert "nginx" in json.loads((tmp_path / "server/points/mock/state.json").read_text())["steps"]
+    with pytest.raises(web.Refused, match="401"):
+        web.request(f"{url}/v1/completions", {"model": "any", "prompt": "Hello"})
+
+    # As a colleague would, who has the key and the site's default container runtime.
+    (tmp_path / "srtslurm.yaml").write_text(site.replace("/tools", "/others"))
+    key = {"OPENAI_API_KEY": (tmp_path / "server/api-key").read_text()}
+    cli("submit", "client.yaml", "--server", url, "--wait", "--output", "load", env=key)
+    assert load_results(tmp_path / "load")[["status", "completed"]].values.tolist() == [["ok", 80]]
