@@ -19,11 +19,11 @@ from srtslurm.jobs import environment, packing, pins, script, staging
 from srtslurm.jobs.recipe_text import RecipeWriter
 from srtslurm.jobs.zipapp import digest_of, source_digest, zipapp
 from srtslurm.planning.records import PlannedPoint
-from srtslurm.rundir import records
+from srtslurm.rundir import FORMAT, records
 from srtslurm.rundir.files import publish, write_json
 from srtslurm.rundir.layout import RunDir
 from srtslurm.rundir.ledger import Ledger
-from srtslurm.rundir.manifest import FORMAT, Batch, Listing, Manifest
+from srtslurm.rundir.manifest import Batch, Listing, Manifest
 from srtslurm.rundir.runs import StoredRun, append_batch
 from srtslurm.rundir.steps import Job
 from srtslurm.site.cluster import Cluster

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
-FORMAT = 2
+from srtslurm.rundir import FORMAT
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Optional
 
 from srtslurm.errors import UserError
-from srtslurm.rundir import records
+from srtslurm.rundir import FORMAT, records
 from srtslurm.rundir.facts import Facts
 from srtslurm.rundir.files import publish_new
 from srtslurm.rundir.layout import RunDir
-from srtslurm.rundir.manifest import FORMAT, Batch, Manifest
+from srtslurm.rundir.manifest import Batch, Manifest
 from srtslurm.rundir.points import StoredPoint, read_facts
 from srtslurm.rundir.records import DamagedFileError
 from srtslurm.rundir.status import Status
