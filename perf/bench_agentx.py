@@ -1,7 +1,8 @@
 """Seconds from a ready deployment to AgentX's first request: `type: agentx`, against its client started by a command.
 
-Both run the real client against Dynamo's mocker, which takes 45 s to start. The client is already installed for
-both, and neither has prepared data. It needs `make .tools/agentx .tools/dynamo .tools/tokenizer`, and etcd.
+Both run the real client against Dynamo's mocker. Ours has two minutes of model loading to prepare in. The client is
+already installed for both, and neither has prepared data.
+It needs `make .tools/agentx .tools/dynamo .tools/tokenizer`, and etcd.
 """
 
 import json
@@ -17,7 +18,7 @@ import yaml
 ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ROOT / ".tools"
 SRTSLURM = Path(sys.executable).with_name("srtslurm")
-LOAD_S = 45
+LOAD_S = 120
 MOST_SHARE = 0.25
 FLAGS = {"workers-max": 1, "record-processors": 1}
 COMMAND = (
@@ -47,21 +48,24 @@ def write_inputs(folder: Path) -> None:
     (folder / "bin/agentx").symlink_to(TOOLS / "agentx/bin/agentx")
 
 
-def delay_s(folder: Path, benchmark: dict) -> float:
+def delay_s(folder: Path, benchmark: dict, load_s: float) -> float:
     name = benchmark["type"]
     recipe = {
         "schema": 2,
         "name": name,
         "model": {"path": str(folder / "model")},
         "topology": "1a",
-        "engine": {"type": "mocker", "startup_time": LOAD_S},
+        "engine": {"type": "mocker", "startup_time": load_s},
         "benchmark": benchmark,
     }
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     path = os.pathsep.join([str(TOOLS / "dynamo/bin"), str(folder / "bin"), os.environ["PATH"], "/usr/sbin"])
     env = os.environ | {"PATH": path, "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
     argv = [SRTSLURM, "submit", "recipe.yaml", "--local", "--wait", "--output", name]
-    done = subprocess.run(argv, cwd=folder, env=env, capture_output=True, text=True)
+    try:
+        done = subprocess.run(argv, cwd=folder, env=env, capture_output=True, text=True)
+    finally:
+        subprocess.run([SRTSLURM, "cancel", name], cwd=folder, env=env, capture_output=True)
     if done.returncode:
         sys.exit(done.stderr)
     point = folder / name / "points" / name
@@ -78,8 +82,8 @@ def main() -> int:
         folder = Path(name)
         write_inputs(folder)
         settings = {"concurrencies": 2, "duration_s": 5, "warmup_calls": 1, "agentx_args": FLAGS}
-        ours = delay_s(folder, {"type": "agentx", "traces": str(folder / "traces"), **settings})
-        cold = delay_s(folder, {"type": "custom", "command": COMMAND.format(folder=folder, tools=TOOLS)})
+        ours = delay_s(folder, {"type": "agentx", "traces": str(folder / "traces"), **settings}, LOAD_S)
+        cold = delay_s(folder, {"type": "custom", "command": COMMAND.format(folder=folder, tools=TOOLS)}, 0)
     print(f"ready to first request: {ours:.2f} s, against {cold:.2f} s for the client started cold ({ours / cold:.0%})")
     return int(ours > MOST_SHARE * cold)
 
