@@ -105,9 +105,8 @@ def summarize(log: TrafficLog) -> Result:
         "achieved_request_rate": _rate(records["start"]),
         "scheduled_request_rate": _rate(log.arrivals),
         "timed_requests": int(records["timed"].sum()),
-        "close_lag_mean_ms": totals.close_lags.mean * 1000 if totals.close_lags.count else None,
         "first_chunk_tokens": float(records["first_tokens"].mean()),
-        "tpot_error": float(records["tpot_error"].sum()) / max(completed, 1),
+        "held_back_share": float(records["tpot_error"].sum()) / max(completed, 1),
         "achieved_concurrency": float(held_s[whole].sum()) / duration,
         "failed_time_share": float(held_s[~whole].sum() / held_s.sum()),
         "peak_concurrency": _peak_concurrency(records),
@@ -118,6 +117,8 @@ def summarize(log: TrafficLog) -> Result:
         "loop_lag_mean_ms": totals.lag.mean * 1000,
         "loop_lag_p99_ms": totals.lag.percentile(99) * 1000,
     }
+    if totals.close_lags.count:
+        result["close_lag_mean_ms"] = totals.close_lags.mean * 1000
     result = with_figures(result, latency_figures(records, np.ones(len(records))) | _itl_figures(totals.gaps))
     result["client_limited"] = verdict.client_limited(result) is not None
     return result

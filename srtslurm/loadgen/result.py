@@ -47,12 +47,13 @@ class Result(TypedDict, total=False):
     achieved_request_rate: float | None
     scheduled_request_rate: float | None  # of the arrivals that were drawn
 
-    # How well the streams were timed.
+    # How well the streams were timed. InferenceX reads every key that ends in "ms" as a number, and divides by every
+    # one that has "tpot" in it.
     timed_requests: int  # token by token
-    close_lag_mean_ms: float | None
+    close_lag_mean_ms: float  # only where streams were sampled
     all_timed_because: str | None
     first_chunk_tokens: float
-    tpot_error: float
+    held_back_share: float
 
     # The server.
     total_input_tokens: int

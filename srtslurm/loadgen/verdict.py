@@ -46,10 +46,10 @@ def too_few_requests(result: Result, concurrency: int) -> str | None:
 
 def unreliable_tpot(result: Result) -> str | None:
     """The streams do not say when their tokens were made."""
-    if result["tpot_error"] <= TPOT_ERROR:
+    if result["held_back_share"] <= TPOT_ERROR:
         return None
     return (
-        f"about {result['tpot_error']:.0%} of each answer came with its first token, so TPOT is too low and TTFT too "
+        f"about {result['held_back_share']:.0%} of each answer came with its first token, so TPOT is too low and TTFT too "
         "high; turn off any proxy's buffering and any parser that holds text back, or lower the stream interval"
     )
 

@@ -49,7 +49,7 @@ def test_untimed_streams_agree_with_timed_ones(tool, name):
     assert (result["status"], result["timed_requests"], result["total_output_tokens"]) == ("ok", 128, 80 * STREAMS)
     chance_ms = 5 * result["std_tpot_ms"] * (1 / 128 + 1 / (STREAMS - 128)) ** 0.5
     assert result["untimed_tpot_ms"] == pytest.approx(result["timed_tpot_ms"], rel=0.005, abs=chance_ms)
-    assert result["tpot_error"] < 0.05
+    assert result["held_back_share"] < 0.05
 
 
 if __name__ == "__main__":

@@ -51,6 +51,13 @@ def test_results_have_the_keys_of_published_ones(measure, shared):
     assert {key.rstrip(":") for key in published} <= set(measure()[4])
 
 
+def test_a_result_has_no_key_that_inferencex_cannot_convert(server, measure):
+    server.itl_s = 0.001
+    result = measure()[4]
+    assert all(isinstance(value, float) for key, value in result.items() if key.endswith("ms"))
+    assert all(value > 0 for key, value in result.items() if "tpot" in key)
+
+
 def test_chat_waits_for_a_real_token_and_counts_by_usage(server, measure):
     server.ttft_s, server.tokens_per_chunk = 0.03, 4
     result = measure(endpoint="/v1/chat/completions", range_ratio=1, url=server.url + "/v1/")[4]
