@@ -49,8 +49,9 @@ def unreliable_tpot(result: Result) -> str | None:
     if result["held_back_share"] <= TPOT_ERROR:
         return None
     return (
-        f"about {result['held_back_share']:.0%} of each answer came with its first token, so TPOT is too low and TTFT too "
-        "high; turn off any proxy's buffering and any parser that holds text back, or lower the stream interval"
+        f"about {result['held_back_share']:.0%} of each answer came with its first token, so TPOT is too low and "
+        "TTFT too high; turn off any proxy's buffering and any parser that holds text back, "
+        "or lower the stream interval"
     )
 
 
