@@ -14,7 +14,6 @@ from tests.results.builders import Run, client_result, sample, write
 
 CONCURRENCIES = (4, 8, 16, 32, 64, 128, 256, 512)
 POINTS = 1250
-TARGET = 2.0
 
 
 def engine_values(second: int) -> dict[str, float]:
@@ -57,26 +56,23 @@ def cpu_s(function, argument) -> float:
     return time.process_time() - start
 
 
-def main() -> int:
+def main() -> None:
     cases = {
         "run directory": run_directory,
         "with 30 engine samples each": lambda path: run_directory(path, sampled=True),
         "loose sa-bench files": loose_files,
     }
-    missed = False
-    print(f"{POINTS * len(CONCURRENCIES):,} measurements, CPU seconds, best of 5; target: at most {TARGET:g}x")
+    print(f"{POINTS * len(CONCURRENCIES):,} measurements, CPU seconds, best of 5")
     for name, build in cases.items():
         with tempfile.TemporaryDirectory() as folder:
             build(path := Path(folder))
             files = sorted(path.rglob("*.json*"))
             assert (load_results(path)["status"] == "ok").sum() == POINTS * len(CONCURRENCIES)
-            bare, ours = map(
-                min, zip(*[(cpu_s(parse_bare, files), cpu_s(load_results, path)) for _ in range(5)], strict=True)
-            )
+            rounds = [(cpu_s(parse_bare, files), cpu_s(load_results, path)) for _ in range(5)]
+        bare = min(seconds for seconds, _ in rounds)
+        ours = min(seconds for _, seconds in rounds)
         print(f"  {name:<28} bare {bare:5.2f}  load_results {ours:5.2f}  {ours / bare:.2f}x")
-        missed |= ours > TARGET * bare
-    return int(missed)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

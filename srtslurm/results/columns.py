@@ -65,6 +65,8 @@ def typed(values: pd.Series, name: str) -> pd.Series:
         values = pd.to_numeric(values, errors="coerce")
     if dtype == "float64":
         return values.astype(float)
+    if values.dtype.kind == "i":
+        return values.astype("Int64")
     return values.where(values.abs() < 2**63).round().astype("Int64")
 
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from srtslurm.errors import UserError
@@ -64,6 +65,8 @@ def as_frame(source: Source) -> pd.DataFrame:
 
 def flat(frame: pd.DataFrame) -> pd.DataFrame:
     """The frame with its index as columns, whether or not the caller has already made it so."""
+    if frame.index.names == [None] and frame.index.equals(pd.RangeIndex(len(frame))):
+        return frame
     return frame.reset_index(drop=frame.index.names == [None] or frame.index.names[0] in frame.columns)
 
 
@@ -80,8 +83,16 @@ def records(frame: pd.DataFrame) -> list[Row]:
     """The rows as plain dictionaries, with None for whatever is missing."""
     table = flat(frame)
     names = list(map(str, table))
-    columns = [table[name].to_numpy(dtype=object, na_value=None).tolist() for name in table]  # type: ignore[call-overload]
+    if table.empty:
+        return []
+    columns = [_plain_values(values) for _, values in table.items()]
     return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+
+
+def _plain_values(column: pd.Series) -> list[object]:
+    values = np.array(column.array, dtype=object)
+    values[pd.isna(column.array)] = None
+    return list(values)
 
 
 def warn(problems: Problems) -> None:

@@ -72,7 +72,8 @@ class RowTable:
             label = pd.Series(values.array.take(group_of_row), copy=False)
             columns[name] = _merged(label, columns[name]) if name in columns else label
         for name in COLUMNS.keys() - columns.keys():
-            columns[name] = pd.Series(typed(pd.Series([None]), name).array.take(np.zeros_like(group_of_row)))
+            empty = False if COLUMNS[name] == "bool" else None
+            columns[name] = pd.Series(empty, range(len(group_of_row)), COLUMNS[name])
         return columns
 
 

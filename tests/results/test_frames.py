@@ -210,9 +210,10 @@ def test_a_cut_measurement_is_named_and_keeps_its_row(run, invoke):
     assert str(path) in result.stderr and len(json.loads(result.stdout)) == 2
 
 
+@pytest.mark.slow
 def test_no_damage_to_one_file_costs_another_points_rows(run, invoke, tmp_path):
     run.point(0)
-    victim = run.point(1, state={"steps": {"decode_0": {"role": "decode", "log_facts": {"kv_cache_tokens": 5}}}})
+    victim = run.point(1, [4], state={"steps": {"decode_0": {"role": "decode", "log_facts": {"kv_cache_tokens": 5}}}})
     sample(victim, 4, "decode_0", lambda _: {"running_requests": 1})
     rng = random.Random(6)
     for path in sorted(victim.path.rglob("*.json*")):

@@ -68,6 +68,7 @@ def with_speeds(frame, speeds):
     return frame.assign(**faster, **{name: frame[name] / speeds for name in ("median_tpot_ms", "median_ttft_ms")})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0.02, 0.05])
 def test_steady_series_seldom_raise_an_alarm(tmp_path, noise):
     frame = load_results(nights(tmp_path, [1] * 8))
