@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 ABSENT = object()  # a null in a zip list: the point has no such key, wherever it is
 
-_TYPED = ("engine", "frontend", "benchmark")  # `engine: vllm` is short for `engine: {type: vllm}`
+TYPED_SECTIONS = ("engine", "frontend", "benchmark")  # `engine: vllm` is short for `engine: {type: vllm}`
 _SEGMENT = re.compile(r"""\[(\d+)\]|\.?(?:"([^"]*)"|'([^']*)'|([^.\[\]"']+))""")
 
 
@@ -49,7 +49,7 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def in_full(name: str, section: Any) -> Any:
-    return {"type": section} if name in _TYPED and isinstance(section, str) else section
+    return {"type": section} if name in TYPED_SECTIONS and isinstance(section, str) else section
 
 
 def _present(data: dict[str, Any]) -> dict[str, Any]:

@@ -172,3 +172,10 @@ def test_dry_run_shows_commands_and_no_secret(cli, write):
     for part in ("srun", "--container-image=org/engine:v1.2", "/models/small:/model", "A='b c'", "dynamo.sglang"):
         assert part in decode
     assert "madeup" not in text
+
+
+def test_a_type_that_is_swept_on_its_own_has_a_column():
+    variants = {"base": RECIPE, "zip_override_a": {"engine": ["sglang", "vllm"], "repeat": [1, 2]}}
+    assert [facts.settings for facts in plan(variants).facts] == [
+        {"engine.type": e} for e in ("sglang", "vllm", "vllm")
+    ]

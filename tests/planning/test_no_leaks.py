@@ -44,7 +44,7 @@ def scatter(rng):
         "schema": 2,
         "name": "leaky",
         "model": {"path": "/models/small", "container": "org/engine:v1.2"},
-        "resources": {"gpu_type": "h100"},
+        "resources": {"gpu_type": "h100", "gpus_per_node": 4},
         "topology": "1a",
         "roles": {"agg": {"env": variables("ROLE")}},
         "frontend": {"type": "sglang-router", "env": variables("ROUTER")},
@@ -55,8 +55,14 @@ def scatter(rng):
     return recipe, {"hardware": {"h100": hardware}}, environment, secrets
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
-def test_no_secret_is_in_any_file_that_others_can_read(cli, tmp_path, seed):
+@pytest.mark.parametrize(
+    ("seed", "launcher"),
+    [(0, "local"), pytest.param(1, "local", marks=pytest.mark.slow), pytest.param(2, "slurm", marks=pytest.mark.slurm)],
+)
+def test_no_secret_is_in_any_file_that_others_can_read(cli, tmp_path, request, seed, launcher):
+    if launcher == "slurm":
+        request.getfixturevalue("slurm")
+    local = "--local" if launcher == "local" else ""
     recipe, cluster, environment, secrets = scatter(random.Random(seed))
     (tmp_path / "printer.py").write_text(PRINTER)
     recipe["benchmark"]["command"] = f'set -x; test -n "$TAKEN_TOKEN"; python3 {tmp_path}/printer.py {seed}'
@@ -67,7 +73,7 @@ def test_no_secret_is_in_any_file_that_others_can_read(cli, tmp_path, seed):
     for status, command in (
         (0, "dry-run recipe.yaml --json --output out/dry"),
         (0, "dry-run recipe.yaml --commands"),
-        (1, "submit recipe.yaml --local --simulate --wait --output out/run"),
+        (1, f"submit recipe.yaml {local} --simulate --wait --output out/run"),
         (1, "status out/run"),
         (None, "results out/run --format csv"),
         (None, "report out/run --output out/report.html"),

@@ -15,7 +15,8 @@ from srtslurm.planning.placement import place
 from srtslurm.planning.records import PlannedPoint
 from srtslurm.planning.roles import size_roles
 from srtslurm.recipe import foreign, schema1, secrets
-from srtslurm.recipe.document import dotted, undotted
+from srtslurm.recipe.document import Key, dotted, undotted
+from srtslurm.recipe.edits import TYPED_SECTIONS
 from srtslurm.recipe.expand import RawPoint, is_scratch
 from srtslurm.recipe.model import Recipe
 from srtslurm.recipe.validation import validate
@@ -42,7 +43,7 @@ class ValidPoint:
     @cached_property
     def facts(self) -> Facts:
         point = self.raw
-        axes = tuple(schema1.new_key(key) for key in point.axes if key != ("repeat",))
+        axes = tuple(_setting_key(key) for key in point.axes if key != ("repeat",))
         # A parameter that changes nothing must not label the results.
         labels = {name: value for name, value in point.parameters.items() if name not in point.unused}
         position = SweepPosition(point.document.file, point.group, point.zip_index, axes, labels, self.repeat)
@@ -77,6 +78,14 @@ class Verdict:
     def skipped(self) -> bool:
         levels = {problem.level for problem in self.problems}
         return self.optional and "unfit" in levels and "error" not in levels
+
+
+def _setting_key(axis: Key) -> Key:
+    """The setting that an axis varies, in schema 2. `engine: vllm` varies engine.type."""
+    key = schema1.new_key(axis)
+    if key[-1] in TYPED_SECTIONS and (len(key) == 1 or key[::2] == ("roles", "engine")):
+        return (*key, "type")
+    return key
 
 
 def without_scratch(point: RawPoint) -> dict[str, Any]:
