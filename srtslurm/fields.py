@@ -23,7 +23,7 @@ from pydantic import (
 from pydantic_core import CoreSchema, core_schema
 
 from srtslurm.text import as_text as as_text
-from srtslurm.text import parse_concurrencies as parse_concurrencies
+from srtslurm.text import parse_concurrencies
 
 _NO_TIME_LIMIT_S = 365 * 86400  # Slurm's own stand-in for it, when it plans
 

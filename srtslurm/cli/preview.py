@@ -7,9 +7,11 @@ from typing import Any
 
 from srtslurm.fields import as_text
 from srtslurm.planning.checks.examine import ValidPoint
+from srtslurm.recipe.findings import Finding
 from srtslurm.recipe.model import ROLES
 from srtslurm.rundir.facts import Facts, LoadKind
 from srtslurm.rundir.steps import Job, Step
+from srtslurm.sweep import Sweep
 from srtslurm.text import counted, inert, table
 
 _MOST_TO_ESTIMATE = 200  # points; an estimate holds their plans in memory
@@ -72,6 +74,14 @@ def _container_runtime(point: ValidPoint) -> str:
 
     site = point.context.site
     return bundle.container_runtime([point.planned], site.cluster, site.local)
+
+
+def cache_warnings(sweep: Sweep) -> list[Finding]:
+    """Where an agentic load is expected to outgrow the KV cache, as `submit` would find."""
+    from srtslurm.jobs import submission
+    from srtslurm.rundir.layout import RunDir
+
+    return submission.cache_warnings(sweep, RunDir(sweep.site.outputs / "run"))
 
 
 class SweepTable:

@@ -119,6 +119,7 @@ def dry_run(
     review = sweep.start_review(typed_edits(sets, unsets), simulate=simulate, local=local, max_gpus=max_gpus)
     table = preview.SweepTable(pack)
     kept = []
+    agentic = []
     for point in sweep.stream(review, sources, defaults or ()):
         if as_json:
             print(preview.as_json(point))
@@ -128,6 +129,10 @@ def dry_run(
             table.add(point)
         if output:
             kept.append(point)
+        if any(benchmark.sessions for benchmark in point.context.recipe.benchmarks):
+            agentic.append(point)
+    if agentic and not review.count("error"):
+        review.add(preview.cache_warnings(sweep.collect(review, agentic)))
     show_findings(review.findings)
     table.show()
     if review.count("error"):

@@ -78,9 +78,14 @@ def old_names(section: Key) -> list[str]:
     return list(map(str, _BY_SECTION.get(("backend",) if section == ("engine",) else section, ())))
 
 
+def is_schema_1(data: dict[str, Any]) -> bool:
+    """A file that has no `schema` may still be plainly in schema 2."""
+    return str(data.get("schema", 1)) == "1" and ("backend" in data or not data.keys() & {"roles", "engine"})
+
+
 def translate(data: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
     """The recipe in schema 2. Keys that neither schema has stay where they are, to be refused by name."""
-    is_old = data.get("schema", 1) == 1 and ("backend" in data or not data.keys() & {"roles", "engine"})
+    is_old = is_schema_1(data)
     if isinstance(data.get("backend"), str):
         data = {**data, "backend": {"type": data["backend"]}}
     engine = get(data, ("backend", "type")) or DEFAULT_ENGINE

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from srtslurm.errors import Problem, RecipeError
-from srtslurm.planning import isolation
+from srtslurm.planning import isolation, older_defaults
 from srtslurm.planning.checks import flags, ignored, placeholders, rules, wiring
 from srtslurm.planning.checks.naming import RunName
 from srtslurm.planning.context import Context
@@ -133,6 +133,8 @@ def examine(point: RawPoint, site: Site, adjust: Adjust | None = None) -> Verdic
     problems += ignored.review(point, context)
     if any(problem.level in ("error", "unfit") for problem in problems):
         return Verdict(point, problems)
+    if schema1.is_schema_1(point.data):
+        problems += older_defaults.review(context)
     return Verdict(point, problems, ValidPoint(context, point, data))
 
 
