@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from srtslurm.results import estimate, timeline
+from srtslurm.jobs import estimate
+from srtslurm.results import timeline
 from srtslurm.rundir import records
 from srtslurm.rundir.layout import RunDir
 from srtslurm.rundir.state import Phase, PhaseStart, State, StepState
