@@ -10,7 +10,7 @@ import yaml
 
 from srtslurm.convert.zip_sweep import to_yaml, zip_sweep
 from srtslurm.errors import UserError
-from srtslurm.jobs import bundle, control, submission
+from srtslurm.jobs import bundle, control, fetch_plan, submission
 from srtslurm.jobs.bundle import BatchOptions
 from srtslurm.jobs.launch import OnSubmit
 from srtslurm.jobs.status import JobStatus, Tracker
@@ -194,7 +194,8 @@ def _add_round(tracker: Tracker, run: TuningRun, jobs: dict[str, JobStatus]) -> 
         first = tracker.manifest
         options = BatchOptions(first.tags, limits_local_jobs=True, simulate=first.simulate, images=first.images)
         options = replace(options, saved_environment=first.saved_environment)
-        bundle.append(tracker.run, points, recipe.site.cluster, options)
+        if batch := bundle.append(tracker.run, points, recipe.site.cluster, options):
+            fetch_plan.prepare(tracker.folder, batch, points, recipe.site.cluster)
     return True
 
 

@@ -15,7 +15,7 @@ def zip_sweep(groups: Mapping[str, Sequence[dict[str, Any]]]) -> dict[str, Any]:
     flat = {name: [_flatten(recipe) for recipe in recipes] for name, recipes in groups.items()}
     everyone = [recipe for recipes in flat.values() for recipe in recipes]
     # A group needs a list to be one, and these two are what a reader looks for there.
-    own = {("topology",), ("benchmark", "concurrencies")}
+    own = [("topology",), ("benchmark", "concurrencies")]
     shared = {
         key: value
         for key, value in everyone[0].items()
@@ -23,9 +23,8 @@ def zip_sweep(groups: Mapping[str, Sequence[dict[str, Any]]]) -> dict[str, Any]:
     }
     sweep = {"schema": 2, "base": _nest({key: value for key, value in shared.items() if key != ("schema",)})}
     for name, recipes in flat.items():
-        keys = dict.fromkeys(key for recipe in recipes for key in recipe if key not in shared)
-        ordered = sorted(keys, key=lambda key: key not in own)
-        zipped = {key: _zipped([recipe.get(key) for recipe in recipes], key in own) for key in ordered}
+        keys = dict.fromkeys([*own, *(key for recipe in recipes for key in recipe if key not in shared)])
+        zipped = {key: _zipped([recipe.get(key) for recipe in recipes], key in own) for key in keys}
         sweep[f"zip_override_{name}"] = _nest(zipped)
     return sweep
 

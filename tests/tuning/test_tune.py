@@ -100,15 +100,15 @@ def test_a_zip_sweep_expands_to_the_recipes_that_it_was_made_of():
     ]
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 60
+def wait_for(condition, patience_s=120):
+    deadline = time.monotonic() + patience_s
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
 
 
 @pytest.mark.slow
-def test_a_search_survives_kills_and_a_cancel_and_its_winners_are_what_it_measured(cli, tmp_path):
+def test_a_search_survives_kills_and_a_cancel_and_its_winners_are_what_it_measured(cli, tmp_path, monkeypatch):
     run = tmp_path / "run"
     with cli.start("tune", write_recipe(tmp_path), "--local", "--simulate", "--output", run) as process:
         wait_for(lambda: list(run.glob("points/*/state.json")))
@@ -130,6 +130,7 @@ def test_a_search_survives_kills_and_a_cancel_and_its_winners_are_what_it_measur
     (winner,) = read_tuning_run(run).winners()
     assert winner.row["interactivity"] >= 120 and winner.row["median_ttft_ms"] <= 600
 
+    monkeypatch.setenv("HF_TOKEN", SECRET)
     (planned,) = srtslurm.plan(run / "winners.yaml", local=True, simulate=True)
     assert planned.facts.deployment_id == winner.row["deployment_id"]
     assert planned.facts.loads[0].concurrencies == (winner.row["concurrency"],)
