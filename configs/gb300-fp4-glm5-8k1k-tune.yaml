@@ -85,7 +85,13 @@ tune:
   prefill:
     dep4: {}
     tp4:
-      args: {data-parallel-size: 1, enable-dp-attention: null, enable-dp-lm-head: null, load-balance-method: null}
+      args:
+        data-parallel-size: 1
+        enable-dp-attention: null
+        enable-dp-lm-head: null
+        load-balance-method: null
+        max-running-requests: 64
+        cuda-graph-max-bs: 64
   decode:
     tp4:
       args: &tensor_parallel
