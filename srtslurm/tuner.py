@@ -248,7 +248,7 @@ def _write_winners(run: TuningRun) -> None:
 def _winning_recipe(winner: Winner, source: dict[str, Any]) -> dict[str, Any]:
     """The recipe that was measured, with what only the search needed put back as the user wrote it."""
     recipe: dict[str, Any] = yaml.load(PointDir(Path(winner.row["path"])).recipe.read_bytes(), yaml.CSafeLoader)
-    recipe = merge(recipe, {"benchmark": {"slo": None, "start_concurrency": None}})
+    recipe = merge(recipe, {"benchmark": dict.fromkeys(("slo", "start_concurrency", "max_concurrency"))})
     own: list[document.Key] = [("name",), ("slurm", "time_limit"), ("sbatch_directives", "no-requeue")]
     own += [("benchmark", name) for name in ("num_prompts_mult", "num_warmup_mult")]
     for key in own:

@@ -73,7 +73,9 @@ class TuningRecipe:
         load = dict(in_full("benchmark", self.source.data["benchmark"]))
         if trial.interactivity:
             limits = {"interactivity": trial.interactivity, "median_ttft_ms": self.space.max_median_ttft_ms}
-            return merge(load, {"slo": limits, "start_concurrency": trial.expected_concurrency})
+            start = trial.expected_concurrency or 1
+            # Far past what is expected, more streams would only queue.
+            return merge(load, {"slo": limits, "start_concurrency": start, "max_concurrency": 2 * start + 4})
         waves = max(2, round(self.benchmark.num_prompts_mult * trial.waves / FULL_WAVES))
         short = {"num_prompts_mult": waves, "num_warmup_mult": min(self.benchmark.num_warmup_mult, 1), "steady": None}
         return merge(load, short | {"concurrencies": list(trial.concurrencies)})

@@ -2,6 +2,7 @@
 
 from typing import TypedDict
 
+import msgspec
 import numpy as np
 import pandas as pd
 
@@ -15,11 +16,12 @@ class CodedColumn(TypedDict):
 
 class PackedTable(TypedDict):
     length: int
-    columns: dict[str, CodedColumn | list[float]]
+    columns: dict[str, msgspec.Raw]  # each a CodedColumn or a list of numbers, encoded at once to save memory
 
 
 def pack(frame: pd.DataFrame) -> PackedTable:
-    return {"length": len(frame), "columns": {str(name): _column(values) for name, values in frame.items()}}
+    columns = {str(name): msgspec.Raw(msgspec.json.encode(_column(values))) for name, values in frame.items()}
+    return {"length": len(frame), "columns": columns}
 
 
 def _column(values: pd.Series) -> CodedColumn | list[float]:

@@ -89,10 +89,14 @@ class TrialResult:
 
     @cached_property
     def measured(self) -> list[Row]:
-        """The rows that count: for a search, only its answer."""
+        """The rows that count: of a search that has ended, the probe with the most throughput within its limits."""
         sound = [row for row in self.rows if row["status"] == Status.OK and row["request_throughput"]]
         sound = [row for row in sound if not row["accuracy_error"] and not row["evaluation"]]
-        return [row for row in sound if row["answer"]] if self.trial.interactivity else sound
+        if not self.trial.interactivity:
+            return sound
+        if not any(row["answer"] for row in sound):
+            return []
+        return [max((row for row in sound if row["slo_met"]), key=lambda row: row["request_throughput"])]
 
     @cached_property
     def outcomes(self) -> list[Outcome]:

@@ -103,7 +103,9 @@ def _first_ladder(space: Space, name: str) -> list[int]:
     top = space.decode[name] * 2 ** int(math.log2(per_gpu))
     top = min(top, space.max_batch.get(name, top))
     batches = {1, top}
-    while top > 2:
+    # A wide shape is there for large batches, and each rung costs all its GPUs.
+    bottom = space.decode[name] if space.decode[name] > _narrow_width(space, "decode") else 2
+    while top > bottom:
         batches.add(top)
         top //= RUNG
     return sorted(batches)

@@ -12,6 +12,7 @@ from srtslurm.tuning.records import Outcome, Space
 
 EXPECTED_SLOWDOWN = 1.12  # until one is measured: the middle of the 0 to 25% in TensorRT-LLM's blog on disaggregation
 QUEUED = 0.2  # with this share of its requests waiting, a decode worker that runs alone is taken to be full
+LEAST_SLOWDOWN = 0.9  # a worker that seems much faster end to end than alone was measured wrongly
 NEARNESS = 0.03  # a measurement whose batch is off by a factor of e counts about this much
 MEAN_OUTPUT_SHARE = 0.9  # of the output length, at sa-bench's range ratio; measurements replace it
 
@@ -53,8 +54,8 @@ class DecodeTiming:
 
     def slowdown(self, batch: float) -> float:
         """How much slower than alone it has been end to end. Long measurements near this batch count for most."""
-        weights = [each.trial.waves / (NEARNESS + math.log(each.batch / batch) ** 2) for each in self.together]
-        ratios = [each.median_tpot_ms / self.alone.at(each.batch) for each in self.together]
+        weights = [_weight(each, batch) for each in self.together]
+        ratios = [max(each.median_tpot_ms / self.alone.at(each.batch), LEAST_SLOWDOWN) for each in self.together]
         return sum(weight * ratio for weight, ratio in zip(weights, ratios, strict=True)) / sum(weights)
 
     def end_to_end(self, assumed_slowdown: float) -> Curve:
@@ -72,6 +73,7 @@ class PrefillTiming:
     alone: float  # its most within the TTFT limit; 0 if even one request takes longer
     saturated: float | None  # end to end, when it was the limit
     reached: float  # end to end, the most that it has been seen to serve within the TTFT limit
+    unqueued_ms: float  # the time to the first token of a request that waits for no other
 
     @property
     def checked(self) -> bool:
@@ -140,6 +142,7 @@ class Estimates:
             alone=max((each.requests_per_s for each in alone if each.median_ttft_ms <= limit_ms), default=0),
             saturated=statistics.fmean(map(_prefill_rate, evidence)) if evidence else None,
             reached=max((_prefill_rate(each) for each in within if each not in saturated), default=0),
+            unqueued_ms=unqueued_ms,
         )
 
     def _prefill_was_full(self, outcome: Outcome, unqueued_ms: float) -> bool:
@@ -147,7 +150,20 @@ class Estimates:
         decode = self.decode.get(outcome.trial.decode or "")
         cap = min(decode.full_at if decode else math.inf, outcome.trial.max_batch or math.inf)
         long_ms = (unqueued_ms + self.space.max_median_ttft_ms) / 2
+        if outcome.trial.saturates_prefill:
+            long_ms = (unqueued_ms + saturating_wait_ms(self.space, unqueued_ms)) / 2
         return outcome.median_ttft_ms > long_ms and outcome.batch < 0.9 * cap
+
+
+def saturating_wait_ms(space: Space, unqueued_ms: float) -> float:
+    """A time to the first token that only a full prefill worker gives. A longer queue would only take longer."""
+    return min(space.max_median_ttft_ms, max(20 * unqueued_ms, 1500))
+
+
+def _weight(outcome: Outcome, batch: float) -> float:
+    """Behind a long queue the batch is the difference of two large numbers, and is known only roughly."""
+    certainty = outcome.trial.waves * (outcome.decoding / outcome.concurrency) ** 2
+    return certainty / (NEARNESS + math.log(outcome.batch / batch) ** 2)
 
 
 def _prefill_rate(outcome: Outcome) -> float:

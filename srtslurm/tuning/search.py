@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from srtslurm.tuning.alone import alone_trials
+from srtslurm.tuning.estimates import saturating_wait_ms
 from srtslurm.tuning.forecast import Candidate, Forecast, price
 from srtslurm.tuning.records import FULL_WAVES, Outcome, Role, Space, Trial
 
@@ -66,14 +67,14 @@ def _next_search(forecast: Forecast, target: float) -> Trial | None:
     if len(searched) >= SEARCHES:
         return None
     candidates = forecast.candidates(target)
-    best = next((each for each in candidates if _search(space, each, target) not in searched), None)
+    best = next((each for each in candidates if _search(forecast, each, target) not in searched), None)
     if best is None:
         return None
     if found := answer(space, forecast.outcomes, target):
         gain = best.match.per_gpu / _fair_per_gpu(forecast, found) - 1
         if gain < NOISE + price(space, best.match.gpus):
             return None
-    return _search(space, best, target)
+    return _search(forecast, best, target)
 
 
 def _fair_per_gpu(forecast: Forecast, found: Outcome) -> float:
@@ -85,16 +86,22 @@ def _fair_per_gpu(forecast: Forecast, found: Outcome) -> float:
     return max(measured, min(predicted.per_gpu, SHORTFALL * measured))
 
 
-def _search(space: Space, candidate: Candidate, target: float) -> Trial:
+def _search(forecast: Forecast, candidate: Candidate, target: float) -> Trial:
+    decoding = candidate.batch * candidate.match.decode_workers
     return Trial(
         prefill=candidate.prefill,
         decode=candidate.decode,
         prefill_workers=candidate.match.prefill_workers,
         decode_workers=candidate.match.decode_workers,
         interactivity=target,
-        max_batch=_batch_cap(space, candidate.decode, candidate.batch),
-        expected_concurrency=max(1, round(candidate.batch * candidate.match.decode_workers)),
+        max_batch=_batch_cap(forecast.space, candidate.decode, candidate.batch),
+        expected_concurrency=_concurrency(forecast, candidate.prefill, decoding, candidate.match.requests_per_s),
     )
+
+
+def _concurrency(forecast: Forecast, prefill: str, decoding: float, requests_per_s: float) -> int:
+    """By Little's law, the streams that keep this many requests decoding if none has to queue for prefill."""
+    return max(1, round(decoding + requests_per_s * forecast.estimates.prefill[prefill].unqueued_ms / 1000))
 
 
 def _batch_cap(space: Space, decode: str, batch: float) -> int:
@@ -139,6 +146,7 @@ def _decode_checks(forecast: Forecast) -> Iterator[Check]:
         curve = timing.end_to_end(forecast.estimates.typical_decode_slowdown)
         batches = [curve.largest_batch(1000 / target) or contests[target].batch for target in contests]
         rates = [forecast.estimates.decode_rate(batch, curve.at(batch)) for batch in batches]
+        concurrencies = {_concurrency(forecast, prefill, *each) for each in zip(batches, rates, strict=True)}
         room = (space.max_gpus - space.decode[name]) // space.prefill[prefill]
         trial = Trial(
             prefill=prefill,
@@ -146,7 +154,7 @@ def _decode_checks(forecast: Forecast) -> Iterator[Check]:
             prefill_workers=min(math.ceil(max(rates) / worker.requests_per_s), room),
             decode_workers=1,
             waves=CHECK_WAVES[timing.jobs],
-            concurrencies=tuple(sorted({max(1, round(batch)) for batch in batches})),
+            concurrencies=tuple(sorted(concurrencies)),
             max_batch=_batch_cap(space, name, max(batches)),
         )
         if _is_worth(forecast, trial, contests):
@@ -178,6 +186,7 @@ def _saturating(forecast: Forecast, prefill: str) -> Trial | None:
     """The smallest deployment in which one worker of this shape is the limit."""
     space = forecast.space
     rate = forecast.estimates.prefill[prefill].alone
+    queued = rate * saturating_wait_ms(space, forecast.estimates.prefill[prefill].unqueued_ms) / 1000
     trials = []
     for decode, timing in forecast.estimates.decode.items():
         if forecast.has_failed(prefill, decode):
@@ -187,7 +196,6 @@ def _saturating(forecast: Forecast, prefill: str) -> Trial | None:
         workers = math.ceil(1.1 * rate / max(rates.values()))
         batch = next(batch for batch in curve.batches if workers * rates[batch] >= rate)
         decoding = rate * curve.at(batch) * forecast.estimates.output_tokens / 1000
-        queued = rate * space.max_median_ttft_ms / 1000
         trials.append(
             Trial(
                 prefill=prefill,
