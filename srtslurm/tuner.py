@@ -178,6 +178,8 @@ def _add_round(tracker: Tracker, run: TuningRun, jobs: dict[str, JobStatus]) -> 
     """Add the next round's points to the run, unless the search is over. Another terminal may be doing the same."""
     if tracker.folder.batch(len(tracker.run.batches) + 1).exists():
         return True
+    if run.is_between_rounds and not run.wants_more:
+        return False
     recipe = _thaw(tracker)
     number = run.trials[-1].round
     if any(each.round == number and not (each.rows or each.planned.refusal) for each in run.trials):

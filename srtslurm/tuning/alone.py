@@ -8,6 +8,7 @@ from srtslurm.tuning.records import Role, Space, Trial
 PREFILL_WAVES = 8  # a prompt is quick, so many cost little
 DECODE_WAVES = 2
 PREFILL_TOKENS = 2**18  # the prompts in flight at the top of a prefill worker's ladder
+PROMPTS_PER_GPU = 16  # and no more than these, however short they are
 CACHE_TOKENS_PER_GPU = 1_200_000  # a guess, for the top of a decode worker's first ladder
 RUNG = 3  # the ratio of one batch on that ladder to the next
 IN_REACH = 0.8  # of the leader's throughput per GPU: a first step in width, or a larger batch, may make up the rest
@@ -87,7 +88,7 @@ def _next_shapes(forecast: Forecast, role: Role) -> list[str]:
 
 
 def _prefill_alone(space: Space, name: str) -> Trial:
-    top = min(max(PREFILL_TOKENS // space.isl, 4 * space.prefill[name]), 512)
+    top = min(max(PREFILL_TOKENS // space.isl, 4 * space.prefill[name]), PROMPTS_PER_GPU * space.prefill[name])
     concurrencies = tuple(2**power for power in range(top.bit_length()))
     return Trial(prefill=name, prefill_workers=1, waves=PREFILL_WAVES, concurrencies=concurrencies)
 

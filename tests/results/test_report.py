@@ -177,6 +177,10 @@ def test_one_selection_drives_every_chart_label_table_and_picture(run, show):
     assert all(text in figure for text in ("Throughput against", "org/model", "gb300", "8,192 in", names[1]))
     assert "1p1d" not in figure
 
+    page.locator(".ttft .traces", has_text=names[1]).locator(".legendtoggle").dblclick()
+    page.wait_for_selector("#selected:has-text('1 of 5')")
+    assert set(column(page, "#results", "Point")) == {"lowlat[1]"}
+
     page.click("#reset")
     page.fill("#query", "decode.cap=20")
     page.wait_for_selector("#selected:has-text('1 of 5')")
