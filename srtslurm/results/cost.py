@@ -31,7 +31,10 @@ def load_costs(source: Source, replaced: bool | None = None) -> pd.DataFrame:
     """
     if replaced is None:
         replaced = not isinstance(source, pd.DataFrame)
-    table = flat(as_frame(source))[_READ].dropna(subset="point_status")
+    table = flat(as_frame(source))
+    if "export_file" in table:
+        table = table[table["export_file"].isna()]
+    table = table[_READ].dropna(subset="point_status")
     points = records(table.sort_values("replaced", kind="stable").drop_duplicates("path"))
     problems = Problems()
     if replaced:

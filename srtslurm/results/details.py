@@ -33,7 +33,8 @@ def _flatten(value: object, key: str) -> dict[str, str]:
 
 
 def _is_ours(row: Row) -> bool:
-    return row["point_status"] is not None
+    """Whether the row was read from a point's folder. An export's path may hold another point by now."""
+    return row["point_status"] is not None and row.get("export_file") is None
 
 
 def settings_of(row: Row) -> dict[str, str]:

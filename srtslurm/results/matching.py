@@ -19,7 +19,7 @@ _SIMILAR_LENGTHS = 1.3
 _READ = """group zip_index concurrency run name point path result_file status point_status error caveat simulated
 profiled search answer evaluation external unverified agentic deployment_id load_id traffic model image precision
 gpu_type backend frontend spec_decoding sent_isl sent_osl mean_isl mean_osl accuracy_error accuracy_task accuracy_metric
-loop_lag_mean_ms loop_lag_p99_ms median_e2el_ms median_tpot_ms duration_s"""
+loop_lag_mean_ms loop_lag_p99_ms median_e2el_ms median_tpot_ms duration_s export_file"""
 
 
 @dataclass(eq=False)
@@ -148,10 +148,11 @@ def _bucket(entry: Entry, columns: list[str], settings: list[str]) -> tuple[obje
     return concurrency, *map(row.get, columns), *map(entry.settings.get, settings)
 
 
-def _distance(pair: tuple[Entry, Entry]) -> tuple[int, bool, bool]:
+def _distance(pair: tuple[Entry, Entry]) -> tuple[int, bool, bool, bool]:
     ours, theirs = pair
     differing = 0 if ours.settings == theirs.settings else len(ours.settings.items() ^ theirs.settings.items())
-    return differing, ours.row["name"] != theirs.row["name"], not (ours.valid and theirs.valid)
+    other_deployment = ours.row["deployment_id"] != theirs.row["deployment_id"]  # all that an export can tell
+    return differing, other_deployment, ours.row["name"] != theirs.row["name"], not (ours.valid and theirs.valid)
 
 
 def _alike(ours: Row, theirs: Row) -> bool:

@@ -144,9 +144,11 @@ class PointRows:
             return self._row(record.concurrency, record.status, record.error) | self._identity(record)
         if len(rows) > 1:
             rows = [row for row in rows if row["concurrency"] == record.concurrency] or rows
+        row = rows[-1]
+        row.pop("traffic", None)  # the recipe tells it, and the client's account names paths that differ by job
         if record.concurrency is not None:
-            rows[-1]["concurrency"] = record.concurrency
-        return rows[-1]
+            row["concurrency"] = record.concurrency
+        return row
 
     def _figure_files(self, record: Measurement) -> list[str]:
         return without_copies([name for name in record.results if not name.endswith(ACCURACY_REPORT)])
@@ -246,11 +248,8 @@ class PointRows:
         later = [mark.start for mark in state.timeline if mark.start > start]
         end = later[0] if later else state.ended or self._last_sampled(start)
         for row in rows:
-            if (
-                row["status"] != "ok"
-                and "result_file" not in row
-                and row["concurrency"] in (begun[-1].concurrency, None)
-            ):
+            unmeasured = row["status"] != "ok" and "result_file" not in row
+            if unmeasured and row["concurrency"] in (begun[-1].concurrency, None):
                 row.update(start_time=start, end_time=end)
                 return
 

@@ -47,6 +47,8 @@ def of_settings(settings: Row) -> Row:
 def of_result(row: Row) -> Row:
     """The same, as far as a result tells it."""
     traffic = {name: row[name] for name, usual in _RECORDED.items() if row.get(name) not in (None, usual)}
+    if traffic.get("dataset_name") == "random-ids":  # SGLang's random prompts, made without downloading a text
+        del traffic["dataset_name"]
     return traffic | _arrivals(row.get("request_rate"))
 
 

@@ -104,7 +104,7 @@ def _find_drifts(history: _History, criteria: Criteria, problems: Problems) -> N
         logs = np.log([max(measured[number].mean(metric) or 0, 1e-9) for number in having])
         findings = history.findings[metric] = []
         for found in drift.drifts(logs, threshold):
-            change = _change(found, logs[-1], metric, threshold)
+            change = as_change(found, logs[-1], metric, threshold)
             if abs(change.share) > threshold:
                 before = pooled([measured[number] for number in having[found.first : found.start]])
                 since = having[-1:] if found.gradual else having[found.start :]
@@ -114,7 +114,7 @@ def _find_drifts(history: _History, criteria: Criteria, problems: Problems) -> N
         note_trade([finding.change for findings in history.findings.values() for finding in findings])
 
 
-def _change(found: drift.Drift, newest: float, metric: str, threshold: float) -> Change:
+def as_change(found: drift.Drift, newest: float, metric: str, threshold: float) -> Change:
     """A drift counts only as far as the newest run still shows it."""
     change = Change(metric, math.exp(found.level), math.exp(found.latest), threshold)
     change.widen(found.error, max(_FEWEST_FREEDOM, found.freedom))

@@ -6,6 +6,7 @@ import pandas as pd
 from srtslurm.results.columns import positive
 from srtslurm.results.files import JUDGED_HERE, Problems
 
+_DATA_SET = r'(?:dataset|dataset_name|file|path)": '  # among the names in the column `traffic`
 STARVED = "machine busy"
 # A client this late was waiting for a core, and so were the simulated workers.
 STARVED_LAG_MS = {"loop_lag_mean_ms": 2, "loop_lag_p99_ms": 20}
@@ -26,7 +27,8 @@ def check_lengths(frame: pd.DataFrame) -> None:
     """
     if JUDGED_HERE not in frame:
         return
-    rows = frame[frame[JUDGED_HERE].notna() & (frame["status"] == "ok") & frame["dataset"].isna()]
+    own_lengths = frame["dataset"].notna() | frame["traffic"].str.contains(_DATA_SET, na=False)
+    rows = frame[frame[JUDGED_HERE].notna() & (frame["status"] == "ok") & ~own_lengths]
     isl = positive(rows["sent_isl"].fillna(rows["isl"]))
     osl = positive(rows["sent_osl"].fillna(rows["osl"]))
     prompt_share = rows["mean_isl"] / isl

@@ -145,3 +145,9 @@ def test_a_list_of_something_else_is_named(tmp_path):
     write(tmp_path / "bad.json", [client_result(4), {"name": "x"}])
     with pytest.warns(ResultsWarning, match="bad.json: not a benchmark result"):
         assert len(load_results(tmp_path)) == 1
+
+
+def test_a_data_set_is_not_held_to_the_stated_lengths(tmp_path):
+    result = client_result(4, total_output_tokens=4000, dataset_name="sharegpt")
+    write(tmp_path / "sa-bench_isl_8192_osl_1024/results_concurrency_4.json", result)
+    assert load_results(tmp_path)["status"].item() == "ok"
