@@ -145,7 +145,7 @@ class SweepTable:
         outputs = self.points[0].context.site.outputs
         if not any(outputs.glob("*/run.json")):
             return
-        from srtslurm.results import estimate
+        from srtslurm.jobs import estimate
 
         if text := estimate.describe([point.planned for point in self.points], outputs):
             print(f"{inert(text)}.")

@@ -51,6 +51,8 @@ benchmark:
   osl: 1024
   concurrencies: [4, 8]
 """
+# It states the setting whose default has changed since, and so gets no note.
+QUIET_SCHEMA_1 = SCHEMA_1 + "dynamo: {request_plane: tcp}\n"
 
 
 class Planner:

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from srtslurm.recipe.edits import apply, leaves
-from tests.planning.recipes import RECIPE, SCHEMA_1
+from tests.planning.recipes import QUIET_SCHEMA_1, RECIPE, SCHEMA_1
 
 
 def changed(old, new):
@@ -155,7 +155,7 @@ def test_what_we_do_not_run_is_refused_by_name(plan, changes, feature):
 
 def test_reporting_keys_get_one_note(plan):
     points, (note,) = plan.review(
-        SCHEMA_1 + "reporting: {s3: {secret_access_key: hush-hush}}\nobservability: {enabled: true}"
+        QUIET_SCHEMA_1 + "reporting: {s3: {secret_access_key: hush-hush}}\nobservability: {enabled: true}"
     )
     assert note.level == "note"
     assert "hush" not in repr(points)

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from srtslurm.recipe.edits import merge
-from tests.planning.recipes import RECIPE, SCHEMA_1, flag
+from tests.planning.recipes import QUIET_SCHEMA_1, RECIPE, SCHEMA_1, flag
 
 
 def decode(**settings):
@@ -74,14 +74,17 @@ def test_a_slip_is_one_error_with_its_fix(plan, changes, message):
     ],
 )
 def test_srt_slurms_other_keys_get_a_note(plan, key):
-    points, (note,) = plan.review(SCHEMA_1, sets=[f"{key}=1"])
+    points, (note,) = plan.review(QUIET_SCHEMA_1, sets=[f"{key}=1"])
     assert (len(points), note.level) == (1, "note")
 
 
 def test_a_feature_that_is_switched_off_is_no_finding(plan):
-    text = yaml.safe_dump(yaml.safe_load(SCHEMA_1) | {"frontend": {"epp_config": None}, "dynamo": {"sidecar": False}})
+    text = yaml.safe_dump(
+        yaml.safe_load(QUIET_SCHEMA_1)
+        | {"frontend": {"epp_config": None}, "dynamo": {"sidecar": False, "request_plane": "tcp"}}
+    )
     assert plan.review(text)[1] == []
-    assert plan.review(SCHEMA_1, sets=["backend.mooncake_kv_store.store_config=[]"])[1] == []
+    assert plan.review(QUIET_SCHEMA_1, sets=["backend.mooncake_kv_store.store_config=[]"])[1] == []
 
 
 def test_an_unused_parameter_labels_no_result(plan):

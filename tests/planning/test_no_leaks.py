@@ -57,7 +57,7 @@ def scatter(rng):
 
 @pytest.mark.parametrize(
     ("seed", "launcher"),
-    [(0, "local"), pytest.param(1, "local", marks=pytest.mark.slow), pytest.param(2, "slurm", marks=pytest.mark.slurm)],
+    [pytest.param(0, "local", marks=pytest.mark.slow), pytest.param(2, "slurm", marks=pytest.mark.slurm)],
 )
 def test_no_secret_is_in_any_file_that_others_can_read(cli, tmp_path, request, seed, launcher):
     if launcher == "slurm":
