@@ -1,5 +1,6 @@
 """Warns before the queue of agentic loads whose sessions will outgrow the workers' KV cache."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -26,6 +27,7 @@ class _Judge:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._corpora: dict[str, Corpus | None] = {}
+        self._cliff = functools.cache(self._find_cliff)  # many points of a sweep ask the same
 
     def warnings(self, point: ValidPoint) -> Iterator[Finding]:
         for benchmark in point.context.recipe.benchmarks:
@@ -39,17 +41,24 @@ class _Judge:
         capacity = earlier.capacity_tokens if earlier else target.prompt_cache.stated_tokens
         if not capacity or not benchmark.measured:
             return ""
-        whole = self._corpus(benchmark.source(target), local=bool(benchmark.traces))
-        corpus = whole.within(benchmark.context(target)) if whole else None
-        if not corpus or not corpus.sessions:
-            return ""
         pace = earlier.seconds_per_token if earlier else None
-        edge = cliff.find_cliff(corpus, cliff.Schedule(benchmark.duration_s, benchmark.warmup_calls, pace), capacity)
+        schedule = cliff.Schedule(benchmark.duration_s, benchmark.warmup_calls, pace)
+        source = benchmark.source(target)
+        edge = self._cliff(source, bool(benchmark.traces), benchmark.context(target), schedule, capacity)
         beyond = [str(lanes) for lanes in benchmark.measured if edge and lanes >= edge]
         if not edge or not beyond:
             return ""
         cause = f"{cliff.describe_cliff(edge, capacity)}, so expect far longer first tokens at {', '.join(beyond)}"
         return f"{cause}; use fewer lanes, or add workers or KV offload, which this prediction does not count"
+
+    def _find_cliff(
+        self, source: str, local: bool, context: int | None, schedule: cliff.Schedule, capacity: int
+    ) -> int | None:
+        whole = self._corpus(source, local)
+        corpus = whole.within(context) if whole else None
+        if not corpus or not corpus.sessions:
+            return None
+        return cliff.find_cliff(corpus, schedule, capacity)
 
     def _corpus(self, source: str, local: bool) -> Corpus | None:
         """None for the official corpus until a job has fetched it, and for traces that only the nodes can read."""

@@ -38,7 +38,6 @@ def base_target(context: Context) -> Target:
         srun_options=slurm_options(context.recipe.srun_options),
         point=context.recipe.name,
         mocked=any(role.engine.simulated for role in context.roles),
-        forced_acceptance=decoding.shape.forced_acceptance,
         standing=bool(context.site.server),
         architecture=context.site.cluster.architecture or context.roles.hardware.cpu,
         prompt_cache=_prompt_cache(context),

@@ -103,6 +103,15 @@ def test_the_clients_rules_decide_the_status_of_a_recipes_own_run(tmp_path, fail
     assert (row["status"], row["concurrency"], row["p90_e2e_interactivity"]) == (status, 3, pytest.approx(20))
 
 
+def test_only_local_traces_are_excused_for_overriding_the_rules(tmp_path):
+    folder = write_artifacts(tmp_path, [call(1, 1, 8, 2)], ["unsafe_override"])
+    assert not record.why_invalid(record.aggregate(folder))
+    summary = json.loads((folder / record.SUMMARY).read_text())
+    summary["metadata"]["dataset"] = {"name": "official"}
+    (folder / record.SUMMARY).write_text(json.dumps(summary))
+    assert "unsafe_override" in record.why_invalid(record.aggregate(folder))
+
+
 def test_each_concurrency_gets_fresh_workers_within_one_job(tmp_path):
     run, frame = simulate(tmp_path, **SECTION)
     assert list(frame["concurrency"]) == [2, 4] and (frame["status"] == "ok").all() and frame["simulated"].all()

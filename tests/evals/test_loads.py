@@ -79,6 +79,7 @@ def test_a_bad_trace_shows_while_the_model_loads(job, tmp_path, text, said):
     assert failed == "trace-replay-setup" and said in output
 
 
+@pytest.mark.slow
 def test_every_type_completes_under_simulate_and_no_score_is_invented(cli, tmp_path):
     (tmp_path / "all.yaml").write_text(yaml.safe_dump(RECIPE | {"benchmark": SECTIONS[0], "evaluations": SECTIONS[1:]}))
     cli("submit", "all.yaml", "--local", "--simulate", "--wait", "--output", "run")

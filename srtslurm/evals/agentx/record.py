@@ -122,6 +122,7 @@ def aggregate(folder: Path) -> Record:
         OURS: {
             "submission_valid": metadata.get("submission_valid"),
             "invalid_reasons": metadata.get("submission_invalid_reasons") or [],
+            "local_traces": "dataset" not in metadata,  # the client names only a published corpus
             "failed": sum(1 for reply in replies if reply.measured and reply.error),
             "start_time": window[0] / 1e9 if window else None,
             "end_time": window[1] / 1e9 if window else None,
@@ -157,7 +158,13 @@ def _distribution(values: Sequence[float]) -> dict[str, float]:
         return {}
     ordered = sorted(values)
     percentiles = {name: _percentile(ordered, rank) for name, rank in _PERCENTILES.items()}
-    return {"mean": statistics.fmean(ordered), **percentiles, "std": statistics.pstdev(ordered)}
+    return {"mean": statistics.fmean(ordered), **percentiles, "std": _deviation(ordered)}
+
+
+def _deviation(values: Sequence[float]) -> float:
+    """As statistics.pstdev, whose exact fractions take seconds over an hour's calls."""
+    mean = statistics.fmean(values)
+    return math.sqrt(statistics.fmean((value - mean) ** 2 for value in values))
 
 
 def _percentile(ordered: Sequence[float], rank: float) -> float:
@@ -171,7 +178,7 @@ def _inverted(seconds_per_token: Sequence[float]) -> dict[str, float]:
     if not seconds_per_token:
         return {}
     rates = {name: 1 / value for name, value in _distribution(seconds_per_token).items() if name != "std"}
-    return {**rates, "std": statistics.pstdev([1 / value for value in seconds_per_token])}
+    return {**rates, "std": _deviation([1 / value for value in seconds_per_token])}
 
 
 def _latencies(replies: list[PlayedCall]) -> dict[str, dict[str, float]]:
@@ -260,15 +267,16 @@ def figures(record: Record) -> dict[str, Any]:
 
 
 def why_invalid(record: Record) -> str:
-    """What the client's rules have against a measurement, other than that its traces or its duration are our own."""
+    """What the client's rules have against a measurement. Local traces, which need them overridden, are excused."""
     ours = record.get(OURS, {})
     completed = record["num_requests_successful"]
-    failed = ours.get("failed", 0)
+    failed = ours.get("failed", record.get("request_accounting", {}).get("records_error_dropped", 0))
     if not completed or not record["request_metrics"]["throughput"]:
         return "no call was completed"
     if failed > 0.1 * (completed + failed):
         return f"{failed} of {completed + failed} calls failed, and the rules allow a tenth"
-    reasons = [reason for reason in ours.get("invalid_reasons", ()) if reason != "unsafe_override"]
+    excused = ["unsafe_override"] if ours.get("local_traces") else []
+    reasons = [reason for reason in ours.get("invalid_reasons", ()) if reason not in excused]
     if reasons:
         return f"the client declares it invalid: {', '.join(reasons)}"
     return ""
