@@ -13,7 +13,7 @@ from tests.planning.recipes import QUIET_SCHEMA_1, RECIPE, SCHEMA_1
 
 def changed(old, new):
     """The schema 1 recipe with its last `old` replaced, and the line where that happened."""
-    head, found, tail = SCHEMA_1.rpartition(old)
+    head, found, tail = QUIET_SCHEMA_1.rpartition(old)
     assert found
     return head + new + tail, head.count("\n") + 1
 
