@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from srtslurm.results.files import BAD_FILE, parse, read_bytes
-from srtslurm.rundir.manifest import FORMAT
+from srtslurm.rundir import FORMAT
 from srtslurm.rundir.measurement import fingerprint
 from srtslurm.rundir.reader import FileReader, R, Upgrade
 from srtslurm.rundir.runs import StoredRun
