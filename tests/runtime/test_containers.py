@@ -64,6 +64,8 @@ def image(tmp_path):
 @pytest.mark.slurm
 def test_a_job_in_apptainer(cluster, tool, image, tmp_path):
     steps = contained_job(cluster, image, tmp_path)
+    script = 'cat /opt/installed && bash -c "((EUID))"'  # PMIx refuses a rank that takes itself for root
+    steps += (cluster.shell("ranks", script, mpi="pmi2", after=("install",), container=steps[0].container),)
     changed = [replace(step, env={**step.env, "OTHER": "1"}) for step in steps]
     plans = cluster.plan(*steps, name="first"), cluster.plan(*changed)
     env = {"PATH": f"{os.environ['PATH']}:{tool('apptainer')}/bin"}

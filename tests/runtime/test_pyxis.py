@@ -4,8 +4,10 @@ SRTSLURM_TEST_PYXIS names spank_pyxis.so, built for the test cluster's Slurm, an
 """
 
 import contextlib
+import json
 import os
 import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -13,7 +15,8 @@ import pytest
 from srtslurm.rundir import tokens
 from srtslurm.rundir.steps import Container, Job, Step
 from srtslurm.runtime import containers, launchers
-from tests.conftest import start_cluster
+from tests.cache.test_fetch import write_recipe
+from tests.conftest import ROOT, start_cluster
 from tests.runtime.conftest import Rig
 from tests.runtime.contained import check_contained_job, contained_job, small_image
 from tests.tools.registry import Registry
@@ -100,11 +103,12 @@ class TestTheRealOnes:
         (image / "etc/environment").write_text("A=image\nB=image\nC=image\n")
         subprocess.run(["mksquashfs", image, file, "-quiet", "-no-progress"], check=True)
         install, *others = contained_job(pyxis, file, tmp_path)
+        not_root = 'cat /opt/installed && bash -c "((EUID))"'
         everywhere = {"nodes": (0, 1, 2), "after": ("install",)}
         steps = [
             replace(install, nodes=(0, 1, 2)),
             *others,
-            pyxis.shell("ranks", "cat /opt/installed", tasks_per_node=2, container=install.container, **everywhere),
+            pyxis.shell("ranks", not_root, mpi="pmi2", tasks_per_node=2, container=install.container, **everywhere),
             pyxis.shell("unnamed", "test ! -e /opt/installed", container=Container(str(file)), **everywhere),
         ]
         pyxis(*steps, container_runtime="pyxis", nodes=nodes)
@@ -124,6 +128,23 @@ class TestTheRealOnes:
             pins = {tokens.pin(named): digest}
             state = pyxis(*steps, container_runtime="pyxis", pins=pins, env={"ENROOT_ALLOW_HTTP": "y"})
         assert [state["provenance"]["images"][name]["digest"] for name in names] == [digest, digest]
+
+    def test_only_a_job_without_gpus_imports_a_sweeps_image(self, pyxis, pyxis_cluster, cli, tmp_path, monkeypatch):
+        monkeypatch.setenv("ENROOT_ALLOW_HTTP", "y")
+        (tmp_path / "model").mkdir()
+        mounts = {folder: f"{folder}:ro" for folder in ("/usr", "/lib", "/lib64", "/bin", str(ROOT), sys.base_prefix)}
+        cluster = {"container_runtime": "pyxis", "max_queued_jobs": None, "default_mounts": mounts}
+        with Registry(tmp_path / "registry", pyxis_cluster.login_address) as registry:
+            digest = registry.push("team/engine", "1", small_image(tmp_path / "image"))
+            image = f"{registry.host}/team/engine@{digest}"
+            cluster["default_bash_preamble"] = "test -d /srtslurm/cache && test ! -w /srtslurm/cache"
+            write_recipe(tmp_path, {}, image, cluster, model={"path": str(tmp_path / "model"), "container": image})
+            cli("submit", "r.yaml", "--wait", "--output", "sweep")
+        assert "--gpu" not in (tmp_path / "sweep/fetch/1/jobs/fetch/job.sbatch").read_text()
+        assert len(list(tmp_path.glob("sweep/fetch/1/points/*/logs/import.log"))) == 1
+        states = [json.loads(path.read_text()) for path in tmp_path.glob("sweep/points/*/state.json")]
+        assert [state["provenance"]["images"][image]["digest"] for state in states] == [digest, digest]
+        assert not list(tmp_path.glob("sweep/points/*/logs/import.log"))
 
     def test_a_container_that_cannot_start_gives_its_cause(self, pyxis, tmp_path):
         (tmp_path / "cut.sqsh").write_text("hsqs")
