@@ -28,7 +28,7 @@ test-slurm: $(SLURM_TOOLS) .tools/slurm-24.11
 # A short pass on the machine's own Slurm, which in Debian 12 is 22.05.
 test-slurm-oldest: $(SLURM_TOOLS)
 	SRTSLURM_TEST_SLURM=system $(SLURM_TESTS) tests/runtime/test_slurm.py \
-		tests/jobs/test_cluster.py::test_the_flagship_sweep \
+		tests/jobs/test_cluster.py::test_a_pipeline_written_for_srtctl \
 		tests/jobs/test_site.py::test_a_job_that_is_preempted_with_grace_says_so_and_runs_again
 
 test-slurm-newest: $(SLURM_TOOLS) .tools/slurm-newest
