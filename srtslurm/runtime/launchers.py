@@ -225,7 +225,8 @@ def _reaches_srun(variable: str, job: Job) -> bool:
 
 def slurm_ending(text: str) -> Status | None:
     """The status that Slurm's messages call for, or None if they do not say that it ended the job."""
-    reasons = _CANCELLED.findall(text)
+    # Where the site sets KillOnBadExit, one task's failure cancels its step in the same words.
+    reasons = [reason for reason in _CANCELLED.findall(text) if not reason.startswith("TASK FAILURE")]
     for words, status in _ENDINGS.items():
         if any(reason.startswith(words) for reason in reasons):
             return status

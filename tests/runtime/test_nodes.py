@@ -53,7 +53,13 @@ def test_local_jobs_get_ranges_of_their_own_that_keep_near_ports_near():
 
 @pytest.mark.parametrize(
     ("reason", "status"),
-    [("", "cancelled"), (" DUE TO TIME LIMIT", "timeout"), (" DUE TO PREEMPTION", "preempted")],
+    [
+        ("", "cancelled"),
+        (" DUE to SIGNAL Terminated", "cancelled"),
+        (" DUE TO TIME LIMIT", "timeout"),
+        (" DUE TO PREEMPTION", "preempted"),
+        (" DUE TO TASK FAILURE", None),
+    ],
 )
 def test_slurms_reason_for_ending_a_job(reason, status):
     assert (
