@@ -135,11 +135,6 @@ def slurm(cluster_with_accounting, monkeypatch):
     cluster_with_accounting.drain()
 
 
-@pytest.fixture
-def slurm_with_accounting(slurm):
-    return slurm
-
-
 @pytest.fixture(autouse=True)
 def nothing_remembered_of_slurm():
     if limits := sys.modules.get("srtslurm.jobs.limits"):

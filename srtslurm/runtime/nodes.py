@@ -136,7 +136,9 @@ class Agents:
             assert child.stdin
             child.stdin.close()
         if self._readers:
-            await asyncio.wait(self._readers, timeout=_CLEAN_UP_S)
+            _, unfinished = await asyncio.wait(self._readers, timeout=_CLEAN_UP_S)
+            if unfinished:
+                log(f"the nodes have not finished cleaning up within {_CLEAN_UP_S} s; ending the job anyway")
 
     def _send(self, verb: str, by_node: Mapping[int, object]) -> int:
         """Send a request to every agent, each of which picks out its own part. Returns the request's number."""
