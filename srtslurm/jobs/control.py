@@ -30,12 +30,14 @@ def submit_due(tracker: Tracker, on_submit: OnSubmit | None = None, jobs: dict[s
     A local run has a cap of one, and its supervisor is detached: it outlives the caller unless it is cancelled.
     """
     cap = tracker.max_queued_jobs
-    if jobs is None:
-        jobs = tracker.poll(thorough=bool(cap))
+    if jobs is None:  # the ledgers are quick to read, and spare reading the points of jobs that are long done
+        jobs = tracker.poll([name for name in tracker.jobs if tracker.ledger(name).is_due()], thorough=bool(cap))
     due = [name for name, job in jobs.items() if job.due and not job.active]
     room = len(due)
     if due and cap:
-        others = tracker.poll([name for name in tracker.members if name not in jobs])
+        others = tracker.poll(
+            [name for name in tracker.members if name not in jobs and tracker.ledger(name).may_be_live()]
+        )
         room = max(0, cap - sum(job.active for job in (jobs | others).values()))
     if due[:room]:
         batches = {tracker.batches[name].number: tracker.batches[name] for name in due[:room]}
@@ -98,7 +100,7 @@ def cancel(tracker: Tracker, patience_s: float = 60) -> Cancellation:
     for name in tracker.jobs:
         ledger = tracker.ledger(name)
         latest = ledger.latest()
-        if ledger.requested() > latest.number:
+        if ledger.is_due():
             withdrawn.append(name)
             ledger.withdraw()
         elif latest.number and not latest.job_id:  # should Slurm accept it yet, it then ends as it starts

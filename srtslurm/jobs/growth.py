@@ -4,10 +4,13 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from srtslurm.jobs.status import Tracker
 from srtslurm.rundir.facts import Facts, content_id
 from srtslurm.rundir.manifest import Listing
 from srtslurm.rundir.points import StoredPoint, read_point
+from srtslurm.rundir.reader import FileReader, R, Upgrade
 from srtslurm.rundir.runs import StoredRun, narrow
 
 
@@ -90,6 +93,17 @@ def with_image_versions(run: StoredRun, facts: Facts, images: Sequence[str], ver
     )
 
 
+class _QuickReader(FileReader):
+    """Decodes each record in one pass, which it can since only a run of today's format grows."""
+
+    def record(self, kind: type[R], path: str, upgrade: Upgrade = dict) -> R:
+        try:
+            with open(path, "rb") as file:  # noqa: PTH123 - pathlib is slow here
+                return msgspec.json.decode(file.read(), type=kind)
+        except (OSError, ValueError, msgspec.DecodeError):
+            return super().record(kind, path, upgrade)  # which names the cause
+
+
 class _Inventory:
     """Every measurement that a run has planned, and how far it has each."""
 
@@ -97,7 +111,7 @@ class _Inventory:
         self._run = run
         members = run.members()
         names = [*run.manifest.points, *(name for points in members.values() for name in points)]
-        self._points = {name: read_point(run.folder.point(name)) for name in dict.fromkeys(names)}
+        self._points = {name: read_point(run.folder.point(name), _QuickReader()) for name in dict.fromkeys(names)}
         self._planned = {
             name: [each.id for each in point.facts.planned()] for name, point in self._points.items() if point.facts
         }

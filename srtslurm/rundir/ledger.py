@@ -91,6 +91,16 @@ class Ledger:
             return 0
         return int(text)
 
+    def is_due(self) -> bool:
+        """Whether a submission is wanted that has not been made."""
+        number = self.requested()
+        return bool(number) and not self._folder(number).exists()
+
+    def may_be_live(self) -> bool:
+        """Whether the job was submitted, and has not been seen to end."""
+        latest = self.latest()
+        return bool(latest.number) and not self.ending(latest)
+
     def latest(self) -> Submission:
         number = 0
         while self._folder(number + 1).exists():

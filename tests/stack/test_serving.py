@@ -12,7 +12,9 @@ from srtslurm import load_results, web
 from tests.planning.recipes import RECIPE
 
 
-@pytest.mark.parametrize("where", ["--local", pytest.param("slurm", marks=pytest.mark.slurm)])
+@pytest.mark.parametrize(
+    "where", [pytest.param("--local", marks=pytest.mark.slow), pytest.param("slurm", marks=pytest.mark.slurm)]
+)
 def test_serve(cli, tmp_path, request, where):
     options = ["--simulate", where] if where == "--local" else ["--simulate"]
     if where == "slurm":
