@@ -16,7 +16,11 @@ from srtslurm.planning.profiling import profiler_for
 from srtslurm.planning.roles import SizedRole
 from srtslurm.rundir import tokens
 
-_QUIET_DYNAMO = "info,dynamo_runtime::pipeline::network::ingress::push_handler=warn"  # it logs each request at info
+_DYNAMO_WORKER_ENV = {
+    "DYN_LOG": "info,dynamo_runtime::pipeline::network::ingress::push_handler=warn",  # it logs each request at info
+    # It would idle for five seconds at each stop, in case a router still sent it requests. By then none does.
+    "DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": "0",
+}
 
 
 @dataclass(frozen=True)
@@ -112,5 +116,5 @@ def _join_dynamo(
             process.ports += leader_env.values()
             if uses_kvbm:
                 leader_env["DYN_KVBM_LEADER_ZMQ_HOST"] = tokens.ip(node)
-        process.defaults |= {"DYN_LOG": _QUIET_DYNAMO, **dynamo.env(node), **leader_env}
+        process.defaults |= {**_DYNAMO_WORKER_ENV, **dynamo.env(node), **leader_env}
         process.wrapper = (*dynamo.network_wrapper, *process.wrapper)

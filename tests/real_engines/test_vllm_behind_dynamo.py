@@ -111,7 +111,7 @@ def test_a_disaggregated_job_serves_counts_empties_its_cache_and_stops(cli, slur
         facts = state["steps"][worker]["log_facts"]
         assert (facts["logged_tp"], facts["logged_pp"]) == (1, 1)
         assert facts["kv_cache_tokens"] > 512 and facts["weights_s"] > 0
-        assert re.search(r"(?i)graceful shutdown|received shutdown signal", (logs / f"{worker}.log").read_text())
+        assert "[shutdown] MPClient: complete" in (logs / f"{worker}.log").read_text()
     assert "killing" not in next((tmp_path / "run/jobs").glob("*/sweep_*.log")).read_text()
 
     assert "generation_tokens_total" in (logs / "metrics.jsonl").read_text()
