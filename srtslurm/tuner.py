@@ -91,7 +91,10 @@ def resume(path: Path) -> list[str]:
     again = _try_again(tracker, read_tuning_run(path), jobs, (Status.CANCELLED,))
     if not again and any(_was_cancelled(job) for job in jobs.values()):
         _write_winners(read_tuning_run(path))
-        raise UserError(f"what is left of the budget does not cover a cancelled job of {path}; tune anew")
+        raise UserError(
+            f"{path}: what is left of the budget does not cover a cancelled job's time limit; "
+            "take the winners so far from winners.yaml, or tune anew"
+        )
     return again + [name for name, job in jobs.items() if job.due]
 
 
@@ -140,10 +143,8 @@ def _budget(run: TuningRun, jobs: dict[str, JobStatus]) -> Budget:
     spent = 0.0
     for each in run.trials:
         job = jobs.get(_job_name(each))
-        if job is None:
-            continue
-        # A supervisor that vanished left no note of how long its nodes were held.
-        unknown = job.active or job.due or each.status is Status.LOST
+        # A supervisor that vanished, or a damaged point, leaves no note of how long its nodes were held.
+        unknown = job is None or job.active or job.due or each.status is Status.LOST
         spent += each.gpu_hours + (_most_gpu_hours(each.planned, budget) if unknown else 0)
     startup_s = max((each.startup_s for each in run.trials if each.startup_s is not None), default=None)
     return replace(budget, spent_gpu_hours=spent, startup_s=startup_s)
@@ -182,8 +183,9 @@ def _add_round(tracker: Tracker, run: TuningRun, jobs: dict[str, JobStatus]) -> 
         return False
     recipe = _thaw(tracker)
     number = run.trials[-1].round
-    if any(each.round == number and not (each.rows or each.planned.refusal) for each in run.trials):
-        planned = [each.planned for each in run.trials if each.round == number]  # whoever chose them was stopped
+    last = [each for each in run.trials if each.round == number]
+    if not any(each.rows for each in last) and not all(each.planned.refusal for each in last):
+        planned = [each.planned for each in last]  # whoever chose them was stopped before adding them
     else:
         bookings = book_round(run.goal.space, run.outcomes, _budget(run, jobs), recipe.held_gpus)
         if not bookings:

@@ -57,7 +57,7 @@ class Measurements:
 
 
 def measurements(frame: pd.DataFrame, points: Points) -> Measurements:
-    repeated = bool((frame["repeat"].fillna(0) > 0).any())
+    repeated = "repeats" in frame or bool((frame["repeat"].fillna(0) > 0).any())  # pareto's rows are pooled already
     table = flat(pool_repeats(frame) if repeated else frame)
     table["has_figures"] = table["output_throughput"].notna()
     table["rounded_isl"] = table["mean_isl"].where(table["isl"].isna()).round()

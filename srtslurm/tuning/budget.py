@@ -75,8 +75,8 @@ def _admit(
         if cost_gpu_s <= spare_gpu_s:
             spare_gpu_s -= cost_gpu_s
             admitted.append(trial)
-    # Slurm rounds a limit up to whole minutes.
-    extra_s = 60 * int(spare_gpu_s / max(1, sum(map(held_gpus, admitted))) / 60)
+    # Half is kept back, for a job that has to be submitted again. Slurm rounds a limit up to whole minutes.
+    extra_s = 60 * int(spare_gpu_s / 2 / max(1, sum(map(held_gpus, admitted))) / 60)
     return [
         Booking(trial, min(budget.time_limit_s, _shortest_limit_s(forecast, trial, budget) + extra_s))
         for trial in admitted

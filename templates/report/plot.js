@@ -103,16 +103,18 @@ function draw(box, chart) {
   const config = {displaylogo: false, displayModeBar: true, modeBarButtons: [[save, "resetScale2d"]], showTips: false};
   Plotly.react(box, chart.data, layoutOf(chart, chart.data, box.clientWidth), config);
   if (!fresh) return;
-  const onKey = change => ({curveNumber}) => {
+  // The browser counts the clicks. Plotly times them, and misses a second one that had to wait for the redraw.
+  const onKey = ({curveNumber, event}) => {
     const series = box.chart.series?.[curveNumber];
     if (series) {
-      change(series);
+      if (event.detail > 1) showOnly(series);
+      else toggleSeries(series);
       setTimeout(update);  // Plotly is still using the legend that an update replaces
     }
     return !box.chart.series;
   };
-  box.on("plotly_legendclick", onKey(toggleSeries));
-  box.on("plotly_legenddoubleclick", onKey(showOnly));
+  box.on("plotly_legendclick", onKey);
+  box.on("plotly_legenddoubleclick", onKey);
   box.on("plotly_click", ({points: [{curveNumber, pointNumber}]}) => {
     const row = box.chart.rows?.[curveNumber]?.[pointNumber];
     if (row) showDetails(row);

@@ -279,6 +279,8 @@ def test_repeats_show_their_mean_spread_and_sources_and_a_frame_can_be_filtered(
     page.locator(".frontier .scatterlayer .point").last.click(force=True)
     page.wait_for_selector("#details[open]")
     assert all(file in page.inner_text("#details") for file in frame["result_file"])
+    write_report(srtslurm.pareto(frame), tmp_path / "page.html")
+    assert column(show(), "#results", "Repeats") == ["3"]
 
 
 @pytest.mark.slow
