@@ -13,7 +13,7 @@ from srtslurm.loadgen.table import Records
 from srtslurm.loadgen.totals import Totals
 
 ALWAYS_TIMED = 256  # up to this many streams, all are timed
-SAMPLE = 128  # the timed streams among more
+SAMPLE = 64  # the timed streams among more
 SHORTEST_ANSWER = 16  # tokens; with fewer there is nothing to save
 TOLERANCE = 0.005  # of the time from the first token to the last
 

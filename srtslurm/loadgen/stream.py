@@ -17,7 +17,7 @@ from srtslurm.loadgen.events import EventSplitter
 
 MAX_EVENT_BYTES = 16 << 20
 CLOSE_GRACE_S = 0.25  # for the response to end after [DONE], and then for the server to close
-NOTICEABLE_IDLE_S = 0.02  # two ticks of the slowest kernel clock
+NOTICEABLE_IDLE_S = 0.2  # a shorter wait may be our own lag, which timed streams have too
 
 _NO_TAIL = b"\0no event ends like this\0"
 _AFTER_TEXT = re.compile(rb'"(?:text|content|reasoning|reasoning_content)": ?"(?:[^"\\]|\\.)+(".*)')

@@ -46,8 +46,8 @@ def test_untimed_streams_agree_with_timed_ones(tool, name):
     tool("dynamo"), tool("tokenizer"), tool("routers")
     argv = [*servers.OWN_NETWORK, sys.executable, "-m", "tests.loadgen.test_real_servers", name]
     result = json.loads(subprocess.check_output(argv, cwd=Path(__file__).parents[2]))
-    assert (result["status"], result["timed_requests"], result["total_output_tokens"]) == ("ok", 128, 80 * STREAMS)
-    chance_ms = 5 * result["std_tpot_ms"] * (1 / 128 + 1 / (STREAMS - 128)) ** 0.5
+    assert (result["status"], result["timed_requests"], result["total_output_tokens"]) == ("ok", 64, 80 * STREAMS)
+    chance_ms = 5 * result["std_tpot_ms"] * (1 / 64 + 1 / (STREAMS - 64)) ** 0.5
     assert result["untimed_tpot_ms"] == pytest.approx(result["timed_tpot_ms"], rel=0.005, abs=chance_ms)
     assert result["held_back_share"] < 0.05
 

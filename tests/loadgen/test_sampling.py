@@ -9,8 +9,8 @@ from srtslurm.loadgen.table import RECORD
 from srtslurm.loadgen.totals import Totals
 
 
-@pytest.mark.parametrize(("concurrency", "count", "timed"), [(256, 2560, 2560), (257, 257, 128), (4096, 40960, 1280)])
-def test_about_128_streams_are_timed_throughout(concurrency, count, timed):
+@pytest.mark.parametrize(("concurrency", "count", "timed"), [(256, 2560, 2560), (257, 257, 64), (4096, 40960, 640)])
+def test_about_64_streams_are_timed_throughout(concurrency, count, timed):
     first, second = (sampling.choose_timed(np.full(count, 100), concurrency, np.random.default_rng(n)) for n in (0, 1))
     assert first.sum() == timed
     assert np.ptp([wave.sum() for wave in np.split(first, count // concurrency)]) <= 1
