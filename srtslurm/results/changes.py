@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from srtslurm.results.columns import lower_is_better
 from srtslurm.results.details import provenance_of, varying
-from srtslurm.results.files import Problems, Row
+from srtslurm.results.files import Problems
 from srtslurm.results.intervals import (
     FREEDOM,
     interval,
@@ -16,7 +16,7 @@ from srtslurm.results.intervals import (
     standard_error,
     unseen_error,
 )
-from srtslurm.results.matching import Entry
+from srtslurm.results.matching import Entry, scored_alike
 from srtslurm.results.verdicts import STARVED
 
 THRESHOLD = 0.05
@@ -44,24 +44,21 @@ class Criteria:
     def shared_by(self, measured: list[Entry]) -> dict[str, float]:
         """The metrics that all of these measurements have, each with its threshold."""
         if self.chosen:
-            return {name: share for name, share in self.chosen.items() if _all_have(measured, name)}
+            return {name: share for name, share in self.chosen.items() if all_have(measured, name)}
         metrics = {}
         for names in _DEFAULT_METRICS:
-            name = next((name for name in names if _all_have(measured, name)), None)
+            name = next((name for name in names if all_have(measured, name)), None)
             # Two searches' answers differ in their concurrency, and the limits on latency held for both.
             if name and not (measured[0].row["search"] and name.endswith(("_ms", "interactivity"))):
                 metrics[name] = self.threshold
         return metrics
 
 
-def _all_have(measured: list[Entry], metric: str) -> bool:
+def all_have(measured: list[Entry], metric: str) -> bool:
+    """Whether these measurements have a figure that can be held against the first one's."""
     if metric == "accuracy_score" and not all(scored_alike(measured[0].row, other.row) for other in measured):
         return False
     return bool(measured[0].mean(metric)) and all(entry.values(metric) for entry in measured)
-
-
-def scored_alike(ours: Row, theirs: Row) -> bool:
-    return all(ours.get(key) == theirs.get(key) for key in ("accuracy_task", "accuracy_metric"))
 
 
 @dataclass

@@ -17,12 +17,11 @@ from srtslurm.results.changes import (
     differences,
     judge,
     note_trade,
-    scored_alike,
 )
 from srtslurm.results.files import Problems, Row
 from srtslurm.results.intervals import FREEDOM
 from srtslurm.results.load import Source, as_frame, runs_in_order, warn
-from srtslurm.results.matching import Entry, entries, match, nearest, pooled
+from srtslurm.results.matching import Entry, entries, match, nearest, pooled, scored_alike
 from srtslurm.results.select import check_metric
 
 LABELS = ["group", "zip_index", "concurrency", "name", "topology", "benchmark", "evaluation", "prefix_ratio", "caveat"]

@@ -1,6 +1,6 @@
 """Which measurement of one run is which of another."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -36,11 +36,18 @@ class Entry:
         return (self.valid or self.invalid)[-1]
 
     def values(self, metric: str) -> list[float]:
-        return [row[metric] for row in self.valid if row.get(metric) is not None]
+        rows = self.valid
+        if metric == "accuracy_score":
+            rows = [row for row in rows if scored_alike(row, self.row)]
+        return [row[metric] for row in rows if row.get(metric) is not None]
 
     def mean(self, metric: str) -> float | None:
         values = self.values(metric)
         return fmean(values) if values else None
+
+
+def scored_alike(ours: Row, theirs: Row) -> bool:
+    return all(ours.get(key) == theirs.get(key) for key in ("accuracy_task", "accuracy_metric"))
 
 
 def pooled(parts: list[Entry]) -> Entry:
@@ -64,8 +71,11 @@ def entries(frame: pd.DataFrame, metrics: Iterable[str]) -> list[Entry]:
     found: dict[tuple[object, ...], Entry] = {}
     for rows in by_load.values():
         settings = settings_of(rows[0])
+        seen: Counter[tuple[object, ...]] = Counter()
         for row in _standing_for(rows):
-            entry = found.setdefault(_identity(row), Entry(settings))
+            identity = _identity(row)
+            seen[identity] += 1  # a user's command may measure one concurrency under several loads of its own
+            entry = found.setdefault((*identity, seen[identity]), Entry(settings))
             (entry.valid if row["status"] == "ok" else entry.invalid).append(row)
     return list(found.values())
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from srtslurm.errors import UserError
 from srtslurm.results import drift
-from srtslurm.results.changes import THRESHOLD, Change, Criteria, add_own_noise, differences, note_trade
+from srtslurm.results.changes import THRESHOLD, Change, Criteria, add_own_noise, all_have, differences, note_trade
 from srtslurm.results.comparison import LABELS, refuse_mixture
 from srtslurm.results.files import Problems, Row
 from srtslurm.results.intervals import may_stray
@@ -100,7 +100,7 @@ def _histories(frame: pd.DataFrame, runs: list[str], criteria: Criteria) -> list
 def _find_drifts(history: _History, criteria: Criteria, problems: Problems) -> None:
     measured = list(history.valid().values())
     for metric, threshold in criteria.shared_by([measured[-2], measured[-1]]).items():
-        having = [number for number, entry in enumerate(measured) if entry.values(metric)]
+        having = [number for number, entry in enumerate(measured) if all_have([entry, measured[-1]], metric)]
         logs = np.log([max(measured[number].mean(metric) or 0, 1e-9) for number in having])
         findings = history.findings[metric] = []
         for found in drift.drifts(logs, threshold):

@@ -112,3 +112,14 @@ def test_a_comparison_that_judges_nothing_is_refused(run):
     record(run.point(benchmark="custom"), 0, None)
     with pytest.raises(UserError, match="nothing can be judged"):
         compare(run, run)
+
+
+def test_a_commands_results_at_one_concurrency_are_not_repeats(run, other):
+    for each, speeds in ((run, (1, 1)), (other, (0.8, 1.2))):
+        point = each.point(benchmark="custom")
+        files = [
+            write(point.logs / f"{isl}/results_concurrency_4.json", client_result(4, speed, isl=isl))
+            for isl, speed in zip((8000, 8192), speeds, strict=True)
+        ]
+        record(point, 0, None, files=files)
+    assert not compare(run, other).passed and len(pool_repeats(other)) == 2
