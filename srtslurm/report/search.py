@@ -122,5 +122,5 @@ def _purpose(trial: Trial) -> str:
 
 
 def _deployment(trial: Trial) -> str:
-    roles = ((trial.prefill_workers, trial.prefill), (trial.decode_workers, trial.decode))
-    return ", ".join(f"{workers} x {shape}" for workers, shape in roles if shape)
+    roles = {"prefill": (trial.prefill_workers, trial.prefill), "decode": (trial.decode_workers, trial.decode)}
+    return ", ".join(f"{workers} x {shape} {role}" for role, (workers, shape) in roles.items() if shape)

@@ -29,6 +29,8 @@ from srtslurm.tuning.search import answer, propose
 
 T = TypeVar("T")
 
+_ABOUT_AS_GOOD = 0.97  # of a winner's throughput per GPU
+
 
 @dataclass(frozen=True)
 class TuningDir:
@@ -193,6 +195,8 @@ class TuningRun:
             return f"failed end to end: {errors[-1]}" if errors else "too slow for every target that has an answer"
         target = max(shares, key=shares.__getitem__)
         basis = "measured alone" if all(each.trial.isolated for each in tried) else "checked end to end"
+        if shares[target] > _ABOUT_AS_GOOD:
+            return f"{basis}; estimated to be about as good as the winner at {target:g} tok/s per user"
         return f"{basis}; at best an estimated {shares[target]:.0%} of the winner, at {target:g} tok/s per user"
 
 

@@ -181,7 +181,7 @@ function latencyChart(workload, members, latency, title) {
   const across = {xref: "paper", x0: 0, x1: 1, type: "line", line: {color: "#dc2626", width: 1, dash: "dash"}};
   return {
     ...traces, title, name: `${latency} ${workload.title}`, simulated: workload.simulated, plotHeight: 280,
-    context: [contextOf(workload.title, shown), joined([withTails ? "Median, with p99 dotted." : "Median.", notes(shown, drawn)], " ")],
+    context: [contextOf(workload.title, shown), joined([withTails ? "Median, with p99 fainter." : "Median.", notes(shown, drawn)], " ")],
     xaxis: concurrencyAxis(drawn.map(row => row.concurrency)), yaxis,
     shapes: limits.map(([, value]) => ({...across, y0: Number(value), y1: Number(value)})),
     annotations: limits.map(([limited, value]) => ({
