@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import resource
 import sys
 from pathlib import Path
@@ -70,12 +71,15 @@ def main(arguments: list[str]) -> int:
     with contextlib.suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
     try:
-        return 0 if asyncio.run(supervise(JobDir(Path(arguments[0]).resolve()))) else 1
+        return 0 if loop.run_until_complete(supervise(JobDir(Path(arguments[0]).resolve()))) else 1
     except (UserError, OSError) as error:
         log(f"error: {error}")
         return 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    # All is saved and stopped by now. Waiting for leftover tasks and threads to end could only keep the nodes.
+    os._exit(main(sys.argv[1:]))
