@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from srtslurm.engines.ports import PUBLIC_PORT
 
+from srtslurm.engines.ports import PUBLIC_PORT
 from tests.conftest import Cli, SlurmCluster
 from tests.jobs.builders import measurements, processes, recipe, statuses, until
 
