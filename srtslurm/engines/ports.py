@@ -14,6 +14,7 @@ from srtslurm.rundir import tokens
 PUBLIC_PORT = 8000
 BEHIND_GATE_PORT = 8010  # takes the public port's place when something stands before it
 REGISTRY_PORT = 8020  # where workers announce themselves to a router
+NIXL_PORTS = range(5600, 5900)  # one for each GPU of a node, or each rank of a worker
 LMCACHE_PORT = 8750  # where a node's workers find its LMCache server
 
 # These leave out the usual ports of Slurm, DCGM, etcd, NATS, Mooncake and LMCache.

@@ -25,7 +25,7 @@ from srtslurm.engines.base import (
 )
 from srtslurm.engines.dynamo import DYNAMO_FLAGS
 from srtslurm.engines.flags import FlagNames, Names, first, flags, number, switch, without
-from srtslurm.engines.ports import Ports
+from srtslurm.engines.ports import NIXL_PORTS, Ports
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.fields import Flags, as_text
 from srtslurm.rundir import tokens
@@ -291,7 +291,7 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         for worker in pool.workers:
             rendezvous = ports.take(2, worker.nodes)
             # Each data-parallel rank adds its number to the first port of these two.
-            side_channel = ports.take(pool.shape.dp, worker.nodes)
+            side_channel = _side_channel(pool, worker, ports)
             events = ports.take(pool.shape.dp, worker.nodes) if serving.dynamo or pool.kv_events is not None else []
             parts = vllm_ranks.parts(pool, worker, serving, rendezvous, self.dp_launch_mode == "per_gpu")
             for index, part in enumerate(parts):
@@ -299,7 +299,8 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
                 if events:
                     _publish_events(pool, process, events[0])
                 process.argv = [*command, *process.argv, *(leader_settings if part.leads else follower_settings)]
-                process.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = side_channel[0]
+                if self._has_connector(pool, serving):
+                    process.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = side_channel[0]
                 if index == 0:
                     process.ports += rendezvous + side_channel + events
                 processes.append(process)
@@ -353,12 +354,23 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
             return False
         return not (serving.dynamo and serving.dynamo.at_least((1, 4)))
 
+    def _has_connector(self, pool: Pool, serving: Serving) -> bool:
+        named = pool.effective.keys() & {"connector", "kv-transfer-config"} or "connector" in self.model_fields_set
+        return bool(pool.role != "agg" or serving.dynamo or named)
+
     def _transfer(self, pool: Pool, process: ServerProcess, serving: Serving, ports: Ports) -> str:
         """The value of `--kv-transfer-config`, if the process needs one."""
-        named = pool.args.keys() & {"connector", "kv-transfer-config"} or "connector" in self.model_fields_set
-        if pool.role == "agg" and not serving.dynamo and not named:
+        if not self._has_connector(pool, serving):
             return ""
         return vllm_connectors.settings(self._connector(pool.args), pool, process, serving, ports)
+
+
+def _side_channel(pool: Pool, worker: Worker, ports: Ports) -> list[str]:
+    """NIXL's ports. vLLM keys its compiled code by the first, so workers on the same GPUs of any node get the same."""
+    by_gpu = NIXL_PORTS[worker.gpus[0] :][: pool.shape.dp]
+    if len(by_gpu) < pool.shape.dp:
+        return ports.take(pool.shape.dp, worker.nodes)
+    return [tokens.port(number) for number in by_gpu]
 
 
 def _publish_events(pool: Pool, process: ServerProcess, port: str) -> None:

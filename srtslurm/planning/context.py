@@ -77,7 +77,8 @@ class Context:
         """What steps are given as the model."""
         if not self.model_folder:
             return self._model_source.removeprefix("hf:")
-        if self.on_host and not self.site.simulate:
+        mounts_nothing = self.on_host or (self.site.server and not self.model_image)
+        if mounts_nothing and not self.site.simulate:
             return self.model_folder
         return "/model"
 

@@ -287,3 +287,10 @@ def test_later_loads_are_among_the_facts(plan):
     first, later = plan.point(evaluations=[{"type": "router", "prefix_ratios": [0.5]}]).facts.loads
     assert (first.benchmark, first.concurrencies, first.evaluation) == ("sa-bench", (4, 8), False)
     assert (later.benchmark, later.concurrencies, later.prefix_ratio, later.evaluation) == ("router", (20,), 0.5, True)
+
+
+def test_a_standing_servers_tokenizer_is_read_from_the_host_when_there_is_no_image(plan):
+    steps = plan.steps(model={"container": None}, site={"server": "http://127.0.0.1:8000"})
+    planned = json.dumps([(step.argv, step.files) for step in steps.values()])
+    assert "/models/small" in planned
+    assert "=/model" not in planned.replace("=/models", "")

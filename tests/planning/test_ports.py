@@ -70,3 +70,12 @@ def test_blocks_never_overlap_on_a_node(seed):
         first = ports.block(size, nodes)
         held.update((node, port) for node in nodes for port in range(first, first + size))
     assert max(held.values()) == 1
+
+
+def test_vllm_workers_on_different_nodes_can_share_compiled_code(plan):
+    name = "VLLM_NIXL_SIDE_CHANNEL_PORT"
+    steps = plan.steps(engine="vllm", topology="1p4d", roles={"decode": {"gpus": 2}})
+    first, second, third, fourth = (steps[f"decode-{index}"].env[name] for index in range(4))
+    assert first == third != second == fourth
+    lone = {"topology": "1a", "frontend": {"type": "vllm"}, "roles": {"prefill": None, "decode": None, "agg": {}}}
+    assert name not in plan.steps(engine="vllm", **lone)["agg-0"].env
