@@ -10,6 +10,7 @@ from srtslurm.site.cluster import Cluster
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 FILES = [file for file in sorted(CONFIGS.glob("*.yaml")) if not file.name.startswith("srtslurm.")]
+SEARCHES = [file for file in FILES if "tune" in document.read(str(file)).data]
 
 
 def test_every_config_passes_check(cli):
@@ -19,8 +20,15 @@ def test_every_config_passes_check(cli):
     assert all("-trtllm-" in line and "without the chat template" in line for line in findings)
 
 
+@pytest.mark.parametrize("file", SEARCHES, ids=lambda file: file.stem)
+def test_a_search_is_previewed_by_dry_run_and_left_to_tune(cli, tmp_path, file):
+    assert "the first round of a search" in cli("dry-run", file).stdout
+    assert "srtslurm tune" in cli("submit", file, "--local", "--simulate", "--output", "run", status=1).stderr
+    assert not (tmp_path / "run").exists()
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", [file for file in FILES if file not in SEARCHES], ids=lambda file: file.stem)
 def test_the_smallest_point_runs_simulated(cli, file):
     facts = min((point.facts for point in sweep.plan([file], cluster=Cluster())), key=lambda facts: facts.nodes)
     alone = len(list(expand(document.read(str(file))))) == 1

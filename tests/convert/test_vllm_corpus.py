@@ -102,7 +102,10 @@ def compare(case):
             assert "MoRIIOConnector" in flags.pop("--kv-transfer-config")[0]
             env["VLLM_DISABLE_REQUEST_ID_RANDOMIZATION"] = "1"
         assert flags == expected
-        assert env_of(step.env) == env
+        ours = env_of(step.env)
+        if ours.get("HF_HUB_CACHE", "").startswith("<<dir:"):  # where our job puts the model that it has fetched
+            del ours["HF_HUB_CACHE"]
+        assert ours == env
     if case["pd_nodes"]:
         ours, router = flags_of(next(s.argv for s in steps if s.role == "frontend"), 1), case["roles"][-1]["argv"]
         for name in ("--policy", "--intra-node-data-parallel-size"):
