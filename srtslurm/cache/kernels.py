@@ -1,7 +1,7 @@
 """Keeps compiled kernels from one job to the next.
 
-    cache.kernels restore CACHE FOLDER LABEL KEY...   in a worker's container, just before it starts
-    cache.kernels publish CACHE FOLDER [autotuning]   on its host, once the deployment has generated a token
+    cache.kernels restore CACHE FOLDER LABEL KEY...      in a worker's container, just before it starts
+    cache.kernels publish CACHE FOLDER... [autotuning]   on their host, once the deployment has generated a token
 
 Compilers corrupt a folder that several workers share, so each worker gets a copy of its own on its node. An entry never
 changes: a worker that has compiled more publishes a later one, and the latest is the one restored.
@@ -70,24 +70,28 @@ def restore(cache: Cache, folder: Path, label: str, key: list[str]) -> int:
     return len(copy.files)
 
 
-def publish(cache: Cache, folder: Path, autotuning: bool) -> str:
-    """Put a worker's kernels in the cache if it has compiled any, and say what was done."""
-    copy = records.read(WorkerCopy, _note(folder))
+def publish(cache: Cache, folders: list[Path], autotuning: bool) -> str:
+    """Put the kernels of some like workers in the cache if they have compiled any, and say what was done."""
+    copy = records.read(WorkerCopy, _note(folders[0]))
     earlier = cache.names(copy.prefix)
     if earlier:
         cache.find(earlier[-1])  # notes its use, which a container may not write
-    files = [name for name in _files(folder) if autotuning or not _AUTOTUNING.search(name)]
+    files: dict[str, Path] = {}
+    for folder in folders:
+        for name in _files(folder):
+            if autotuning or not _AUTOTUNING.search(name):
+                files.setdefault(name, folder / name)
     if set(files) <= set(copy.files):
         return "no kernel is new"
-    if sum((folder / name).lstat().st_size for name in files) > LARGEST_BYTES:
+    if sum(path.lstat().st_size for path in files.values()) > LARGEST_BYTES:
         return f"the kernels take over {LARGEST_BYTES >> 30} GiB, so the new ones are not kept"
     entry = f"{copy.prefix}{time.time_ns():020}"
     with cache.write(entry, copy.label) as draft, tarfile.open(draft / _ARCHIVE, "w", dereference=True) as archive:
-        for name in files:
-            archive.add(folder / name, name)
+        for name, path in files.items():
+            archive.add(path, name)
     for name in earlier[:-1]:  # the last may be being unpacked at this moment
         cache.remove(name)
-    records.write(_note(folder), replace(copy, files=tuple(files)))
+    records.write(_note(folders[0]), replace(copy, files=tuple(files)))
     return f"kept {len(files)} files of compiled kernels"
 
 
@@ -145,7 +149,8 @@ def main(arguments: list[str]) -> int:
         if action == "restore":
             print(f"srtslurm: restored {restore(cache, Path(folder), rest[0], rest[1:])} files of compiled kernels")
         else:
-            print(publish(cache, Path(folder), autotuning="autotuning" in rest))
+            folders = [Path(word) for word in (folder, *rest) if word != "autotuning"]
+            print(publish(cache, folders, autotuning="autotuning" in rest))
     except (UserError, OSError) as error:
         print(f"srtslurm: going on without the kernel cache: {error}")
     return 0

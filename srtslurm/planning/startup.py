@@ -17,6 +17,7 @@ _LINK_MODEL = "link-model"
 _HUB_FOLDER = f"{tokens.SCRATCH}/hub"
 _OWN_HUB_CACHE = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE")
 _CACHE_MOUNT = f"{tokens.CACHE}:{tokens.CACHE_INSIDE}:ro"
+_KERNELS_INSIDE = "/srtslurm/kernels"
 _OUR_CODE = (tokens.HOST_PYTHON, tokens.ZIPAPP)
 
 _LIBRARY_VARIABLES = {
@@ -142,14 +143,21 @@ def _with_kernel_cache(context: Context, role: SizedRole, steps: list[Step]) -> 
     script = f'"$0" "$1" cache.kernels restore {arguments}; export {exports}; shift {4 + len(key)}; exec "$@"'
     cache = tokens.CACHE_INSIDE if context.contained else tokens.CACHE
     label = f"{role.name} of {context.served_name} on {context.roles.gpu_type}, {context.image(role)}"
-    container = _with_cache(first.container) if context.contained else first.container
+    shared = _with_cache(first.container) if context.contained else first.container
     log_facts = first.log_facts | RESTORED_FACT
 
     def restoring(step: Step) -> Step:
-        wrapper = ("sh", "-c", script, python, tokens.ZIPAPP, cache, _kernel_folder(step), label, *key, *step.wrapper)
+        container = shared
+        home = _kernel_home(step)
+        if shared and context.contained:  # build files hold absolute paths, so every worker must see the same one
+            container = replace(shared, mounts=(*shared.mounts, f"{home}:{_KERNELS_INSIDE}"))
+            home = _KERNELS_INSIDE
+        wrapper = ("sh", "-c", script, python, tokens.ZIPAPP, cache, f"{home}/files", label, *key, *step.wrapper)
         return replace(step, wrapper=wrapper, container=container, log_facts=log_facts)
 
-    argv = [*_OUR_CODE, "cache.kernels", "publish", tokens.CACHE, _kernel_folder(first)]
+    # A node's workers differ in their ports, which vLLM makes a part of its own keys.
+    folders = [f"{_kernel_home(step)}/files" for step in workers if step.nodes[0] == first.nodes[0]]
+    argv = [*_OUR_CODE, "cache.kernels", "publish", tokens.CACHE, *folders]
     if context.recipe.startup.reuse_autotuning:
         argv.append("autotuning")
     publish = Step(
@@ -188,5 +196,5 @@ def _kernel_key(context: Context, role: SizedRole) -> list[str]:
     return [entries.digest(*parts)]
 
 
-def _kernel_folder(step: Step) -> str:
+def _kernel_home(step: Step) -> str:
     return f"{tokens.SCRATCH}/kernels/{step.name}"

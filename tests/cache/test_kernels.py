@@ -35,6 +35,7 @@ class Site:
         values[tokens.HOST_PYTHON] = sys.executable
         words = [tokens.PATTERN.sub(lambda match: str(values.get(match[0], pin)), word) for word in words]
         words = [str(self.cache.root) if word == tokens.CACHE_INSIDE else word for word in words]
+        words = [word.replace("/srtslurm/kernels", f"{self.folder / node}/kernels/decode-0") for word in words]
         env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"} | options.pop("env", {})
         return subprocess.Popen(words, env=env, stdout=subprocess.PIPE, text=True, **options)
 
@@ -67,7 +68,7 @@ def test_twenty_workers_start_together_and_one_is_killed_while_publishing(site):
     steps, names = site.steps(), [f"k{number:02}" for number in range(30)]
     workers = [site.worker(steps, f"n{node}", *names) for node in range(20)]
     assert all("found\n" in worker.communicate()[0] for worker in workers)
-    with (site.folder / "n0/kernels/decode-0/triton/k15").open("ab") as file:
+    with (site.folder / "n0/kernels/decode-0/files/triton/k15").open("ab") as file:
         file.truncate(2 << 30)  # so that there is time to kill it
     with site.start(steps["keep-kernels-decode"].argv, "n0") as doomed:
         while not any(path.stat().st_size for path in site.cache.root.glob(".drafts/*/kernels.tar")):
@@ -79,7 +80,7 @@ def test_twenty_workers_start_together_and_one_is_killed_while_publishing(site):
     assert all(worker.communicate()[0].split("found")[1].split() in ([], names) for worker in late)
     assert all(publisher.communicate()[0].startswith("kept 30 files") for publisher in publishers)
     assert site.run(steps, "second") == names
-    assert (site.folder / "second/kernels/decode-0/triton/k15").read_text() == "code of k15\n"
+    assert (site.folder / "second/kernels/decode-0/files/triton/k15").read_text() == "code of k15\n"
 
 
 @pytest.mark.slow
@@ -102,6 +103,16 @@ def test_autotuning_is_kept_only_when_asked_for(site):
     assert site.run(site.steps(), "c") == []
 
 
+def test_the_workers_of_one_node_are_published_together(tmp_path):
+    cache, folders = Cache(tmp_path / "cache"), [tmp_path / "a", tmp_path / "b"]
+    for folder in folders:
+        kernels.restore(cache, folder, "label", ["key"])
+        (folder / "gemm").touch()
+        (folder / f"graph-{folder.name}").touch()
+    kernels.publish(cache, folders, autotuning=False)
+    assert kernels.restore(cache, tmp_path / "c", "label", ["key"]) == 3
+
+
 def test_a_variable_that_is_already_set_wins(site):
     site.worker(site.steps(), "a", "gemm", env={"TRITON_CACHE_DIR": str(site.folder / "own")}).communicate()
     assert (site.folder / "own/gemm").exists()
@@ -114,8 +125,8 @@ def test_ranks_share_a_copy_and_a_damaged_entry_is_a_cold_start(tmp_path, monkey
     (folder / "gemm").write_bytes(bytes(2000))
     os.utime(folder / "gemm", (5, 5))
     kernels.restore(cache, folder, "label", ["key"])
-    assert kernels.publish(cache, folder, autotuning=False).startswith("kept 1")
-    assert kernels.publish(cache, folder, autotuning=False) == "no kernel is new"
+    assert kernels.publish(cache, [folder], autotuning=False).startswith("kept 1")
+    assert kernels.publish(cache, [folder], autotuning=False) == "no kernel is new"
     monkeypatch.setenv("SRTSLURM_STEP", "job/2/")
     (folder / "half-written").touch()
     assert kernels.restore(cache, folder, "label", ["key"]) == 1 and (folder / "gemm").stat().st_mtime == 5

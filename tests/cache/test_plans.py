@@ -22,6 +22,11 @@ def test_nothing_is_still_reading_or_publishing_during_a_measurement(plan):
     assert not side & plan.steps(startup={"read_ahead": False, "kernel_cache": False}).keys()
 
 
+def test_every_worker_sees_its_own_kernels_at_one_path(plan):
+    first, second = (plan.steps()[name] for name in ("decode-0", "decode-1"))
+    assert first.wrapper == second.wrapper and first.container.mounts[-1] != second.container.mounts[-1]
+
+
 def test_an_engines_own_prefetch_replaces_ours(plan):
     steps = plan.steps(roles={"decode": {"args": {"weight-loader-prefetch-checkpoints": True}}})
     assert steps["read-ahead"].nodes == steps["prefill-0"].nodes
