@@ -2,13 +2,15 @@
 
     python perf/bench_commands.py [--only PATTERN] [POINTS...]
 
-The results that they read are made up. A point has four measurements, each with its requests and 30 engine samples.
+Each runs once, so the first to need a module also compiles it. The results that they read are made up.
+A point has four measurements, each with its requests and 30 engine samples.
 """
 
 import argparse
 import dataclasses
 import os
 import re
+import resource
 import shutil
 import subprocess
 import sys
@@ -82,7 +84,7 @@ def copy_measurements(original, point):
 
 
 def time_command(folder, line):
-    """Its CPU seconds and its most memory, as text."""
+    """Its CPU seconds, and its most memory if that exceeds this script's, which a child is charged with too."""
     argv = [Path(sys.executable).with_name("srtslurm"), *line.split()]
     env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
     with tempfile.TemporaryFile("w+") as errors:
@@ -91,7 +93,10 @@ def time_command(folder, line):
         if status:
             errors.seek(0)
             sys.exit(f"srtslurm {line} failed:\n{errors.read()[-2000:]}")
-    return f"{usage.ru_utime + usage.ru_stime:7.2f} s {usage.ru_maxrss // 1024:6,} MB"
+    seconds = f"{usage.ru_utime + usage.ru_stime:7.2f} s"
+    if usage.ru_maxrss <= resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
+        return seconds
+    return f"{seconds} {usage.ru_maxrss // 1024:6,} MB"
 
 
 def time_functions(folder, points, only):
