@@ -1,5 +1,7 @@
 """The key check before a standing server."""
 
+import asyncio
+import contextlib
 import http.client
 import os
 import signal
@@ -11,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from srtslurm.runtime.gate import Visitor
 from tests.jobs.builders import until
 
 KEY = "made-up-key"
@@ -88,3 +91,15 @@ def test_an_open_path_opens_nothing_else_on_its_connection(gate):
         connection.sendall(b"GET /health HTTP/1.1\r\n\r\nPOST /v1/completions HTTP/1.1\r\n\r\n")
         assert connection.makefile("rb").read().count(b"200 OK") == 1
     assert seen == ["/health"]
+
+
+def test_small_writes_to_a_client_are_not_held_back():
+    async def no_delay(accepted):
+        transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
+            lambda: Visitor(b"key", ("127.0.0.1", 1), []), accepted
+        )
+        with contextlib.closing(transport):
+            return accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        assert asyncio.run(no_delay(listener.accept()[0]))
