@@ -21,7 +21,6 @@ MINI_SLURM = ROOT / "tests/tools/mini-slurm"
 SRTSLURM = Path(sys.executable).with_name("srtslurm")
 POINT = f"{ROOT}/configs/gb300-fp4-glm5-8k1k.yaml:zip_override_8k1k_lowlat[4]"
 LOAD_S = 3
-TARGET_S = 3
 ROUNDS = 5
 
 
@@ -90,7 +89,6 @@ def main() -> None:
     for name in rounds[0]:
         times = [each[name] for each in rounds]
         print(f"  {name:28}{statistics.median(times):5.2f} s  ({min(times):.2f} to {max(times):.2f})")
-    print(f"  target: under {TARGET_S} s of overhead")
     print(f"CPU time of `submit` for the flagship's 8 points: {submit_s:.2f} s; of `status`: {status_s:.2f} s")
 
 
