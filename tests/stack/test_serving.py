@@ -65,9 +65,13 @@ def test_real_dynamo_behind_nginx_wants_the_key_and_a_client_needs_no_image(cli,
         "schema": 2,
         "name": "mock",
         "model": {"path": str(tool("tokenizer"))},
-        "benchmark": {"type": "sa-bench", "isl": 128, "osl": 16, "concurrencies": 8},
+        "benchmark": {"type": "sa-bench", "isl": 128, "osl": 128, "concurrencies": 8, "num_prompts_mult": 3},
     }
-    server = client | {"topology": "1p2d", "engine": {"type": "mocker"}, "frontend": {"num_additional_frontends": 1}}
+    server = client | {
+        "topology": "1p2d",
+        "engine": {"type": "mocker", "speedup_ratio": 1},
+        "frontend": {"num_additional_frontends": 1},
+    }
     (tmp_path / "server.yaml").write_text(yaml.safe_dump(server))
     named = {"roles": {"agg": {"args": {"served-model-name": client["model"]["path"]}}}}
     (tmp_path / "client.yaml").write_text(yaml.safe_dump(client | named))
@@ -83,4 +87,4 @@ def test_real_dynamo_behind_nginx_wants_the_key_and_a_client_needs_no_image(cli,
     (tmp_path / "srtslurm.yaml").write_text(site.replace("/tools", "/others"))
     key = {"OPENAI_API_KEY": (tmp_path / "server/api-key").read_text()}
     cli("submit", "client.yaml", "--server", url, "--wait", "--output", "load", env=key)
-    assert load_results(tmp_path / "load")[["status", "completed"]].values.tolist() == [["ok", 80]]
+    assert load_results(tmp_path / "load")[["status", "completed"]].values.tolist() == [["ok", 24]]
