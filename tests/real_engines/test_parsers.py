@@ -43,6 +43,9 @@ def cases(engine, files):
     """[snippet, arguments], once for commands that differ only in their numbers."""
     found = []
     for valid in sweep.plan(files, cluster=Cluster()).valid_points:
+        # We have no parser of the releases between, whose flags are neither 0.5.11's nor 1.0's.
+        if ENGINES["sglang"].default().release(valid.context.model_image) > (0, 5, 12):
+            continue
         if (point := valid.planned).facts.backend == engine:
             workers = [step for step in point.plan.steps if step.worker is not None and step.service]
             found += [[ENGINES[engine].parser_check, engine_arguments(step.argv)] for step in workers]
