@@ -329,6 +329,9 @@ class Podman(Docker):
     program = "podman"
     nvidia_option = "--device=nvidia.com/gpu=all"
     device_group = "keep-groups"  # without root, only the user's own groups count
+    # Without root, all of a user's containers depend on one process, which the first podman command leaves behind.
+    # If a step ran that command, Slurm would end the process with the step. So the agents run this first.
+    first_command = ("podman", "unshare", "true")
 
     def _memlock(self) -> int:
         return resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]  # with no daemon, nothing can exceed the hard limit

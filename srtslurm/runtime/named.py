@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from srtslurm.rundir.steps import Plan, Step
-from srtslurm.runtime.containers import ContainerRuntime, Pyxis, short_hash
+from srtslurm.runtime.containers import ContainerRuntime, Podman, Pyxis, short_hash
 from srtslurm.runtime.nodes import Agents
 from srtslurm.runtime.packing import ancestors
 from srtslurm.runtime.process import Process
@@ -46,7 +46,7 @@ class NamedContainers:
         self._scratch = scratch
         self._creators: dict[_Instance, _Creator] = {}
         self._locks: dict[_Instance, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
-        self._folder_check: asyncio.Future[None] | None = None
+        self._preparation: asyncio.Future[None] | None = None
 
     def name(self, step: Step) -> str:
         """The name of a step's container on the nodes, or nothing if it shares with no other step."""
@@ -67,9 +67,9 @@ class NamedContainers:
         `start` is told whether there is an install to start from.
         """
         instances = self._instances(step)
-        if instances or len(step.nodes) > 1:
-            self._folder_check = self._folder_check or asyncio.ensure_future(self._check_folder())
-            await asyncio.shield(self._folder_check)
+        if instances or len(step.nodes) > 1 or isinstance(self._runtime, Podman):
+            self._preparation = self._preparation or asyncio.ensure_future(self._prepare())
+            await asyncio.shield(self._preparation)
         if not instances:
             return await start(False)
         name = self.name(step)
@@ -96,15 +96,21 @@ class NamedContainers:
         for instance in stale:
             del self._creators[instance]
 
-    async def _check_folder(self) -> None:
+    async def _prepare(self) -> None:
+        """Do what the runtime needs once in a job."""
+        nodes = range(len(self._agents.nodes))
+        if isinstance(self._runtime, Podman):
+            await self._agents.run({node: list(self._runtime.first_command) for node in nodes})
+        elif isinstance(self._runtime, Pyxis) and len(nodes) > 1:
+            await self._check_folder(self._runtime)
+
+    async def _check_folder(self, pyxis: Pyxis) -> None:
         """Find out whether one node sees the containers that pyxis makes on another. Their names must then differ."""
-        if not isinstance(self._runtime, Pyxis) or len(self._agents.nodes) == 1:
-            return
         mark = f"srtslurm-{self._key}"
-        await self._agents.run({0: self._runtime.mark_command(mark, self._scratch)})
-        listing = await self._agents.run({1: self._runtime.list_command()})
-        await self._agents.run({0: self._runtime.unmark_command(mark)})
-        self._runtime.shared_folder = mark in listing[1].split()
+        await self._agents.run({0: pyxis.mark_command(mark, self._scratch)})
+        listing = await self._agents.run({1: pyxis.list_command()})
+        await self._agents.run({0: pyxis.unmark_command(mark)})
+        pyxis.shared_folder = mark in listing[1].split()
 
     def _instances(self, step: Step) -> list[_Instance]:
         """The instances that a step uses, in the order in which every launch takes their locks."""
