@@ -62,7 +62,8 @@ def test_tune_nearly_matches_an_exhaustive_sweep_for_a_third_of_its_cost(cli, sl
     goal = {"max_gpus": MAX_GPUS, "interactivity": TARGET, "max_median_ttft_ms": TTFT_MS, "budget_gpu_hours": 20}
     (tmp_path / "tune.yaml").write_text(yaml.safe_dump({"schema": 2, **base, "tune": goal | shapes}))
     sweep = {"schema": 2, "base": base}
-    limits = {"slo": {"interactivity": TARGET, "median_ttft_ms": TTFT_MS}}
+    # With more streams than its batch cap, a prefill mocker refuses handoffs, and that would fail the point.
+    limits = {"slo": {"interactivity": TARGET, "median_ttft_ms": TTFT_MS}, "max_concurrency": 64}
     for prefill, prefill_gpus in SHAPES["prefill"].items():
         for decode, decode_gpus in SHAPES["decode"].items():
             counts = [(p, d) for p in range(1, 9) for d in (1, 2) if p * prefill_gpus + d * decode_gpus <= MAX_GPUS]
