@@ -1,6 +1,6 @@
 """Seconds from a ready deployment to AgentX's first request: `type: agentx`, against its client started by a command.
 
-Both run the real client against Dynamo's mocker. Ours has two minutes of model loading to prepare in. The client is
+Both run the real client against Dynamo's mocker. Ours has 45 s of model loading to prepare in. The client is
 already installed for both, and neither has prepared data.
 It needs `make .tools/agentx .tools/dynamo .tools/tokenizer`, and etcd.
 """
@@ -18,11 +18,11 @@ import yaml
 ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ROOT / ".tools"
 SRTSLURM = Path(sys.executable).with_name("srtslurm")
-LOAD_S = 120
+LOAD_S = 45
 MOST_SHARE = 0.25
 FLAGS = {"workers-max": 1, "record-processors": 1}
 COMMAND = (
-    "HF_HUB_OFFLINE=0 AIPERF_DATASET_MMAP_CACHE_DIR={folder}/cold {tools}/agentx/bin/agentx profile"
+    "env -u HF_HUB_OFFLINE AIPERF_DATASET_MMAP_CACHE_DIR={folder}/cold {tools}/agentx/bin/agentx profile"
     " --url http://127.0.0.1:$SRT_FRONTEND_PORT --model {folder}/model --tokenizer {folder}/model --concurrency 2"
     " --input-file {folder}/traces --custom-dataset-type weka_trace --unsafe-override --benchmark-duration 5"
     " --warmup-requests-per-lane 1 --ui none --workers-max 1 --record-processors 1"
