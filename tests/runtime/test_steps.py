@@ -192,3 +192,9 @@ def test_the_largest_of_a_logged_fact_counts(rig):
     assert (
         rig(rig.shell("task", script, log_facts={"kv": r"cache ([\d,]+)"}))["steps"]["task"]["log_facts"]["kv"] == 1024
     )
+
+
+def test_an_images_bash_env_is_read_and_the_recipes_variables_still_win(local, tmp_path):
+    (tmp_path / "bashrc").write_text("export LIBRARIES=/opt/lib SETTING=image")
+    local(dump(container=Container("image"), env={"SETTING": "recipe"}), env={"BASH_ENV": str(tmp_path / "bashrc")})
+    assert {"LIBRARIES": "/opt/lib", "SETTING": "recipe"}.items() <= dumped(local)[1].items()
