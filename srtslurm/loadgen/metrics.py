@@ -137,7 +137,7 @@ def _peak_concurrency(records: Records) -> int:
 def _peak_throughput(records: Records, start: float, end: float) -> float:
     """The tokens a second over the best ten seconds, taking each request's tokens as evenly spread."""
     if not len(records):
-        return 0
+        return 0.0
     first = records["first"] - start
     last = np.maximum(records["last"] - start, first + 1e-4)
     rates = records["output_tokens"] / (last - first)

@@ -43,7 +43,7 @@ class Histogram:
 
     def percentile(self, percent: float) -> float:
         if not self.count:
-            return 0
+            return 0.0
         rank = (self.count - 1) * percent / 100
         places = np.searchsorted(np.cumsum(self.bins), [math.floor(rank), math.ceil(rank)], side="right")
         low, high = self._FLOOR * np.exp((places + 0.5) * self._STEP)

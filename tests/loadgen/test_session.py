@@ -51,9 +51,10 @@ def test_results_have_the_keys_of_published_ones(measure, shared):
     assert {key.rstrip(":") for key in published} <= set(measure()[4])
 
 
-def test_a_result_has_no_key_that_inferencex_cannot_convert(server, measure):
+@pytest.mark.parametrize("requests", [4, 100])  # too few for any sample of the loop's lag, and enough
+def test_a_result_has_no_key_that_inferencex_cannot_convert(server, measure, requests):
     server.itl_s = 0.001
-    result = measure()[4]
+    result = measure(num_prompts=requests)[4]
     assert all(isinstance(value, float) for key, value in result.items() if key.endswith("ms"))
     assert all(value > 0 for key, value in result.items() if "tpot" in key)
 
