@@ -15,13 +15,15 @@ from numpy.typing import NDArray
 from srtslurm.errors import UserError
 from srtslurm.loadgen.fork import in_children
 from srtslurm.loadgen.prompts import Ints
+from srtslurm.loadgen.sampling import ALWAYS_TIMED, SAMPLE
 from srtslurm.loadgen.sender import MOST_CLOSING, Sender, Traffic
 from srtslurm.loadgen.table import Records, RequestTable
 from srtslurm.loadgen.totals import Totals
 from srtslurm.loadgen.verdict import FAILURE_SHARE
 
 MAX_PROCESSES = 64
-SPARE_FILES = 32 + MOST_CLOSING
+SPARE_FILES = 32
+SAMPLE_FILES = 2 * (SAMPLE + MOST_CLOSING)  # more, where streams are sampled: each of the sample is opened twice
 GIVE_UP_FAILURES = 200  # past both this and FAILURE_SHARE, nothing more is sent
 
 
@@ -49,8 +51,9 @@ def count_processes(concurrency: int, asked: int | None = None) -> int:
                 "lower it, or widen net.ipv4.ip_local_port_range"
             )
     files = _raise_file_limit()
-    needed = math.ceil(concurrency / max(files - SPARE_FILES, 1))
-    if needed > (asked or MAX_PROCESSES) or files < SPARE_FILES + 4 * needed:
+    spare = SPARE_FILES + SAMPLE_FILES if concurrency > ALWAYS_TIMED else SPARE_FILES
+    needed = math.ceil(concurrency / max(files - spare, 1))
+    if needed > (asked or MAX_PROCESSES) or files < spare + 4 * needed:
         raise UserError(
             f"a concurrency of {concurrency} needs as many open files, and the limit is {files} for each process; "
             "lower it, or raise the hard limit (ulimit -Hn)"

@@ -148,6 +148,9 @@ class Sender:
             )
         except (OSError, UnicodeError) as error:
             stream.fail("no_connection", str(error) or type(error).__name__)
+        else:
+            if self._sampled and self._traffic.timed[stream.index]:
+                stream.take_gaps_from_stamps()
         finally:
             del self._connecting[stream]
 

@@ -14,6 +14,7 @@ import httptools
 from srtslurm.loadgen import tcp
 from srtslurm.loadgen.answer import Answer, RequestFailedError
 from srtslurm.loadgen.events import EventSplitter
+from srtslurm.loadgen.stamps import StampedReader, read_with_stamps
 
 MAX_EVENT_BYTES = 16 << 20
 CLOSE_GRACE_S = 0.25  # for the response to end after [DONE], and then for the server to close
@@ -35,7 +36,7 @@ class Stream(asyncio.Protocol):
     __slots__ = (
         *("answer", "answered", "failure", "index", "keeps_alive", "on_body", "start", "transport"),
         *("_body", "_complete", "_encoding", "_gather_bytes", "_inflater", "_owner", "_parser", "_pending"),
-        *("_request", "_socket", "_splitter", "_status", "_tail", "_wake_bytes"),
+        *("_request", "_socket", "_splitter", "_stamped", "_status", "_tail", "_waited_s", "_wake_bytes"),
     )
 
     def __init__(self, owner: StreamOwner, gather_bytes: int = 0) -> None:
@@ -45,6 +46,8 @@ class Stream(asyncio.Protocol):
         self._gather_bytes = gather_bytes
         self._wake_bytes = 0  # 0 until the kernel has been asked to gather
         self._socket: socket.socket | None = None  # only of a connection without TLS
+        self._stamped: StampedReader | None = None
+        self._waited_s = 0.0  # how long the last chunk had waited to be read
         self._pending = False
         self._tail = _NO_TAIL
         self._body: list[bytes] = []
@@ -72,6 +75,11 @@ class Stream(asyncio.Protocol):
     def fail(self, kind: str, detail: object) -> None:
         if self._pending:
             self._release(RequestFailedError(kind, detail))
+
+    def take_gaps_from_stamps(self) -> None:
+        """Leave our own delays out of the gaps between chunks. Each read then costs a little more."""
+        if self.transport and self._socket and self._pending:
+            self._stamped = read_with_stamps(self.transport, self._read_stamped)
 
     def wake(self) -> None:
         """Read what the kernel has gathered so far, or else the next bytes that come."""
@@ -124,6 +132,9 @@ class Stream(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.transport = None
         self._socket = None
+        if self._stamped:
+            self._stamped.close()
+            self._stamped = None
         if not self._pending:
             self._owner.stream_closed(self)
             return
@@ -145,6 +156,19 @@ class Stream(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         self._complete = self._status >= 200
+
+    def _read_stamped(self, data: bytes, waited_s: float) -> None:
+        """Only the gaps are corrected. The first and last tokens keep our delay, as those of untimed streams do."""
+        answer = self.answer
+        gaps = answer.log.gaps
+        new_gap = len(gaps)
+        chunks = answer.chunks
+        self.data_received(data)
+        if answer.chunks == chunks:
+            return
+        if chunks and len(gaps) > new_gap:
+            gaps[new_gap] = max(gaps[new_gap] - waited_s + self._waited_s, 0)
+        self._waited_s = waited_s
 
     def _read(self, data: bytes, now: float) -> None:
         self.answered = True

@@ -1,10 +1,13 @@
 """Timing a sample of the streams, and falling back on timing them all."""
 
+import time
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from srtslurm.loadgen import sampling, verdict
+from srtslurm.loadgen import sampling, stream, verdict
+from srtslurm.loadgen.sender import Sender
 from srtslurm.loadgen.table import RECORD
 from srtslurm.loadgen.totals import Totals
 
@@ -54,7 +57,7 @@ def test_untimed_streams_agree_with_timed_ones(server, sampled, tmp_path, nagle)
     assert result["timed_requests"] == rows["timed"].sum() == 8
     tpot_ms = rows.groupby("timed")["tpot_ms"].mean()
     assert tpot_ms[False] == pytest.approx(tpot_ms[True], rel=0.15)
-    assert result["mean_itl_ms"] == pytest.approx(tpot_ms[True])
+    assert result["mean_itl_ms"] == pytest.approx(tpot_ms[True], rel=0.15)
 
 
 def test_slow_untimed_streams_are_no_stall(server, sampled, monkeypatch):
@@ -78,3 +81,26 @@ def test_all_are_timed_if_the_close_comes_late_or_never(server, sampled, close_l
     assert (result["status"], result["timed_requests"]) == ("ok", 8) and said in result["all_timed_because"]
     # Without a warm-up to show it, the measurement is made again, with other prompts.
     assert len({request["prompt"] for request in server.requests}) == 16
+
+
+def test_the_gaps_of_sampled_streams_leave_out_the_clients_own_delays(server, sampled, monkeypatch):
+    tick = Sender._tick
+
+    def slow_tick(self, pipe):
+        time.sleep(0.02)  # as when thousands of requests start together
+        tick(self, pipe)
+
+    monkeypatch.setattr(Sender, "_tick", slow_tick)
+    server.itl_s = 0.06
+    stamped = sampled(osl=20, num_prompts=8)
+    monkeypatch.setattr(stream, "read_with_stamps", lambda *_: None)
+    unstamped = sampled(osl=20, num_prompts=8)
+    assert stamped["std_itl_ms"] < 0.7 * unstamped["std_itl_ms"]
+    assert stamped["mean_itl_ms"] == pytest.approx(unstamped["mean_itl_ms"], rel=0.1)
+
+
+@pytest.mark.parametrize(("fault", "kind"), [("cut", "cut_stream"), ("error", "error_event"), ("stall", "stalled")])
+def test_a_stream_of_the_sample_fails_like_any_other(server, sampled, monkeypatch, fault, kind):
+    monkeypatch.setattr(sampling, "choose_timed", lambda lengths, *_: np.arange(len(lengths)) > 0)
+    server.fault = lambda number: fault if number >= 8 else None
+    assert sampled(stall_s=0.5)["errors"] == {kind: 8}
