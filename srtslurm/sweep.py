@@ -1,19 +1,21 @@
 """The one path from recipes to a run's planned points. Checking, previewing and submitting all take it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from srtslurm.planning.checks.examine import Adjust, ValidPoint
 from srtslurm.planning.checks.review import Review
 from srtslurm.planning.facts import setting
 from srtslurm.planning.records import PlannedPoint
+from srtslurm.planning.sharing import SharedSteps
 from srtslurm.recipe import document
 from srtslurm.recipe import sources as recipe_sources
 from srtslurm.recipe.edits import Edit
 from srtslurm.recipe.findings import Finding, InvalidRecipeError
 from srtslurm.recipe.sources import RecipeSource, Selection
 from srtslurm.rundir.facts import Facts
+from srtslurm.rundir.records import revised
 from srtslurm.site.cluster import Cluster
 from srtslurm.site.site import Site, inspect_site, read_cluster
 
@@ -39,13 +41,18 @@ class Sweep:
         for facts in own:
             if facts.settings.keys() != swept.keys():
                 settings = {name: facts.settings.get(name, setting(facts, name)) for name in swept}
-                facts = replace(facts, settings=settings)
+                facts = revised(facts, settings=settings)
             completed.append(facts)
         return completed
 
     @cached_property
     def points(self) -> list[PlannedPoint]:
-        return [replace(point.planned, facts=facts) for point, facts in zip(self.valid_points, self.facts, strict=True)]
+        shared = SharedSteps()
+        points = []
+        for valid, facts in zip(self.valid_points, self.facts, strict=True):
+            point = valid.plan()
+            points.append(revised(point, facts=facts, plan=shared.share(point.plan)))
+        return points
 
     def __len__(self) -> int:
         return len(self.valid_points)

@@ -19,7 +19,8 @@ from srtslurm.planning.records import PlannedPoint
 from srtslurm.planning.trials import TuningRecipe, read_tuning
 from srtslurm.recipe import document, schema1
 from srtslurm.recipe.edits import apply, get, merge
-from srtslurm.recipe.expand import RawPoint, expand
+from srtslurm.recipe.expand import expand
+from srtslurm.recipe.points import RawPoint
 from srtslurm.results.tuning import (
     PlannedTrial,
     TrialResult,

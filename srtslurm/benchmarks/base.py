@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
@@ -14,6 +14,7 @@ from srtslurm.evals.spec import PromptCache
 from srtslurm.fields import Concurrencies, Count, Environment, Model
 from srtslurm.rundir import tokens
 from srtslurm.rundir.facts import LoadFacts, LoadKind, content_id
+from srtslurm.rundir.records import revised
 from srtslurm.rundir.steps import Call, Container, Scrape, Step
 
 READY = "ready"  # the step that ends once the deployment has generated a token
@@ -65,11 +66,11 @@ class Target:
 
     def client(self, argv: list[str]) -> Step:
         """The step that sends the load from the host, and reports its measurements."""
-        return replace(self._task(self.name, "benchmark", argv), reports=True)
+        return revised(self._task(self.name, "benchmark", argv), reports=True)
 
     def setup(self, name: str, argv: list[str]) -> Step:
         """A step that prepares for the load on the host, while the model loads."""
-        return replace(self._task(name, "setup", argv), after=self.prepared)
+        return revised(self._task(name, "setup", argv), after=self.prepared)
 
     def _task(self, name: str, role: str, argv: list[str]) -> Step:
         return Step(

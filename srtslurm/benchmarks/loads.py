@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from srtslurm.benchmarks.base import READY, Benchmark, Target
 from srtslurm.rundir.facts import LoadFacts, content_id
+from srtslurm.rundir.records import revised
 from srtslurm.rundir.steps import Step
 
 
@@ -28,7 +29,7 @@ def load_steps(benchmarks: Sequence[Benchmark], target_of: Callable[[Benchmark, 
         name = _unused(load.section.step_name, {step.name for step in steps})
         folder = _unused(load.section.folder, folders)
         folders.add(folder)
-        target = replace(target_of(load.section, load.facts), load=load.facts.id, name=name, folder=folder)
+        target = revised(target_of(load.section, load.facts), load=load.facts.id, name=name, folder=folder)
         steps = _joined(steps, load.section.steps(target))
     return _in_turn(steps)
 
@@ -37,10 +38,10 @@ def _loads(benchmarks: Sequence[Benchmark]) -> Iterator[_PlannedLoad]:
     seen: Counter[str] = Counter()
     for index, benchmark in enumerate(benchmarks):
         for variant in benchmark.variants():
-            facts = replace(variant.describe(), evaluation=index > 0)
+            facts = revised(variant.describe(), evaluation=index > 0)
             seen[facts.id] += 1
             if seen[facts.id] > 1:
-                facts = replace(facts, id=content_id(facts.id, seen[facts.id]))
+                facts = revised(facts, id=content_id(facts.id, seen[facts.id]))
             yield _PlannedLoad(variant, facts)
 
 
@@ -58,13 +59,13 @@ def _joined(earlier: list[Step], added: list[Step]) -> list[Step]:
     steps = list(earlier)
     names: dict[str, str] = {}
     for given in added:
-        step = replace(given, after=tuple(names.get(name, name) for name in given.after))
-        twins = [other for other in earlier if not step.load and other == replace(step, name=other.name)]
+        step = revised(given, after=tuple(names.get(name, name) for name in given.after))
+        twins = [other for other in earlier if not step.load and other == revised(step, name=other.name)]
         if twins:
             names[step.name] = twins[0].name
         else:
             names[step.name] = _unused(step.name, {other.name for other in steps})
-            steps.append(replace(step, name=names[step.name]))
+            steps.append(revised(step, name=names[step.name]))
     return steps
 
 
@@ -81,8 +82,8 @@ def _in_turn(steps: list[Step]) -> list[Step]:
             continue
         others = tuple(name for name in awaited if name not in step.after + step.go_after)
         if step.go_after:
-            ordered.append(replace(step, go_after=step.go_after + others))
+            ordered.append(revised(step, go_after=step.go_after + others))
         else:
-            ordered.append(replace(step, after=step.after + others))
+            ordered.append(revised(step, after=step.after + others))
         awaited.append(step.name)
     return ordered

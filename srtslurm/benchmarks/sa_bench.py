@@ -4,7 +4,6 @@ import json
 import math
 import zlib
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
@@ -15,6 +14,7 @@ from srtslurm.fields import Count, Model
 from srtslurm.loadgen.spec import MAX_REQUESTS, Load, check_load
 from srtslurm.rundir import tokens
 from srtslurm.rundir.facts import LoadFacts, LoadKind
+from srtslurm.rundir.records import revised
 from srtslurm.rundir.steps import Step
 from srtslurm.simulator.load import shorten
 
@@ -93,7 +93,7 @@ class SaBench(Benchmark):
         return self.dataset_path
 
     def describe(self) -> LoadFacts:
-        return replace(super().describe(), prefix_ratio=self.prefix_ratio)
+        return revised(super().describe(), prefix_ratio=self.prefix_ratio)
 
     @property
     def fresh_prompts(self) -> bool:
@@ -142,7 +142,7 @@ class SaBench(Benchmark):
 
     def steps_sending(self, requests: int | None, target: Target) -> list[Step]:
         """The steps, with that many requests in each measurement in place of a multiple of the concurrency."""
-        load = replace(self._load(target), num_prompts=requests)
+        load = revised(self._load(target), num_prompts=requests)
         setup = []
         if target.simulated:
             load = _shortened(load)
@@ -150,11 +150,11 @@ class SaBench(Benchmark):
             load, export = self._with_tokenizer(load, target)
             setup.append(export)
         else:
-            load = replace(load, tokenizer=target.model)
+            load = revised(load, tokenizer=target.model)
         if target.isolated == "prefill":  # after any shortening, so that the prompts are as long as end to end
-            load = replace(load, osl=1)
+            load = revised(load, osl=1)
         file = "load.json" if target.name == self.step_name else f"{target.name}.json"
-        client = replace(
+        client = revised(
             target.client([tokens.PYTHON, tokens.ZIPAPP, "loadgen", f"{tokens.FILES}/{file}"]),
             files={file: json.dumps(vars(load))},
             after=tuple(step.name for step in setup),
@@ -223,8 +223,8 @@ class SaBench(Benchmark):
         folder = f"{tokens.SCRATCH}/tokenizer-{zlib.crc32(repr((words, target.mounts)).encode()):08x}"
         argv = ["python3", tokens.ZIPAPP, "loadgen.export", *words, f"--output={folder}"]
         # It belongs to no load, so that all those with this tokenizer can share it.
-        step = replace(target.setup("tokenizer", argv), container=target.container, env=target.env, load="")
-        return replace(load, tokenizer=folder), step
+        step = revised(target.setup("tokenizer", argv), container=target.container, env=target.env, load="")
+        return revised(load, tokenizer=folder), step
 
 
 def _limit(rate: float) -> float | None:
@@ -249,7 +249,7 @@ def _file_suffix(gpus: dict[str, int]) -> str:
 
 def _shortened(load: Load) -> Load:
     short = shorten(load.isl or 1024, load.osl or 1024, load.concurrencies)
-    return replace(
+    return revised(
         load,
         isl=short.isl,
         osl=short.osl,

@@ -8,9 +8,11 @@ from srtslurm.planning.checks.examine import to_schema_2
 from srtslurm.planning.checks.review import Review
 from srtslurm.recipe import document, secrets
 from srtslurm.recipe.document import Document
-from srtslurm.recipe.expand import RawPoint, expand, is_variant
+from srtslurm.recipe.expand import expand
 from srtslurm.recipe.model import Recipe
+from srtslurm.recipe.points import RawPoint
 from srtslurm.recipe.sources import Selection
+from srtslurm.recipe.variants import is_variant
 from srtslurm.site.site import Site
 
 Data = dict[str, Any]

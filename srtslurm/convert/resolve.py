@@ -7,8 +7,9 @@ from pathlib import Path
 from srtslurm.planning.checks.examine import without_scratch
 from srtslurm.recipe import document, schema1, secrets
 from srtslurm.recipe.edits import Edit
-from srtslurm.recipe.expand import RawPoint, expand
+from srtslurm.recipe.expand import expand
 from srtslurm.recipe.findings import refusal
+from srtslurm.recipe.points import RawPoint
 from srtslurm.recipe.sources import Selection
 
 _HEADING = "# Written by `srtslurm resolve-override`, which may replace it.\n"

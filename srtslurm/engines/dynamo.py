@@ -1,5 +1,6 @@
 """Dynamo's runtime, which wraps every engine's workers: its planes and its versions."""
 
+import functools
 import re
 from typing import Literal
 
@@ -79,8 +80,7 @@ class Dynamo(Model):
             source = _DEFAULT
         if not source:
             return None
-        match = re.match(r"(\d+)\.(\d+)", source.pypi or source.wheel or "")
-        return (int(match[1]), int(match[2])) if match else None
+        return _major_and_minor(source.pypi or source.wheel or "")
 
     def at_least(self, version: tuple[int, int]) -> bool:
         """Whether it is known to be that version or a later one."""
@@ -129,3 +129,9 @@ class Dynamo(Model):
         if self.event_plane:
             env["DYN_EVENT_PLANE"] = self.event_plane
         return env
+
+
+@functools.cache
+def _major_and_minor(release: str) -> tuple[int, int] | None:
+    match = re.match(r"(\d+)\.(\d+)", release)
+    return (int(match[1]), int(match[2])) if match else None

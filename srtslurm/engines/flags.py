@@ -198,6 +198,8 @@ def _refuse_hidden_flags(names: FlagNames, name: str, value: object) -> None:
         raise RecipeError(
             Problem(name, f"{name.partition('=')[0]} is run together with its value", "write flag: value")
         )
+    if not isinstance(value, str | list):
+        return
     values = value if isinstance(value, list) else [value]
     words = [word for word in values if isinstance(word, str) and word.startswith("-")]
     for hidden, _ in parse_words(words):

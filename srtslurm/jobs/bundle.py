@@ -20,10 +20,11 @@ from srtslurm.jobs.recipe_text import RecipeWriter
 from srtslurm.jobs.zipapp import digest_of, source_digest, zipapp
 from srtslurm.planning.records import PlannedPoint
 from srtslurm.rundir import FORMAT, records
-from srtslurm.rundir.files import publish, write_json
+from srtslurm.rundir.files import publish, write_file, write_json
 from srtslurm.rundir.layout import RunDir
 from srtslurm.rundir.ledger import Ledger
 from srtslurm.rundir.manifest import Batch, Listing, Manifest
+from srtslurm.rundir.records import revised
 from srtslurm.rundir.runs import StoredRun, append_batch
 from srtslurm.rundir.steps import Job
 from srtslurm.site.cluster import Cluster
@@ -207,7 +208,8 @@ class _BatchWriter:
         self._manifest = manifest
         self._batch = batch
         self._jobs = jobs
-        self._scripts = [script.render(folder, job, cluster, batch.title, batch.zipapp) for job in jobs]
+        scripts = script.ScriptWriter(folder, cluster, batch.title, batch.zipapp)
+        self._scripts = [scripts.render(job) for job in jobs]
         self._local = manifest.launcher == "local"
         self._saves_environment = batch.saved_environment and not options.saved_environment
         self._recipes = RecipeWriter()
@@ -240,7 +242,7 @@ class _BatchWriter:
     def _write_job(self, points: Sequence[PlannedPoint], text: str) -> None:
         first = points[0]
         job = self._folder.job(first.facts.name)
-        spec = replace(
+        spec = revised(
             self._common,
             name=first.facts.name,
             plans=tuple(point.plan for point in points),
@@ -248,16 +250,16 @@ class _BatchWriter:
             time_limit_s=packing.time_limit_s(points) if self._limited else None,
         )
         job.path.mkdir()
-        job.spec.write_bytes(_encode_job(spec))
-        job.script.write_text(text, "utf-8")
+        write_file(str(job.spec), _encode_job(spec))
+        write_file(str(job.script), text.encode())
         if first.secrets and not self._manifest.dry_run:
             write_json(job.secrets, first.secrets, 0o600)
         Ledger(job).begin()
         for point in points:
             folder = self._folder.point(point.facts.name)
             folder.logs.mkdir()
-            folder.facts.write_bytes(records.encode(replace(point.facts, job=spec.name, batch=self._batch.number)))
-            folder.recipe.write_bytes(self._recipes.text(point.recipe).encode())
+            write_file(str(folder.facts), records.encode(revised(point.facts, job=spec.name, batch=self._batch.number)))
+            write_file(str(folder.recipe), self._recipes.text(point.recipe).encode())
 
 
 def _encode_job(job: Job) -> bytes:

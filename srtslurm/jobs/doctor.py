@@ -176,7 +176,7 @@ def _allocations(points: Sequence[PlannedPoint], cluster: Cluster, pack: bool) -
                 yield Diagnosis(Level.ERROR, subject, excess)
                 continue
             yield Diagnosis(Level.WARNING, subject, f"unless the site makes an exception, {excess}")
-        text = script.render(RunDir(bundle.outputs(cluster)), job, cluster)
+        text = script.ScriptWriter(RunDir(bundle.outputs(cluster)), cluster).render(job)
         yield _judge(subject, sum(allocation.nodes), allocation.directives, text)
         if risk := segments.risk(job):
             yield Diagnosis(Level.WARNING, subject, risk)

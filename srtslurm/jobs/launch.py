@@ -8,14 +8,16 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 from srtslurm.errors import UserError
 from srtslurm.jobs import environment, local, slurm
 from srtslurm.jobs.status import Tracker
-from srtslurm.rundir.ledger import CLAIM_S, TOKEN_VARIABLE, ClusterIdentity, Submission, new_token
+from srtslurm.rundir.files import read_file
+from srtslurm.rundir.layout import JobDir
+from srtslurm.rundir.ledger import CLAIM_S, TOKEN_VARIABLE, ClusterIdentity, Ledger, Submission, new_token
 from srtslurm.rundir.manifest import Batch
+from srtslurm.rundir.records import revised
 
 OnSubmit = Callable[[str, str], None]  # is given the name and id of each job that is submitted
 
@@ -29,7 +31,8 @@ class Launcher:
         self._tracker = tracker
         self._folder = tracker.folder
         self._on_submit = on_submit
-        self._variables: dict[int, dict[str, str]] = {}  # by batch
+        self._variables: dict[int, dict[str, str]] = {}  # this and the next are by batch
+        self._sbatches: dict[int, slurm.Sbatch] = {}
 
     def check(self, jobs: Iterable[str]) -> None:
         """Raise if these jobs cannot be submitted from here."""
@@ -67,7 +70,8 @@ class Launcher:
     def _submit(self, name: str, previous: Submission) -> str | None:
         ledger = self._tracker.ledger(name)
         batch = self._tracker.batches[name]
-        claim = self._new_submission(name, previous.number + 1, batch)
+        script = "" if self._tracker.local else _read_script(ledger.job)
+        claim = self._new_submission(ledger, previous.number + 1, batch, script)
         if not ledger.claim(claim):
             return None
         if previous.number and not previous.job_id and ledger.start(previous.number):
@@ -77,7 +81,7 @@ class Launcher:
             if self._tracker.local:
                 submission = self._start_here(name, claim, batch)
             else:
-                submission = self._sbatch(name, claim, batch)
+                submission = self._send_to_slurm(claim, batch, script)
         except (slurm.SlurmError, OSError) as error:
             if not isinstance(error, slurm.NoAnswerError):  # or else it may be queued, and will be found there
                 ledger.release(claim)
@@ -90,19 +94,19 @@ class Launcher:
                 slurm.scancel([submission.job_id], submission.sent_to)
         return submission.job_id
 
-    def _new_submission(self, name: str, number: int, batch: Batch) -> Submission:
+    def _new_submission(self, ledger: Ledger, number: int, batch: Batch, script: str) -> Submission:
         token = new_token()
         cluster = None
         sent_to = ""
         if not self._tracker.local:
             cluster = self._cluster
-            sent_to = self._other_cluster(name, batch)
+            sent_to = self._sbatch(batch).other_cluster(script)  # known beforehand, in case sbatch does not answer
         return Submission(
             number,
             time.time(),
             uid=os.getuid(),
-            script=str(self._tracker.ledger(name).script(number, token)),
-            title=batch.title or name,
+            script=ledger.script(number, token),
+            title=batch.title or ledger.job.path.name,
             host=platform.node(),
             token=token,
             cluster=cluster,
@@ -118,28 +122,24 @@ class Launcher:
         except slurm.SlurmError:  # some sites keep scontrol from their users
             return None
 
-    def _other_cluster(self, name: str, batch: Batch) -> str:
-        """The cluster that a job asks for. It is written down beforehand, in case sbatch does not answer."""
-        try:
-            script = self._folder.job(name).script.read_text("utf-8")
-        except (OSError, ValueError) as error:
-            raise UserError(f"{name} was not submitted: its script cannot be read: {error}") from None
-        return slurm.directive(script, "clusters") or self._variables[batch.number].get("SBATCH_CLUSTERS", "")
-
-    def _working_folder(self, name: str, batch: Batch) -> Path:
+    def _working_folder(self, batch: Batch) -> Path:
         if batch.cwd and Path(batch.cwd).is_dir():
             return Path(batch.cwd)
-        return self._folder.job(name).path
+        return self._folder.path
 
-    def _sbatch(self, name: str, claim: Submission, batch: Batch) -> Submission:
-        cwd = self._working_folder(name, batch)
-        variables = self._variables[batch.number]
-        job_id, cluster = slurm.sbatch(
-            Path(claim.script), claim.token, cwd, variables, CLAIM_S - 10, self._after.get(batch.number, ())
-        )
+    def _sbatch(self, batch: Batch) -> slurm.Sbatch:
+        number = batch.number
+        if number not in self._sbatches:
+            after = self._after.get(number, ())
+            cwd = self._working_folder(batch)
+            self._sbatches[number] = slurm.Sbatch(self._variables[number], cwd, after, timeout_s=CLAIM_S - 10)
+        return self._sbatches[number]
+
+    def _send_to_slurm(self, claim: Submission, batch: Batch, script: str) -> Submission:
+        job_id, cluster = self._sbatch(batch).submit(claim.script, script, claim.token)
         if claim.cluster and cluster == claim.cluster.name:
             cluster = ""
-        return replace(claim, job_id=job_id, sent_to=cluster)
+        return revised(claim, job_id=job_id, sent_to=cluster)
 
     def _start_here(self, name: str, claim: Submission, batch: Batch) -> Submission:
         job = self._folder.job(name)
@@ -151,8 +151,8 @@ class Launcher:
             "PATH": local.search_path(Path(batch.tools), platform.machine(), variables),
         }
         argv: list[str | Path] = [sys.executable, "-I", "-S", self._folder.path / batch.zipapp, "runtime", job.path]
-        process = local.start(argv, job.log(job_id), self._working_folder(name, batch), variables)
-        return replace(claim, job_id=job_id, process=process)
+        process = local.start(argv, job.log(job_id), self._working_folder(batch), variables)
+        return revised(claim, job_id=job_id, process=process)
 
     def _link(self, name: str, job_id: str) -> None:
         """Pipelines written for srtctl read outputs/<job id>/logs/, and follow sweep_<job id>.log there."""
@@ -166,3 +166,10 @@ class Launcher:
         log.touch()
         (point.logs / log.name).unlink(missing_ok=True)
         (point.logs / log.name).hardlink_to(log)  # unlike a symbolic link, it survives being archived
+
+
+def _read_script(job: JobDir) -> str:
+    try:
+        return read_file(str(job.script)).decode()
+    except (OSError, ValueError) as error:
+        raise UserError(f"{job.path.name} was not submitted: its script cannot be read: {error}") from None

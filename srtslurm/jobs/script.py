@@ -12,7 +12,7 @@ from srtslurm.errors import UserError
 from srtslurm.fields import clock
 from srtslurm.jobs import limits, packing, segments, staging
 from srtslurm.planning.records import AllocationRequest, PlannedPoint
-from srtslurm.rundir.layout import RunDir
+from srtslurm.rundir.layout import JOB_LOG, RunDir
 from srtslurm.site.cluster import Cluster
 
 PACKAGE = Path(__file__).parent.parent
@@ -20,42 +20,50 @@ _TEMPLATE = "job.sbatch.j2"
 _LONGEST_NOTICE_S = 60  # of the time limit, for the supervisor to stop its steps in
 
 
-def render(
-    run: RunDir, points: Sequence[PlannedPoint], cluster: Cluster, title: str = "", zipapp: str = "srtslurm.pyz"
-) -> str:
-    """The script of the job that runs these points. `zipapp` is their batch's, relative to the run."""
-    job = run.job(points[0].facts.name)
-    if "\\" in str(job.path):
-        raise UserError(f"{run.path}: Slurm cannot log to a path with a backslash; choose another --output")
-    allocation = points[0].allocation
-    limit_s = packing.time_limit_s(points)
-    notice_s = min(_LONGEST_NOTICE_S, max(1, limit_s // 10))
-    whole_job = {
-        "job-name": title or job.path.name,
-        "output": str(job.path).replace("%", "%%") + "/" + job.log("%j").name,
-        "open-mode": "append",  # a requeued job keeps its log
-        "signal": f"B:USR2@{notice_s}",
-    }
-    shapes = zip(allocation.nodes, segments.sizes(points), strict=True)
-    components = [_component(allocation, nodes, segment, limit_s) for nodes, segment in shapes]
-    components[0] = whole_job | components[0]
-    # The zipapp's bytecode is for our own and the staged Pythons, so they go first unless the site names one.
-    preferred_pythons = {} if "python" in cluster.model_fields_set else staging.pythons(cluster)
-    try:
-        template = _templates(cluster.templates).get_template(_TEMPLATE)
-        return template.render(
-            components=components,
-            preferred_pythons=preferred_pythons,
-            tools=staging.root(cluster),
-            zipapp=run.path / zipapp,
-            job=job.path,
-            cluster=cluster,
-        )
-    except jinja2.TemplateError as error:
-        where = _TEMPLATE
-        if isinstance(error, jinja2.TemplateSyntaxError):
-            where = f"{error.filename}:{error.lineno}"
-        raise UserError(f"{where}: {error}; correct the template in {cluster.templates}") from None
+class ScriptWriter:
+    """Renders the scripts of one batch. `zipapp` is that batch's, relative to the run."""
+
+    def __init__(self, run: RunDir, cluster: Cluster, title: str = "", zipapp: str = "srtslurm.pyz") -> None:
+        if "\\" in str(run.path):
+            raise UserError(f"{run.path}: Slurm cannot log to a path with a backslash; choose another --output")
+        self._run = run
+        self._cluster = cluster
+        self._title = title
+        # The zipapp's bytecode is for our own and the staged Pythons, so they go first unless the site names one.
+        preferred_pythons = {} if "python" in cluster.model_fields_set else staging.pythons(cluster)
+        self._common = {
+            "preferred_pythons": preferred_pythons,
+            "tools": staging.root(cluster),
+            "zipapp": run.path / zipapp,
+            "cluster": cluster,
+        }
+
+    def render(self, points: Sequence[PlannedPoint]) -> str:
+        """The script of the job that runs these points."""
+        job = self._run.job(points[0].facts.name)
+        allocation = points[0].allocation
+        limit_s = packing.time_limit_s(points)
+        notice_s = min(_LONGEST_NOTICE_S, max(1, limit_s // 10))
+        whole_job = {
+            "job-name": self._title or job.path.name,
+            "output": str(job.path).replace("%", "%%") + "/" + JOB_LOG.format(job_id="%j"),
+            "open-mode": "append",  # a requeued job keeps its log
+            "signal": f"B:USR2@{notice_s}",
+        }
+        shapes = zip(allocation.nodes, segments.sizes(points), strict=True)
+        components = [_component(allocation, nodes, segment, limit_s) for nodes, segment in shapes]
+        components[0] = whole_job | components[0]
+        try:
+            return self._template.render(self._common, components=components, job=job.path)
+        except jinja2.TemplateError as error:
+            where = _TEMPLATE
+            if isinstance(error, jinja2.TemplateSyntaxError):
+                where = f"{error.filename}:{error.lineno}"
+            raise UserError(f"{where}: {error}; correct the template in {self._cluster.templates}") from None
+
+    @functools.cached_property
+    def _template(self) -> jinja2.Template:
+        return _templates(self._cluster.templates).get_template(_TEMPLATE)
 
 
 def _component(allocation: AllocationRequest, nodes: int, segment: int | None, limit_s: int) -> dict[str, str]:
@@ -80,6 +88,7 @@ def _one_line(text: str) -> str:
     return text
 
 
+@functools.lru_cache(maxsize=256)
 def _directive(option: tuple[str, str]) -> str:
     """sbatch has a quoting of its own, in which a backslash escapes even between quotes."""
     name, value = option
@@ -88,6 +97,11 @@ def _directive(option: tuple[str, str]) -> str:
     if not re.fullmatch(r"[\w@%+=:,./-]*", _one_line(value), re.ASCII):
         value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
     return f"--{name}={value}" if value else f"--{name}"
+
+
+@functools.lru_cache(maxsize=256)
+def _quoted(text: str) -> str:
+    return shlex.quote(_one_line(text))
 
 
 @functools.cache
@@ -103,5 +117,5 @@ def _templates(overrides: str) -> jinja2.Environment:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(directive=_directive, quote=lambda value: shlex.quote(_one_line(str(value))))
+    environment.filters.update(directive=_directive, quote=lambda value: _quoted(str(value)))
     return environment

@@ -19,6 +19,9 @@ INHERITED = re.compile(
 )
 # Personal defaults that would hide jobs from us, or change what a submission means.
 MISLEADING = re.compile(r"(SQUEUE|SACCT|SINFO|SCANCEL)_.*|SBATCH_(WAIT|ARRAY_INX|EXPORT|ERROR)")
+_OPTION = re.compile(r"^#SBATCH --([\w-]+)", re.MULTILINE)
+# Sites wrap sbatch in scripts that print notices of their own.
+_SUBMITTED = re.compile(r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?$", re.MULTILINE)
 GONE = "GONE"  # our word for a job that has ended, and nobody remembers how
 # Slurm's final states, to what each means for a point that was still running. Any other state is a live job's.
 ENDINGS = {
@@ -57,12 +60,9 @@ def require() -> None:
 
 def environment(script: str = "", variables: Mapping[str, str] = os.environ) -> dict[str, str]:
     """The variables to call Slurm with: these, less those that would mislead it or overrule the script's directives."""
-    overruled = set()
-    for option in re.findall(r"^#SBATCH --([\w-]+)", script, re.MULTILINE):
-        name = "timelimit" if option == "time" else option
-        overruled.add("SBATCH_" + name.upper().replace("-", "_"))
     nested = "SLURM_JOB_ID" in variables
-    return {name: value for name, value in variables.items() if name not in overruled and not _misleads(name, nested)}
+    kept = {name: value for name, value in variables.items() if not _misleads(name, nested)}
+    return _without_overruling(kept, script)
 
 
 @functools.cache
@@ -70,23 +70,41 @@ def _misleads(variable: str, nested: bool) -> bool:
     return bool(MISLEADING.fullmatch(variable) or (nested and INHERITED.fullmatch(variable)))
 
 
-def call(
-    *argv: str,
-    script: str = "",
-    timeout_s: float = 20,
-    cwd: Path | None = None,
-    variables: Mapping[str, str] = os.environ,
-) -> str:
+def _without_overruling(variables: Mapping[str, str], script: str) -> dict[str, str]:
+    kept = dict(variables)
+    for option in _OPTION.findall(script):
+        name = "timelimit" if option == "time" else option
+        kept.pop("SBATCH_" + name.upper().replace("-", "_"), None)
+    return kept
+
+
+def call(*argv: str, script: str = "", timeout_s: float = 20) -> str:
     """Run a command, and return its standard output alone, since notices on the other stream must never be parsed."""
-    program = shutil.which(argv[0])  # on our own PATH, whatever `variables` says
+    return _run(_locate(argv[0]), argv, environment(script), timeout_s, script)
+
+
+def _locate(name: str) -> str:
+    program = shutil.which(name)
     if program is None:
-        raise SlurmError(f"{argv[0]} was not found")
+        raise SlurmError(f"{name} was not found")
+    return str(Path(program).absolute())
+
+
+def _run(
+    program: str,
+    argv: Sequence[str],
+    variables: Mapping[str, str],
+    timeout_s: float,
+    script: str = "",
+    cwd: Path | None = None,
+) -> str:
     try:
         done = subprocess.run(
             argv,
-            executable=Path(program).absolute(),
-            input=script,
-            env=environment(script, variables),
+            executable=program,
+            input=script or None,
+            stdin=None if script else subprocess.DEVNULL,
+            env=variables,
             cwd=cwd,
             capture_output=True,
             encoding="utf-8",
@@ -108,35 +126,53 @@ def call(
     return done.stdout
 
 
-def sbatch(
-    script: Path, token: str, cwd: Path, variables: Mapping[str, str], timeout_s: float, after: Sequence[str] = ()
-) -> tuple[str, str]:
-    """Submit a script to run `after` those jobs, and return its id and, where sbatch names it, its cluster."""
-    text = script.read_text("utf-8")
-    options = ["--parsable"]
-    # The token is in the script's path too. This is for sites whose sbatch runs a copy.
-    if directive(text, "comment") is None:
-        options.append(f"--comment={token}")
-    if after:
-        conditions = filter(None, [directive(text, "dependency"), ":".join(["afterok", *after])])
-        options += [f"--dependency={','.join(conditions)}", "--kill-on-invalid-dep=yes"]
-    exported = directive(text, "export")
-    if exported is not None:
-        kept = [name for name in exported.split(",") if name.upper() not in ("", "NONE", "NIL")]
-        options.append("--export=" + ",".join([*kept, f"{TOKEN_VARIABLE}={token}"]))
-    variables = {**variables, TOKEN_VARIABLE: token}
-    output = call("sbatch", *options, str(script), script=text, cwd=cwd, variables=variables, timeout_s=timeout_s)
-    # Sites wrap sbatch in scripts that print notices of their own.
-    ids: list[tuple[str, str]] = re.findall(
-        r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?$", output, re.MULTILINE
-    )
-    if not ids:
-        raise NoAnswerError(f"sbatch printed no job id: {output.strip()!r}")
-    return ids[-1]
+class Sbatch:
+    """Submits jobs that share their variables, their working folder, and the jobs that they must run `after`."""
+
+    def __init__(self, variables: Mapping[str, str], cwd: Path, after: Sequence[str], timeout_s: float) -> None:
+        self._variables = environment(variables=variables)
+        self._cwd = cwd
+        self._after = after
+        self._timeout_s = timeout_s
+
+    @functools.cached_property
+    def _program(self) -> str:
+        return _locate("sbatch")  # on our own PATH, whatever the jobs' variables say
+
+    def other_cluster(self, script: str) -> str:
+        """The cluster that a job asks for, if it asks for one."""
+        return directive(script, "clusters") or self._variables.get("SBATCH_CLUSTERS", "")
+
+    def submit(self, path: str, script: str, token: str) -> tuple[str, str]:
+        """Submit the file that holds this script, and return the job's id and, where sbatch names it, its cluster."""
+        argv = ["sbatch", *self._options(script, token), path]
+        variables = _without_overruling(self._variables, script)
+        variables[TOKEN_VARIABLE] = token
+        output = _run(self._program, argv, variables, self._timeout_s, cwd=self._cwd)
+        ids: list[tuple[str, str]] = _SUBMITTED.findall(output)
+        if not ids:
+            raise NoAnswerError(f"sbatch printed no job id: {output.strip()!r}")
+        return ids[-1]
+
+    def _options(self, script: str, token: str) -> list[str]:
+        options = ["--parsable"]
+        # The token is in the script's path too. This is for sites whose sbatch runs a copy.
+        if directive(script, "comment") is None:
+            options.append(f"--comment={token}")
+        if self._after:
+            conditions = filter(None, [directive(script, "dependency"), ":".join(["afterok", *self._after])])
+            options += [f"--dependency={','.join(conditions)}", "--kill-on-invalid-dep=yes"]
+        exported = directive(script, "export")
+        if exported is not None:
+            kept = [name for name in exported.split(",") if name.upper() not in ("", "NONE", "NIL")]
+            options.append("--export=" + ",".join([*kept, f"{TOKEN_VARIABLE}={token}"]))
+        return options
 
 
 def directive(script: str, name: str) -> str | None:
     """The value of one of a script's #SBATCH lines."""
+    if f"--{name}" not in script:
+        return None
     found = re.search(rf'^#SBATCH --{name}(?:=(?:"(.*)"|(.*)))?$', script, re.MULTILINE)
     if found is None:
         return None

@@ -1,7 +1,5 @@
 """Steps for the benchmark and the evaluations that follow it."""
 
-from dataclasses import replace
-
 from srtslurm.benchmarks import loads
 from srtslurm.benchmarks.base import Benchmark, Target
 from srtslurm.engines.ports import PUBLIC_PORT
@@ -11,6 +9,7 @@ from srtslurm.planning.power_log import power_log_steps
 from srtslurm.planning.servers import Servers, metrics_url
 from srtslurm.rundir import tokens
 from srtslurm.rundir.facts import LoadFacts
+from srtslurm.rundir.records import revised
 from srtslurm.rundir.steps import Step
 
 
@@ -77,7 +76,7 @@ def client_steps(context: Context, target: Target) -> list[Step]:
     def target_of(benchmark: Benchmark, load: LoadFacts) -> Target:
         image = benchmark.client_image
         own_env = context.env(context.recipe.environment | benchmark.env)
-        return replace(
+        return revised(
             target,
             container=context.container(context.image_or_models(image), prepared=not image),
             env=target.env | own_env,

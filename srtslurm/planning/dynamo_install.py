@@ -1,11 +1,10 @@
 """Dynamo's wheels are downloaded or built once, into the site's cache, and each node then installs them from there."""
 
-from dataclasses import replace
-
 from srtslurm.cache.entries import digest
 from srtslurm.engines.dynamo import Dynamo, DynamoSource
 from srtslurm.planning.context import Context
 from srtslurm.rundir import tokens
+from srtslurm.rundir.records import revised
 from srtslurm.rundir.steps import Container, Step
 
 _PIP = "python3 -m pip install --break-system-packages --quiet"
@@ -96,7 +95,7 @@ def fetch_step(context: Context, dynamo: Dynamo, name: str, user: Step, containe
         env={name: value for name, value in user.env.items() if not _is_wiring(value)},
         preamble=user.preamble,
         # A name makes it root, as apt-get needs. Its own keeps the build tools out of the workers' containers.
-        container=replace(_with_cache(container), name="fetch-dynamo"),
+        container=revised(_with_cache(container), name="fetch-dynamo"),
         timeout_s=_BUILD_TIMEOUT_S,
         cache_entry=entry,
     )
@@ -108,7 +107,7 @@ def install_step(context: Context, dynamo: Dynamo, task: Step, container: Contai
     wheels = f"{tokens.CACHE_INSIDE}/{_entry(context, source, container.image)}"
     script = _INSTALL_BUILD if source.rev else _INSTALL_RELEASE
     argv = ("bash", "-ec", script, "install", wheels, *_arguments(source))
-    return replace(task, argv=argv, container=_with_cache(container, ":ro"))
+    return revised(task, argv=argv, container=_with_cache(container, ":ro"))
 
 
 def _arguments(source: DynamoSource) -> tuple[str, ...]:
@@ -135,4 +134,4 @@ def _is_wiring(value: str) -> bool:
 
 
 def _with_cache(container: Container, flags: str = "") -> Container:
-    return replace(container, mounts=(*container.mounts, f"{tokens.CACHE}:{tokens.CACHE_INSIDE}{flags}"))
+    return revised(container, mounts=(*container.mounts, f"{tokens.CACHE}:{tokens.CACHE_INSIDE}{flags}"))

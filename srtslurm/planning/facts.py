@@ -1,6 +1,6 @@
 """Labels a point's results from what was planned, never from what a job was told."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from srtslurm.benchmarks.loads import load_facts
@@ -9,6 +9,7 @@ from srtslurm.planning.deployment import deployment_id, deployment_settings
 from srtslurm.planning.roles import Roles, SizedRole
 from srtslurm.recipe.document import Key
 from srtslurm.rundir.facts import Facts, RoleFacts
+from srtslurm.rundir.records import revised
 
 _OWN_COLUMNS = ("name", "topology", "concurrencies")  # every row has these, whether or not they are swept
 
@@ -83,7 +84,7 @@ def describe(context: Context, position: SweepPosition) -> Facts:
     for name in map(short_name, position.axes):
         if name not in _OWN_COLUMNS:
             swept[name] = setting(facts, name)
-    facts = replace(facts, settings=swept)
+    facts = revised(facts, settings=swept)
     if context.undescribed:
         return _without_deployment(facts)
     return facts
@@ -122,6 +123,6 @@ def _role_facts(role: SizedRole | None) -> RoleFacts:
 
 def _without_deployment(facts: Facts) -> Facts:
     """Drops the defaults that stood in for a server that the recipe does not describe."""
-    return replace(
+    return revised(
         facts, topology="", backend="", frontend="", image="", nodes=0, total_gpus=0, agg=RoleFacts(), deployment={}
     )

@@ -5,8 +5,8 @@ service go by a draft name that no other step can have. Each then takes the serv
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
+from srtslurm.rundir.records import revised
 from srtslurm.rundir.steps import Step
 
 _MARK = ":"  # in no step's final name
@@ -36,6 +36,6 @@ def with_final_names(steps: Sequence[Step], reserved: Sequence[Step] = ()) -> li
         return tuple(final.get(name, name) for name in names)
 
     return [
-        replace(step, name=final.get(step.name, step.name), after=renamed(step.after), go_after=renamed(step.go_after))
+        revised(step, name=final.get(step.name, step.name), after=renamed(step.after), go_after=renamed(step.go_after))
         for step in steps
     ]

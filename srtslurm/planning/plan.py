@@ -1,7 +1,6 @@
 """Puts a point's steps together."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -23,6 +22,7 @@ from srtslurm.planning.startup import with_fast_start
 from srtslurm.planning.workers import worker_steps
 from srtslurm.rundir import tokens
 from srtslurm.rundir.facts import Facts
+from srtslurm.rundir.records import revised
 from srtslurm.rundir.steps import Plan, Probe, Step
 
 _TYPICAL_LOAD_S = 600
@@ -90,7 +90,7 @@ def _target(
     context = servers.context
     decoding = context.roles.decoding.name
     target = base_target(context)
-    return replace(
+    return revised(
         target,
         url=servers.url,
         env=target.env | addresses(servers) | services.client_env,
@@ -115,7 +115,7 @@ def _against_server(context: Context, facts: Facts) -> Plan:
     ready = Step(READY, "check", (), (0,), service=False, probes=(reachable,), timeout_s=30)
     target = base_target(context)
     env = {"SRT_FRONTEND_HOST": url.hostname or "", "SRT_FRONTEND_PORT": str(port)}
-    clients = client_steps(context, replace(target, env=target.env | env))
+    clients = client_steps(context, revised(target, env=target.env | env))
     steps = tuple(with_final_names([ready, *clients]))
     return Plan(facts.name, steps, context.site.server, audits=server_audits(context.site.server))
 

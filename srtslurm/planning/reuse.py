@@ -1,13 +1,13 @@
 """When servers that have taken one load may take another: in a packed job, or with their caches emptied."""
 
 from collections.abc import Collection
-from dataclasses import replace
 
 from srtslurm.engines.ports import Ports
 from srtslurm.planning.context import Context
 from srtslurm.planning.servers import Servers, launch_workers
 from srtslurm.planning.services import CACHE_SERVICES, wanted_services
 from srtslurm.rundir.facts import Facts, content_id
+from srtslurm.rundir.records import revised
 from srtslurm.rundir.steps import Call, Step
 
 
@@ -33,7 +33,7 @@ def with_reuse_keys(steps: list[Step], context: Context, facts: Facts, registrie
             return registry_key
         return repeat_key
 
-    return [replace(step, reuse_key=key(step)) if step.service else step for step in steps]
+    return [revised(step, reuse_key=key(step)) if step.service else step for step in steps]
 
 
 def cache_reset(servers: Servers) -> tuple[Call, ...] | None:

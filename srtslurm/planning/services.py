@@ -249,7 +249,8 @@ def _step(
     after: tuple[str, ...],
     ports: Ports,
 ) -> Step:
-    service = _filled(service, _placeholders(context, service, instance))
+    if service.command or service.args or service.env or service.preamble:
+        service = _filled(service, _placeholders(context, service, instance))
     command = service_command(context, service, instance.node, ports)
     gpus = instance.beside.gpus if instance.beside else ()
     env = command.env | context.env(service.env) | context.mask(gpus)

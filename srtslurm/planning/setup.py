@@ -2,13 +2,13 @@
 
 import shlex
 from collections import defaultdict
-from dataclasses import replace
 from typing import NamedTuple
 
 from srtslurm.engines.dynamo import Dynamo
 from srtslurm.planning import dynamo_install
 from srtslurm.planning.context import Context
 from srtslurm.recipe.sections import HostSetup
+from srtslurm.rundir.records import revised
 from srtslurm.rundir.steps import Container, Step
 
 _SCRIPT = """\
@@ -31,7 +31,7 @@ def host_steps(context: Context) -> tuple[list[Step], list[Step]]:
     setup = _host_setup(context)
     if setup and setup.commands:
         step = _host_step(context, setup, "host-setup", setup.commands, on_failure="exit")
-        first.append(replace(step, critical=not setup.ignore_failure))
+        first.append(revised(step, critical=not setup.ignore_failure))
     if setup and setup.teardown:
         last.append(_host_step(context, setup, "host-teardown", setup.teardown, on_failure="true"))
     if context.staged_model and not context.site.simulate:
@@ -94,18 +94,18 @@ def prepare_containers(context: Context, steps: list[Step], after: tuple[str, ..
         waits = after
         if script := context.recipe.setup_script:
             argv = ("bash", "-c", _SCRIPT, "setup", script, "/configs")
-            tasks.append(replace(task, name=f"setup-script-{task.name}", argv=argv))
+            tasks.append(revised(task, name=f"setup-script-{task.name}", argv=argv))
             waits = (tasks[-1].name,)
         if context.dynamo and context.installs_dynamo:
             if user.container.name not in fetches:
                 fetches[user.container.name] = _fetch_dynamo(context, context.dynamo, task, user.container)
-            task = replace(task, name=f"install-dynamo-{task.name}", after=(*waits, fetches[user.container.name].name))
+            task = revised(task, name=f"install-dynamo-{task.name}", after=(*waits, fetches[user.container.name].name))
             tasks.append(dynamo_install.install_step(context, context.dynamo, task, user.container))
         prepared_by |= dict.fromkeys(containers, tasks[-1].name)
     waiting = []
     for step in steps:
         needs = sorted({prepared_by[container] for container in _containers_of(context, step)})
-        waiting.append(replace(step, after=(*step.after, *needs)) if needs else step)
+        waiting.append(revised(step, after=(*step.after, *needs)) if needs else step)
     return [*fetches.values(), *tasks, *waiting]
 
 
@@ -122,7 +122,7 @@ def _fetch_dynamo(context: Context, dynamo: Dynamo, task: Step, container: Conta
         # It may be what tells pip where to look. It may also want a GPU, which the job that fetches lacks.
         setup = f"{shlex.join(['bash', '-c', _SCRIPT, 'setup', script, '/configs'])} || true\n"
     step = dynamo_install.fetch_step(context, dynamo, f"fetch-dynamo-{task.name}", task, container, setup)
-    return replace(step, after=task.after)
+    return revised(step, after=task.after)
 
 
 def image_guard(context: Context, container: Container | None, node: int) -> list[Step]:
@@ -131,4 +131,4 @@ def image_guard(context: Context, container: Container | None, node: int) -> lis
     if hardware.vendor != "amd" or not hardware.arch or not container:
         return []
     argv = ("sh", "-c", _ROCM_TARGET, "check", hardware.arch)
-    return [Step("image-target", "setup", argv, (node,), service=False, container=replace(container, name=""))]
+    return [Step("image-target", "setup", argv, (node,), service=False, container=revised(container, name=""))]

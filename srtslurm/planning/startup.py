@@ -1,7 +1,5 @@
 """Steps that shorten a start: a hub model from the site's cache, weights read ahead, and kernels compiled before."""
 
-from dataclasses import replace
-
 from srtslurm.benchmarks.base import READY, host_safe
 from srtslurm.cache import entries, hub
 from srtslurm.cache.kernels import RESTORED_FACT
@@ -10,6 +8,7 @@ from srtslurm.planning.context import Context
 from srtslurm.planning.roles import SizedRole
 from srtslurm.planning.routers import SERVING
 from srtslurm.rundir import tokens
+from srtslurm.rundir.records import revised
 from srtslurm.rundir.steps import Container, Step
 
 FETCH_MODEL = "fetch-model"
@@ -50,7 +49,7 @@ def with_fast_start(context: Context, steps: list[Step], after: tuple[str, ...])
             side_tasks += publishing
     # Neither may still be at work during a measurement.
     names = tuple(task.name for task in side_tasks)
-    steps = [replace(step, after=step.after + names) if step.name == READY else step for step in steps]
+    steps = [revised(step, after=step.after + names) if step.name == READY else step for step in steps]
     return [*fetching, *steps, *side_tasks]
 
 
@@ -95,7 +94,7 @@ def _with_hub_model(
 
     def linked(step: Step) -> Step:
         env = step.env | {"HF_HUB_CACHE": _HUB_FOLDER}
-        return replace(step, env=env, container=_with_cache(step.container), after=(*step.after, _LINK_MODEL))
+        return revised(step, env=env, container=_with_cache(step.container), after=(*step.after, _LINK_MODEL))
 
     return [fetch, link], [linked(step) if step.name in users else step for step in steps]
 
@@ -110,7 +109,7 @@ def _uses_model(step: Step, model: str) -> bool:
 def _with_cache(container: Container | None) -> Container | None:
     if container is None or any(mount.startswith(tokens.CACHE) for mount in container.mounts):
         return container
-    return replace(container, mounts=(*container.mounts, _CACHE_MOUNT))
+    return revised(container, mounts=(*container.mounts, _CACHE_MOUNT))
 
 
 def _read_ahead(context: Context, steps: list[Step], weights: str, after: tuple[str, ...]) -> list[Step]:
@@ -150,10 +149,10 @@ def _with_kernel_cache(context: Context, role: SizedRole, steps: list[Step]) -> 
         container = shared
         home = _kernel_home(step)
         if shared and context.contained:  # build files hold absolute paths, so every worker must see the same one
-            container = replace(shared, mounts=(*shared.mounts, f"{home}:{_KERNELS_INSIDE}"))
+            container = revised(shared, mounts=(*shared.mounts, f"{home}:{_KERNELS_INSIDE}"))
             home = _KERNELS_INSIDE
         wrapper = ("sh", "-c", script, python, tokens.ZIPAPP, cache, f"{home}/files", label, *key, *step.wrapper)
-        return replace(step, wrapper=wrapper, container=container, log_facts=log_facts)
+        return revised(step, wrapper=wrapper, container=container, log_facts=log_facts)
 
     # A node's workers differ in their ports, which vLLM makes a part of its own keys.
     folders = [f"{_kernel_home(step)}/files" for step in workers if step.nodes[0] == first.nodes[0]]

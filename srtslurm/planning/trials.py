@@ -12,7 +12,7 @@ from srtslurm.planning.checks.examine import Verdict, examine, to_schema_2
 from srtslurm.planning.roles import SizedRole
 from srtslurm.recipe.document import Key, dotted, undotted
 from srtslurm.recipe.edits import apply, get, in_full, merge, spelling
-from srtslurm.recipe.expand import RawPoint
+from srtslurm.recipe.points import RawPoint
 from srtslurm.recipe.tune import Tune
 from srtslurm.recipe.validation import validate
 from srtslurm.site.site import Site

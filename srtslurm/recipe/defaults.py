@@ -6,8 +6,8 @@ from typing import Any
 from srtslurm.recipe import schema1
 from srtslurm.recipe.document import Document, dotted
 from srtslurm.recipe.edits import as_mapping, in_full, leaves, merge
-from srtslurm.recipe.expand import is_scratch, is_variant
 from srtslurm.recipe.findings import refusal
+from srtslurm.recipe.variants import is_scratch, is_variant
 
 
 def over_defaults(recipe: Document, defaults: Document) -> Document:

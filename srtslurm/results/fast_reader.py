@@ -4,8 +4,9 @@ from typing import Any
 
 import msgspec
 
-from srtslurm.results.files import BAD_FILE, parse, read_bytes
+from srtslurm.results.files import BAD_FILE, parse
 from srtslurm.rundir import FORMAT
+from srtslurm.rundir.files import read_file
 from srtslurm.rundir.measurement import fingerprint
 from srtslurm.rundir.reader import FileReader, R, Upgrade
 from srtslurm.rundir.runs import StoredRun
@@ -22,8 +23,8 @@ class FastReader(FileReader):
     def record(self, kind: type[R], path: str, upgrade: Upgrade = dict) -> R:
         try:
             if self._current_format:
-                return msgspec.json.decode(read_bytes(path), type=kind)
-            return msgspec.convert(upgrade(parse(read_bytes(path))), kind)
+                return msgspec.json.decode(read_file(path), type=kind)
+            return msgspec.convert(upgrade(parse(read_file(path))), kind)
         except FileNotFoundError:
             raise
         except BAD_FILE:
@@ -38,7 +39,7 @@ class FastReader(FileReader):
 
     def content(self, path: str) -> bytes:
         if path not in self._contents:
-            self._contents[path] = read_bytes(path)
+            self._contents[path] = read_file(path)
         return self._contents[path]
 
 

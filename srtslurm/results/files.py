@@ -5,7 +5,6 @@ Paths are plain strings here: over thousands of small files, pathlib costs more 
 
 import csv
 import json
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from typing import Any
 import msgspec
 
 from srtslurm.rundir.facts import LoadFacts
+from srtslurm.rundir.files import read_file
 from srtslurm.rundir.layout import PointDir
 from srtslurm.rundir.records import DamagedFileError
 
@@ -41,7 +41,6 @@ BAD_FILE = (
 )
 NOT_A_RESULT = "not a benchmark result"
 _BLANKS = re.compile(r"\s*")
-_USUAL_FILE_BYTES = 1 << 16
 
 
 @dataclass
@@ -97,19 +96,6 @@ def _cause(error: Exception) -> str:
     return f"not in the expected form ({type(error).__name__}: {error})"
 
 
-def read_bytes(path: str) -> bytes:
-    """Read a file. Small JSON takes three system calls here and six through `open`, which are half of its cost."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        head = os.read(descriptor, _USUAL_FILE_BYTES)
-        if len(head) < _USUAL_FILE_BYTES and head.endswith((b"}", b"}\n")):
-            return head
-        with open(descriptor, "rb", buffering=0, closefd=False) as file:
-            return head + file.readall()
-    finally:
-        os.close(descriptor)
-
-
 def to_text(data: bytes) -> str:
     """Decode UTF-8, or UTF-16 as Windows programs write it. Only names can hold other bytes, so those are replaced."""
     return data.decode(json.detect_encoding(data), errors="replace")
@@ -153,7 +139,7 @@ def _successive_values(text: str) -> list[object]:
 
 
 def read_object(path: str) -> JsonObject:
-    return parse(read_bytes(path))
+    return parse(read_file(path))
 
 
 def as_text(value: object) -> str:

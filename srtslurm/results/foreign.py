@@ -12,7 +12,6 @@ from srtslurm.results.files import (
     Row,
     RowGroup,
     mark_answer,
-    read_bytes,
     read_object,
     worker_labels,
 )
@@ -20,6 +19,7 @@ from srtslurm.results.formats import add_traffic, inferencex, read_results
 from srtslurm.results.formats.aiperf import EXPORT as AIPERF
 from srtslurm.results.formats.names import name_labels
 from srtslurm.results.formats.rollup import ROLLUP
+from srtslurm.rundir.files import read_file
 from srtslurm.rundir.measurement import ACCURACY_REPORT, is_result_name
 
 SUFFIXES = (".json", ".jsonl", ".csv")
@@ -122,7 +122,7 @@ def read_files(folder: str, names: list[str], job: Row, problems: Problems) -> l
     for name in names:
         path = f"{folder}/{name}"
         try:
-            rows = read_results(path, read_bytes(path))
+            rows = read_results(path, read_file(path))
         except BAD_FILE as error:
             problems.add(path, error)
             continue

@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from srtslurm.results.files import BAD_FILE, WITHIN_POINT, Problems, Row, read_bytes
+from srtslurm.results.files import BAD_FILE, WITHIN_POINT, Problems, Row
+from srtslurm.rundir.files import read_file
 from srtslurm.rundir.layout import PointDir
 
 EDGE_S = 2  # a step is also sampled as a measurement begins and just after it ends
@@ -39,7 +40,7 @@ class PointSamples:
         for attempt in attempt_folders(str(point.path)):
             path = f"{attempt}/{_METRICS}"
             try:
-                data = read_bytes(path)
+                data = read_file(path)
                 whole_lines = memoryview(data)[: data.rfind(b"\n") + 1]  # the last may be half written
                 for sample in decoder.decode_lines(whole_lines):
                     found[sample.step][sample.time] = sample

@@ -8,10 +8,12 @@ from typing import Any, Optional
 
 from srtslurm.rundir import FORMAT
 
+_SORTED = json.JSONEncoder(sort_keys=True, default=str, check_circular=False)
+
 
 def content_id(*parts: object) -> str:
     """A name for some settings that does not depend on the order of their keys."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+    return hashlib.sha256(_SORTED.encode(parts).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)

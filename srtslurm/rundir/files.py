@@ -7,6 +7,31 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+_READ_BYTES = 1 << 16
+
+
+def read_file(path: str) -> bytes:
+    """Read a whole file. A small one takes half as long as through `open`, and large runs have a million."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        parts = []
+        while part := os.read(descriptor, _READ_BYTES):
+            parts.append(part)
+        return b"".join(parts)
+    finally:
+        os.close(descriptor)
+
+
+def write_file(path: str, data: bytes) -> None:
+    """Write a file that nobody reads yet, as quickly as `read_file` reads one."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    try:
+        unwritten = memoryview(data)
+        while unwritten:
+            unwritten = unwritten[os.write(descriptor, unwritten) :]
+    finally:
+        os.close(descriptor)
+
 
 def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())

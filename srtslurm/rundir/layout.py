@@ -18,7 +18,11 @@ fetch/N/                           a small run that fills the site's cache befor
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+
+JOB_SCRIPT = "job.sbatch"
+JOB_LOG = "sweep_{job_id}.log"
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,7 @@ class JobDir:
 
     @property
     def script(self) -> Path:
-        return self.path / "job.sbatch"
+        return self.path / JOB_SCRIPT
 
     @property
     def secrets(self) -> Path:
@@ -100,7 +104,7 @@ class JobDir:
         return self.path / "generated-secrets.json"
 
     def log(self, job_id: str) -> Path:
-        return self.path / f"sweep_{job_id}.log"
+        return self.path / JOB_LOG.format(job_id=job_id)
 
 
 @dataclass(frozen=True)
@@ -119,11 +123,11 @@ class RunDir:
     def batches(self) -> Path:
         return self.path / "batches"
 
-    @property
+    @cached_property
     def points(self) -> Path:
         return self.path / "points"
 
-    @property
+    @cached_property
     def jobs(self) -> Path:
         return self.path / "jobs"
 

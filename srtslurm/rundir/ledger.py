@@ -7,6 +7,8 @@ jobs/JOB/submissions/N/submission.json  Submission, with the job's id
 jobs/JOB/submissions/N/TOKEN.sbatch     a link to the job's script, whose random name the job is recognised by
 jobs/JOB/submissions/N/started.json     Start, from the supervisor
 jobs/JOB/submissions/N/ending           how it ended, kept because Slurm forgets
+
+Paths are strings here: over thousands of jobs, pathlib costs more than the system calls.
 """
 
 import contextlib
@@ -17,8 +19,8 @@ from pathlib import Path
 from typing import Optional
 
 from srtslurm.rundir import records
-from srtslurm.rundir.files import publish, publish_new
-from srtslurm.rundir.layout import JobDir
+from srtslurm.rundir.files import publish, publish_new, read_file, write_file
+from srtslurm.rundir.layout import JOB_SCRIPT, JobDir
 from srtslurm.rundir.records import DamagedFileError
 
 TOKEN_VARIABLE = "SRTSLURM_SUBMISSION"
@@ -69,32 +71,33 @@ def new_token() -> str:
 class Ledger:
     def __init__(self, job: JobDir) -> None:
         self.job = job
-        self._submissions = job.path / "submissions"
+        self._request = f"{job.path}/request"
+        self._submissions = f"{job.path}/submissions"
         self.damaged: list[DamagedFileError] = []  # the files that reading had to do without
 
     def begin(self) -> None:
         """Request the first submission. Nobody reads the job yet, so this skips a sync that large sweeps would feel."""
-        self._request.write_bytes(b"1")
+        write_file(self._request, b"1")
 
     def request(self, number: int) -> None:
-        publish(self._request, b"%d" % number)
+        publish(Path(self._request), b"%d" % number)
 
     def withdraw(self) -> None:
-        self._request.unlink(missing_ok=True)
+        Path(self._request).unlink(missing_ok=True)
 
     def requested(self) -> int:
         text = self._read_text(self._request)
         if text is None:
             return 0
         if not text.isdecimal():
-            self.damaged.append(DamagedFileError(self._request, "it does not hold a number"))
+            self.damaged.append(DamagedFileError(Path(self._request), "it does not hold a number"))
             return 0
         return int(text)
 
     def is_due(self) -> bool:
         """Whether a submission is wanted that has not been made."""
         number = self.requested()
-        return bool(number) and not self._folder(number).exists()
+        return bool(number) and not self._is_claimed(number)
 
     def may_be_live(self) -> bool:
         """Whether the job was submitted, and has not been seen to end."""
@@ -103,7 +106,7 @@ class Ledger:
 
     def latest(self) -> Submission:
         number = 0
-        while self._folder(number + 1).exists():
+        while self._is_claimed(number + 1):
             number += 1
         if not number:
             return Submission()
@@ -114,10 +117,11 @@ class Ledger:
 
     def submission(self, number: int) -> Submission:
         """A submission's record, completed from the files beside it where it is unfinished or damaged."""
+        path = Path(f"{self._folder(number)}/submission.json")
         try:
-            submission = records.read(Submission, self._folder(number) / "submission.json")
+            submission = records.read(Submission, path)
             if submission.number != number:
-                raise DamagedFileError(self._folder(number) / "submission.json", "it is not this submission's record")
+                raise DamagedFileError(path, "it is not this submission's record")
         except FileNotFoundError:
             submission = self._rebuild(number)
         except DamagedFileError as error:
@@ -132,27 +136,28 @@ class Ledger:
 
     def start(self, number: int) -> Optional[Start]:
         try:
-            return records.read(Start, self._folder(number) / "started.json")
+            return records.read(Start, Path(self._folder(number), "started.json"))
         except FileNotFoundError:
             return None
         except DamagedFileError as error:
             self.damaged.append(error)
             return None
 
-    def script(self, number: int, token: str) -> Path:
+    def script(self, number: int, token: str) -> str:
         """The path to give sbatch."""
-        return self._folder(number) / f"{token}.sbatch"
+        return f"{self._folder(number)}/{token}.sbatch"
 
     def claim(self, submission: Submission) -> bool:
         """Take the right to make this submission. Of several commands at once, exactly one gets it."""
         folder = self._folder(submission.number)
-        folder.parent.mkdir(exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(self._submissions)
         try:
-            folder.mkdir()  # atomic on NFS and Lustre too
+            os.mkdir(folder)  # atomic on NFS and Lustre too
         except FileExistsError:
             return False
-        self.script(submission.number, submission.token).symlink_to(f"../../{self.job.script.name}")
-        (folder / "claim.json").write_bytes(records.encode(submission))
+        os.symlink(f"../../{JOB_SCRIPT}", self.script(submission.number, submission.token))
+        write_file(f"{folder}/claim.json", records.encode(submission))
         return True
 
     def release(self, submission: Submission) -> None:
@@ -161,9 +166,9 @@ class Ledger:
     def record(self, submission: Submission) -> None:
         """Write down the job's id. It is not synced, since the token finds the job should this be lost."""
         folder = self._folder(submission.number)
-        draft = folder / ".submission.tmp"
-        draft.write_bytes(records.encode(submission))
-        draft.replace(folder / "submission.json")
+        draft = f"{folder}/.submission.tmp"
+        write_file(draft, records.encode(submission))
+        os.replace(draft, f"{folder}/submission.json")
 
     def admit(self, job_id: str) -> Optional[int]:
         """The number of the submission that started this supervisor, or 0 if its script was started by hand.
@@ -183,28 +188,31 @@ class Ledger:
         publish_new(link.with_name("started.json"), records.encode(start))
         if (self.start(number) or start).job_id != job_id:  # sbatch repeated a request, and Slurm took both
             return None
-        if self._folder(number + 1).exists():
+        if self._is_claimed(number + 1):
             return None
-        if unconfirmed and not self._request.exists():  # `cancel` had no id to stop it by
+        if unconfirmed and not os.path.exists(self._request):  # `cancel` had no id to stop it by
             return None
         return number
 
     def ending(self, submission: Submission) -> str:
-        return self._read_text(self._folder(submission.number) / "ending") or ""
+        return self._read_text(f"{self._folder(submission.number)}/ending") or ""
 
     def keep_ending(self, submission: Submission, ending: str) -> None:
         with contextlib.suppress(OSError):  # a colleague may wait for a run without the right to write to it
-            publish(self._folder(submission.number) / "ending", ending.encode())
+            publish(Path(self._folder(submission.number), "ending"), ending.encode())
 
-    @property
-    def _request(self) -> Path:
-        return self.job.path / "request"
+    def _folder(self, number: int) -> str:
+        return f"{self._submissions}/{number}"
 
-    def _folder(self, number: int) -> Path:
-        return self._submissions / str(number)
+    def _is_claimed(self, number: int) -> bool:
+        try:
+            os.stat(self._folder(number))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
 
     def _rebuild(self, number: int) -> Submission:
-        folder = self._folder(number)
+        folder = Path(self._folder(number))
         with contextlib.suppress(FileNotFoundError, DamagedFileError):  # it may be half written as yet
             claim = records.read(Submission, folder / "claim.json")
             if claim.number == number:
@@ -215,11 +223,11 @@ class Ledger:
             return Submission(number, stat.st_mtime, uid=stat.st_uid, script=str(self.job.script))
         return Submission(number, link.lstat().st_mtime, uid=stat.st_uid, script=str(link), token=link.stem)
 
-    def _read_text(self, path: Path) -> Optional[str]:
+    def _read_text(self, path: str) -> Optional[str]:
         try:
-            return path.read_bytes().decode(errors="replace").strip()
+            return read_file(path).decode(errors="replace").strip()
         except FileNotFoundError:
             return None
         except OSError as error:
-            self.damaged.append(DamagedFileError(path, error.strerror or str(error)))
+            self.damaged.append(DamagedFileError(Path(path), error.strerror or str(error)))
             return None

@@ -99,6 +99,8 @@ class Site:
 
     def expand(self, text: str) -> str:
         """Fills in $VARS and ~, leaving unknown ones as they are."""
+        if "$" not in text and "~" not in text:
+            return text
         text = re.sub(r"^~(?=/|$)", "$HOME", text)
         return re.sub(r"\$(\w+)|\$\{(\w+)\}", lambda match: self.environ.get(match[1] or match[2], match[0]), text)
 

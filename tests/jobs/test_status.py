@@ -29,7 +29,7 @@ TOKEN = new_token()
 
 def submitted(run, job_id="7", age_s=0):
     ledger = Ledger(run.job("p"))
-    script = str(ledger.script(1, TOKEN))
+    script = ledger.script(1, TOKEN)
     ledger.claim(Submission(1, time.time() - age_s, job_id, script=script, title="p", token=TOKEN))
 
 

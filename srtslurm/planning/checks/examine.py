@@ -17,9 +17,10 @@ from srtslurm.planning.roles import size_roles
 from srtslurm.recipe import foreign, schema1, secrets
 from srtslurm.recipe.document import Key, dotted, undotted
 from srtslurm.recipe.edits import TYPED_SECTIONS
-from srtslurm.recipe.expand import RawPoint, is_scratch
 from srtslurm.recipe.model import Recipe
+from srtslurm.recipe.points import RawPoint
 from srtslurm.recipe.validation import validate
+from srtslurm.recipe.variants import is_scratch
 from srtslurm.rundir.facts import Facts
 from srtslurm.site.references import fill_references
 from srtslurm.site.site import Site
@@ -54,6 +55,10 @@ class ValidPoint:
 
     @cached_property
     def planned(self) -> PlannedPoint:
+        return self.plan()
+
+    def plan(self) -> PlannedPoint:
+        """Plan the point without keeping the plan."""
         from srtslurm.planning.plan import plan_point  # `check` and the table of a dry run plan no steps
 
         return plan_point(self.context, self.facts, self.resolved)

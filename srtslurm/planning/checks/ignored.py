@@ -8,8 +8,8 @@ from srtslurm.planning.context import Context
 from srtslurm.recipe import schema1
 from srtslurm.recipe.document import dotted
 from srtslurm.recipe.edits import get
-from srtslurm.recipe.expand import RawPoint
 from srtslurm.recipe.model import ROLES
+from srtslurm.recipe.points import RawPoint
 from srtslurm.site.hardware import row_name
 
 _ROLE_SETTINGS = {

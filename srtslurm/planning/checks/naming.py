@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from srtslurm.recipe.expand import RawPoint
+from srtslurm.recipe.points import RawPoint
 from srtslurm.recipe.selector import REPEAT_SUFFIX
 
 _MAX_FOLDER_BYTES = 200

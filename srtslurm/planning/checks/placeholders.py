@@ -7,7 +7,7 @@ from typing import Any
 
 from srtslurm.errors import Problem, did_you_mean, nearest
 from srtslurm.recipe.document import Key, dotted, entries
-from srtslurm.recipe.expand import RawPoint
+from srtslurm.recipe.points import RawPoint
 
 _FILLED_LATER = ("node", "node_id", "job_id", "port")
 _OF_ANOTHER_TOOL = re.compile(

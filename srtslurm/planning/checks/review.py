@@ -11,8 +11,9 @@ from srtslurm.planning.checks.naming import Namer
 from srtslurm.recipe import schema1
 from srtslurm.recipe.document import Document, Key, dotted, undotted
 from srtslurm.recipe.edits import Edit
-from srtslurm.recipe.expand import MAX_POINTS, Expansion, RawPoint, expand
+from srtslurm.recipe.expand import Expansion, expand
 from srtslurm.recipe.findings import Finding, InvalidRecipeError, by_severity, refusal
+from srtslurm.recipe.points import MAX_POINTS, RawPoint
 from srtslurm.recipe.sources import Selection
 from srtslurm.site.site import Site
 

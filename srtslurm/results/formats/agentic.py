@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from srtslurm.evals.agentx import record as agentx
-from srtslurm.results.files import JsonObject, Row, parse_objects, read_bytes
+from srtslurm.results.files import JsonObject, Row, parse_objects
 from srtslurm.results.formats import inferencex
+from srtslurm.rundir.files import read_file
 from srtslurm.rundir.status import Status
 
 _SCENARIOS = ("agentx", "inferencex-agentx-mvp")
@@ -61,7 +62,7 @@ def inferencex_record(row: Row, deployment: JsonObject) -> JsonObject:
     if path.name == agentx.SUMMARY:
         measured = agentx.aggregate(path.parent)
     else:
-        measured = parse_objects(read_bytes(str(path)))[row.get("result_position") or 0]
+        measured = parse_objects(read_file(str(path)))[row.get("result_position") or 0]
     record = {**measured, **{name: value for name, value in deployment.items() if name not in ("isl", "osl")}}
     if record["is_multinode"]:
         record["tp"] = (record["prefill_tp"] or 0) + (record["decode_tp"] or 0)
