@@ -135,6 +135,10 @@ class Atom(Engine):
         changed = {names.max_batch[0]: per_rank, names.graph_sizes[0]: json.dumps(sizes)}
         return without(names, args, names.max_batch, names.graph_sizes) | changed
 
+    def offload_backend(self, effective: Flags) -> str:
+        connectors = as_text([effective.get(_EXTRA_CONNECTORS), effective.get("kv-transfer-config")])
+        return "lmcache" if "lmcache" in connectors else ""
+
     def services(self, effective: Flags) -> tuple[str, ...]:
         return ("lmcache-server",) if "lmcache_mp" in as_text(effective.get(_EXTRA_CONNECTORS)) else ()
 

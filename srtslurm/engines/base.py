@@ -234,9 +234,13 @@ class Engine(Model):
             return Call(f"http://{process.address}{self.flush_path}", {})
         return None
 
-    def offloads(self, effective: Flags) -> bool:
+    def offload_backend(self, effective: Flags) -> str:
+        """What keeps KV outside the GPUs under these settings, by InferenceX's name for it, or nothing."""
+        return ""
+
+    def outlives_flush(self, effective: Flags) -> bool:
         """Whether these settings keep KV somewhere that `flush` does not reach."""
-        return False
+        return bool(self.offload_backend(effective))
 
     def logged_sizes(self, shape: Shape) -> dict[str, int]:
         """What `size_patterns` must find in the log of a worker of that shape."""

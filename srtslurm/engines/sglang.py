@@ -164,7 +164,12 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
     def forced_acceptance(self, effective: Flags, env: dict[str, str]) -> object:
         return self.acceptance_length or env.get(_ACCEPTANCE)
 
-    def offloads(self, effective: Flags) -> bool:
+    def offload_backend(self, effective: Flags) -> str:
+        if effective.get("enable-lmcache"):
+            return "lmcache"
+        return "hicache" if effective.get("enable-hierarchical-cache") else ""
+
+    def outlives_flush(self, effective: Flags) -> bool:
         return bool(effective.get("hicache-storage-backend") or effective.get("enable-lmcache"))
 
     def logged_sizes(self, shape: Shape) -> dict[str, int]:

@@ -168,6 +168,9 @@ class TensorRTLLM(Engine):
         except ValueError:
             return drafts
 
+    def offload_backend(self, effective: Flags) -> str:
+        return "native" if _section(effective, "kv_cache_config").get("host_cache_size") else ""
+
     def with_batch(self, args: Flags, batch: int) -> Flags:
         changed = {name.replace("-", "_"): value for name, value in args.items()}
         per_rank = math.ceil(batch / self.shape(changed).dp)

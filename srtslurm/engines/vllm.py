@@ -223,8 +223,10 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
             return Call(f"http://{process.address}/reset_prefix_cache", {})
         return None
 
-    def offloads(self, effective: Flags) -> bool:
-        return vllm_connectors.offloads(self._connector(effective)) or bool(effective.get("kv-offloading-size"))
+    def offload_backend(self, effective: Flags) -> str:
+        if effective.get("kv-offloading-size"):
+            return as_text(effective.get("kv-offloading-backend") or "native")
+        return vllm_connectors.offload_backend(self._connector(effective))
 
     def _connector(self, args: Flags) -> str:
         """The name of a role's KV connector, or its settings as JSON."""

@@ -30,6 +30,15 @@ _CONNECTORS: dict[str, dict[str, Any]] = {
     },
     "moriio": {"kv_connector": "MoRIIOConnector"},
 }
+_KEEPING_NOTHING = ("NixlConnector", "MoRIIOConnector", "MooncakeConnector", "MultiConnector")
+_OFFLOAD_BACKENDS = {
+    "LMCacheConnectorV1": "lmcache",
+    "LMCacheMPConnector": "lmcache",
+    "MooncakeStoreConnector": "mooncake",
+    "SimpleCPUOffloadConnector": "vllm-simple",
+    "OffloadingConnector": "native",
+    "DynamoConnector": "kvbm",
+}
 _DECODE_ALONE = {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}  # it fills the cache with a constant
 
 
@@ -53,12 +62,15 @@ def settings(connector: str, pool: Pool, process: ServerProcess, serving: Servin
     return json_with_ports(config) if name == "lmcache-mp" else json.dumps(config)
 
 
-def offloads(connector: str) -> bool:
-    """Whether it keeps KV, rather than only moving it from prefill to decode."""
+def offload_backend(connector: str) -> str:
+    """What keeps KV, unless the connector only moves it from prefill to decode. An unknown class goes by its name."""
     if connector.lstrip().startswith("{"):
-        classes = set(re.findall(r'"kv_connector": *"(\w+)"', connector))
-        return not classes <= {"NixlConnector", "MoRIIOConnector", "MooncakeConnector"}
-    return connector.lower() not in (*_NONE, "nixl", "moriio")
+        classes = re.findall(r'"kv_connector": *"(\w+)"', connector)
+    elif connector.lower() in _CONNECTORS:
+        classes = [_CONNECTORS[connector.lower()]["kv_connector"]]
+    else:
+        classes = []
+    return next((_OFFLOAD_BACKENDS.get(name, name) for name in classes if name not in _KEEPING_NOTHING), "")
 
 
 def problems(connector: str, pool: Pool) -> Iterator[Problem]:

@@ -8,7 +8,7 @@ from srtslurm.planning.context import Context
 from srtslurm.planning.deployment import deployment_id, deployment_settings
 from srtslurm.planning.roles import Roles, SizedRole
 from srtslurm.recipe.document import Key
-from srtslurm.rundir.facts import Facts, RoleFacts
+from srtslurm.rundir.facts import NO_OFFLOAD, Facts, RoleFacts
 from srtslurm.rundir.records import revised
 
 _OWN_COLUMNS = ("name", "topology", "concurrencies")  # every row has these, whether or not they are swept
@@ -74,6 +74,7 @@ def describe(context: Context, position: SweepPosition) -> Facts:
         precision=recipe.model.precision,
         gpu_type=roles.gpu_type,
         spec_decoding=roles.decoding.shape.spec_decoding,
+        kv_offload=_kv_offload(context),
         simulated=context.site.simulate or any(role.engine.simulated for role in roles),
         profiled=recipe.profiling.type != "none" and not context.site.simulate,
         isolated=recipe.isolate or "",
@@ -126,3 +127,14 @@ def _without_deployment(facts: Facts) -> Facts:
     return revised(
         facts, topology="", backend="", frontend="", image="", nodes=0, total_gpus=0, agg=RoleFacts(), deployment={}
     )
+
+
+def _kv_offload(context: Context) -> str:
+    if context.undescribed:
+        return ""
+    for role in context.roles:
+        if backend := role.engine.offload_backend(role.effective):
+            return backend
+        if role.spec.mooncake_store_config:
+            return "mooncake"
+    return NO_OFFLOAD

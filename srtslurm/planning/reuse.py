@@ -41,7 +41,7 @@ def cache_reset(servers: Servers) -> tuple[Call, ...] | None:
     context = servers.context
     if any(service.type in CACHE_SERVICES for service in wanted_services(context)):
         return None
-    if any(servers.engines[role.name].offloads(role.effective) for role in context.roles):
+    if any(servers.engines[role.name].outlives_flush(role.effective) for role in context.roles):
         return None
     calls = []
     for process in servers.leaders.values():

@@ -37,6 +37,8 @@ def fact_labels(facts: Facts) -> Row:
     labels["point"] = facts.name
     if forced := facts.deployment.get("acceptance_length"):
         labels["acceptance_length"] = forced
+    if facts.kv_offload:
+        labels["kv_offload"] = facts.kv_offload
     if facts.isolated:
         labels["isolated"] = facts.isolated
     if prefix := _model_prefix(facts):

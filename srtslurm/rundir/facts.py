@@ -8,6 +8,7 @@ from typing import Any, Optional
 
 from srtslurm.rundir import FORMAT
 
+NO_OFFLOAD = "none"
 _SORTED = json.JSONEncoder(sort_keys=True, default=str, check_circular=False)
 
 
@@ -88,6 +89,7 @@ class Facts:
     precision: str = ""
     gpu_type: str = ""
     spec_decoding: str = "none"  # or mtp, draft_model
+    kv_offload: str = ""  # what keeps KV outside the GPUs, such as hicache; NO_OFFLOAD; or nothing if it is not known
     simulated: bool = False
     profiled: bool = False
     isolated: str = ""  # prefill or decode, if that role ran alone and the figures are no deployment's

@@ -199,3 +199,56 @@ def test_the_cliff_is_announced_before_the_queue_once_the_capacity_is_known(tmp_
     stated = {"agg": {"gpus": 1, "args": {"max-total-tokens": 20 * 1040 * 64}}}
     (warning,) = cliff_warnings(srtslurm.plan(RECIPE | {"benchmark": section, "roles": stated}), tmp_path / "cache")
     assert "first tokens at 32;" in warning.message
+
+
+def vllm_rank(url, component, **totals):
+    labels = {"dynamo_component": component, "engine": "0"}
+    return {name: {"endpoint_url": url, "labels": labels, "stats": {"total": total}} for name, total in totals.items()}
+
+
+def test_the_record_has_the_servers_totals_and_each_ranks_share(tmp_path):
+    ranks = [
+        vllm_rank("http://b", "backend", prompt_tokens=30, prefix_cache_hits=3, prefix_cache_queries=30),
+        vllm_rank("http://a", "prefill", prompt_tokens=70, prefix_cache_hits=35, prefix_cache_queries=70),
+    ]
+    counters = {f"vllm:{name}": {"series": [rank[name] for rank in ranks]} for name in ranks[0]}
+    counters["vllm:kv_offload_bytes_gpu_to_cpu"] = counter("engine", one=800)
+    counters["vllm:kv_offload_time_gpu_to_cpu"] = counter("engine", one=4)
+    counters["dynamo_component_gpu_cache_usage_percent"] = {"series": [{"stats": {"max": 85}}]}
+    servers = record.aggregate(write_artifacts(tmp_path, [call(1, 1, 8, 2)], counters=counters))["server_metrics"]
+    assert (servers["adapter"], servers["metric_count"]) == ("dynamo-vllm", 6)
+    assert (servers["cache"]["overall_cache_hit_rate"], servers["kv_cache"]["gpu_usage_pct"]) == (0.38, 0.85)
+    assert servers["kv_offload"]["bandwidth_gpu_to_cpu_bytes_per_second"] == 200
+    assert (servers["tokens"]["prompt_total"], servers["tokens"]["generation_total"]) == (100, 2)  # the client's
+    shares = {rank["id"]: rank["prefix_cache_hit_rate"] for rank in servers["sources"]}
+    assert shares == {"decode|http://b|engine=0": 0.1, "prefill|http://a|engine=0": 0.5}
+
+
+MULTI = {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": [{"kv_connector": "X"}]}}
+
+
+@pytest.mark.parametrize(
+    ("engine", "args", "backend"),
+    [
+        ("sglang", {}, "none"),
+        ("sglang", {"enable_hierarchical_cache": True}, "hicache"),
+        ("vllm", {}, "none"),
+        ("vllm", {"kv-offloading-size": 100}, "native"),
+        ("vllm", {"kv-transfer-config": json.dumps(MULTI).replace("X", "MooncakeStoreConnector")}, "mooncake"),
+        ("vllm", {"kv-transfer-config": json.dumps(MULTI).replace("X", "NixlConnector")}, "none"),
+        ("trtllm", {"kv_cache_config": {"host_cache_size": 1 << 30}}, "native"),
+    ],
+)
+def test_a_point_knows_what_offloads_its_kv(engine, args, backend):
+    recipe = RECIPE | {"engine": engine, "roles": {"agg": {"gpus": 1, "args": args}}, "benchmark": SECTION}
+    assert srtslurm.plan(recipe).facts[0].kv_offload == backend
+
+
+def test_the_offload_backend_survives_an_export(tmp_path):
+    edits = {"roles.agg.args.enable-hierarchical-cache": True, "benchmark": SECTION | {"concurrencies": [2]}}
+    run = srtslurm.submit(RECIPE, output=tmp_path / "run", set=edits, local=True, simulate=True)
+    assert run.wait()
+    (exported,) = srtslurm.inferencex_records(run)
+    assert (exported["kv_offloading"], exported["kv_offload_backend"]) == ("dram", {"name": "hicache"})
+    (tmp_path / "agg.json").write_text(json.dumps(exported))
+    assert list(srtslurm.load_results(tmp_path / "agg.json")["kv_offload"]) == ["hicache"]

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from srtslurm.evals.agentx.server_counters import server_metrics
+from srtslurm.evals.agentx.counters import Counters
+from srtslurm.evals.agentx.server_metrics import ClientTotals, server_metrics
 from srtslurm.rundir.files import read_json
 
 SCENARIO = "agentic-coding"
@@ -95,6 +96,7 @@ def aggregate(folder: Path) -> Record:
     output_tokens = _known([reply.output_tokens for reply in counted])
     cached_tokens = _known([reply.cached_tokens for reply in counted])
     window = _window_ns(counted)
+    totals = ClientTotals(len(counted), sum(input_tokens), sum(output_tokens))
     record = {
         "scenario_type": SCENARIO,
         "num_requests_total": len(replies),
@@ -115,10 +117,10 @@ def aggregate(folder: Path) -> Record:
                 "output_actual": _distribution(output_tokens),
                 "output_expected": {},
             },
-            "throughput": _throughput(sum(input_tokens), sum(output_tokens), window),
+            "throughput": _throughput(totals.input_tokens, totals.output_tokens, window),
             "cache": {"theoretical_cache_hit_rate": _theoretical_hit_rate(summary)},
         },
-        "server_metrics": server_metrics(folder),
+        "server_metrics": server_metrics(Counters.read(folder), totals),
         OURS: {
             "submission_valid": metadata.get("submission_valid"),
             "invalid_reasons": metadata.get("submission_invalid_reasons") or [],

@@ -5,6 +5,7 @@ from pathlib import Path
 from srtslurm.evals.agentx import record as agentx
 from srtslurm.results.files import JsonObject, Row, parse_objects
 from srtslurm.results.formats import inferencex
+from srtslurm.rundir.facts import NO_OFFLOAD
 from srtslurm.rundir.files import read_file
 from srtslurm.rundir.status import Status
 
@@ -73,5 +74,15 @@ def inferencex_record(row: Row, deployment: JsonObject) -> JsonObject:
         f"{part}_tput_tps": throughput[part]["tokens_per_second"] / row["total_gpus"]
         for part in ("total", "output", "input")
     }
-    record.setdefault("kv_cache_pool_tokens", row.get("kv_capacity_tokens"))
-    return record
+    counted = record.get("server_metrics", {}).get("kv_cache", {}).get("gpu_total_tokens")
+    record.setdefault("kv_cache_pool_tokens", counted or row.get("kv_capacity_tokens"))
+    return _offload_labels(row.get("kv_offload")) | record
+
+
+def _offload_labels(backend: str | None) -> JsonObject:
+    """Where nothing tells whether KV was offloaded, or how much memory it was given, the record does not say."""
+    if backend is None:
+        return {}
+    if backend == NO_OFFLOAD:
+        return {"kv_offloading": "none", "kv_offload_backend": None, "allocated_cpu_dram_gb": 0}
+    return {"kv_offloading": "dram", "kv_offload_backend": {"name": backend}}

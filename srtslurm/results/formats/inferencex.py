@@ -26,6 +26,8 @@ def read_labels(record: JsonObject) -> Row:
     labels["gpu_type"] = record["hw"]
     labels["backend"] = record["framework"]
     labels["model_prefix"] = record.get("infmax_model_prefix")
+    if "kv_offloading" in record:
+        labels["kv_offload"] = (record.get("kv_offload_backend") or {}).get("name") or record["kv_offloading"]
     if not record["is_multinode"]:
         return labels | single_node_labels(record)
     prefill = record["num_prefill_gpu"]
