@@ -5,6 +5,9 @@ from srtslurm.rundir import tokens
 
 _TEMPORARY = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
 
+# enroot starts a login shell, and in Debian's images that leaves /usr/sbin on the PATH only for root.
+IN_ITS_IMAGE = ("sh", "-c", 'PATH=$PATH:/usr/sbin exec "$@"', "nginx")
+
 
 def launch(frontend: Frontend, routers: list[Endpoint], endpoint: Endpoint, binary: str) -> RouterProcess:
     lines = ["daemon off;", "worker_processes auto;"]
@@ -22,7 +25,7 @@ def launch(frontend: Frontend, routers: list[Endpoint], endpoint: Endpoint, bina
         *_upstream(frontend, routers),
         "  server {",
         f"    listen {endpoint.host}:{endpoint.port} backlog=65535;",
-        # CounterNames that came from each router in turn would seem to jump.
+        # Counters that came from each router in turn would seem to jump.
         f"    location = /metrics {{ proxy_pass http://{routers[0].address}; }}",
         "    location / {",
         "      proxy_pass http://routers;",

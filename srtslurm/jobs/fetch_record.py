@@ -1,11 +1,12 @@
 """What a batch's fetch run, in RUN/fetch/BATCH, is for and what became of it. See fetch_plan.py."""
 
 import contextlib
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from srtslurm.rundir import records
-from srtslurm.rundir.layout import RunDir
+from srtslurm.rundir.layout import JobDir, RunDir
 from srtslurm.rundir.ledger import Ledger
 from srtslurm.rundir.points import read_state
 from srtslurm.rundir.runs import is_run
@@ -29,6 +30,12 @@ def fetch_runs(folder: RunDir) -> list[Path]:
 
 def needs_file(run: RunDir) -> Path:
     return run.path / "needs.json"
+
+
+def logs(folder: RunDir, batch: int, job_ids: Collection[str]) -> list[Path]:
+    """The logs of those of the batch's fetch jobs that have these ids."""
+    jobs = [JobDir(path) for path in fetch_run(folder, batch).jobs.glob("*")] if job_ids else []
+    return [job.log(job_id) for job in jobs if (job_id := Ledger(job).latest().job_id) in job_ids]
 
 
 def failure(folder: RunDir, batch: int) -> Cause | None:

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from srtslurm.errors import UserError
-from srtslurm.jobs import environment, local, slurm
+from srtslurm.jobs import environment, fetch_record, local, slurm
 from srtslurm.jobs.status import Tracker
 from srtslurm.rundir.files import read_file
 from srtslurm.rundir.layout import JobDir
@@ -158,14 +158,23 @@ class Launcher:
         """Pipelines written for srtctl read outputs/<job id>/logs/, and follow sweep_<job id>.log there."""
         point = self._folder.point(name)
         log = self._folder.job(name).log(job_id)
-        link = Path(self._tracker.batches[name].links, job_id)
+        batch = self._tracker.batches[name]
+        link = Path(batch.links, job_id)
         link.parent.mkdir(parents=True, exist_ok=True)
         if link.is_symlink():  # Slurm has used this id before
             link.unlink()
         link.symlink_to(os.path.relpath(point.path, link.parent.resolve()))
-        log.touch()
-        (point.logs / log.name).unlink(missing_ok=True)
-        (point.logs / log.name).hardlink_to(log)  # unlike a symbolic link, it survives being archived
+        _link_log(log, point.logs / log.name)
+        # A job whose fetch job fails never starts, and such pipelines keep nothing but logs/.
+        for fetch_log in fetch_record.logs(self._folder, batch.number, self._after.get(batch.number, ())):
+            _link_log(fetch_log, point.logs / f"fetch-{fetch_log.name}")
+
+
+def _link_log(log: Path, link: Path) -> None:
+    """A hard link, unlike a symbolic one, survives being archived."""
+    log.touch()
+    link.unlink(missing_ok=True)
+    link.hardlink_to(log)
 
 
 def _read_script(job: JobDir) -> str:

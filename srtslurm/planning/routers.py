@@ -129,6 +129,7 @@ def _nginx_step(context: Context, routers: list[Endpoint], endpoint: Endpoint, a
         tuple(proxy.argv),
         (endpoint.node,),
         files=proxy.files,
+        wrapper=() if on_host else nginx.IN_ITS_IMAGE,
         container=None if on_host else Container(context.site.image(frontend.nginx_container)),
         ports=(endpoint.port,),
         after=after,

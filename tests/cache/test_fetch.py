@@ -169,6 +169,14 @@ def test_a_failed_fetch_is_the_cause_and_no_job_starts_even_where_gpus_are_requi
 
 
 @pytest.mark.slurm
+def test_a_pipeline_that_keeps_only_a_jobs_logs_learns_why_its_fetch_failed(cli, slurm, tmp_path):
+    write_recipe(tmp_path, {"HF_ENDPOINT": "http://127.0.0.1:9"}, cluster={"max_queued_jobs": None})
+    job_id = cli("apply", "-f", "r.yaml", "--wait", status=1).stdout.split()[1]
+    (log,) = (tmp_path / "outputs" / job_id / "logs").glob("fetch-*.log")
+    assert "cannot fetch the model org/model" in log.read_text()
+
+
+@pytest.mark.slurm
 def test_cancelling_a_run_cancels_its_fetch_job(cli, slurm, tmp_path):
     cluster = {"max_queued_jobs": None, "fetch_sbatch_directives": {"begin": "now+1hour"}}
     write_recipe(tmp_path, {"HF_ENDPOINT": "http://127.0.0.1:9"}, cluster=cluster)

@@ -294,3 +294,10 @@ def test_a_standing_servers_tokenizer_is_read_from_the_host_when_there_is_no_ima
     planned = json.dumps([(step.argv, step.files) for step in steps.values()])
     assert "/models/small" in planned
     assert "=/model" not in planned.replace("=/models", "")
+
+
+def test_nginx_is_found_in_its_image_by_a_user_who_is_not_root(plan):
+    step = plan.steps(topology="1p5d")["nginx"]
+    path_after_debians_profile = {"PATH": "/usr/local/bin:/usr/bin:/bin"}
+    path = subprocess.check_output([*step.wrapper, "printenv", "PATH"], env=path_after_debians_profile, text=True)
+    assert "/usr/sbin" in path.strip().split(":")
