@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import get_args
 
 import typer
-from pydantic import BaseModel
 
 from srtslurm.benchmarks import BENCHMARKS
 from srtslurm.benchmarks.base import Benchmark
@@ -15,15 +14,10 @@ from srtslurm.engines import ENGINES
 from srtslurm.frontends import FRONTENDS
 from srtslurm.frontends.base import Frontend
 from srtslurm.recipe.model import Recipe
+from srtslurm.registry import models_in
 from srtslurm.site.cluster import Cluster
 
 NOTICE = "<!-- Written by make_reference.py; run `make docs` after changing the source. -->\n"
-
-
-def nested(annotation):
-    if isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, BaseModel):
-        return [annotation]
-    return [model for argument in get_args(annotation) for model in nested(argument)]
 
 
 def rows(model, prefix="", skip=(), seen=None):
@@ -31,7 +25,7 @@ def rows(model, prefix="", skip=(), seen=None):
     for name, field in model.model_fields.items():
         if name in skip:
             continue
-        key, inner = prefix + (field.alias or name), nested(field.annotation)
+        key, inner = prefix + (field.alias or name), models_in(field.annotation)
         text = field.description or ""
         if len(inner) == 1 and inner[0] in seen:
             text, inner = f"{text} Keys as for `{seen[inner[0]]}`.".strip(), []

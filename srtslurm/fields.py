@@ -1,11 +1,8 @@
 """Field types that take values the way people type them."""
 
-import contextlib
 import functools
-import operator
 import re
-from collections.abc import Iterable
-from typing import Annotated, Any, ClassVar, TypeVar, cast, get_args
+from typing import Annotated, Any, ClassVar, TypeVar, cast
 
 from pydantic import (
     AfterValidator,
@@ -13,14 +10,9 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    GetCoreSchemaHandler,
-    GetJsonSchemaHandler,
     PlainSerializer,
-    TypeAdapter,
-    ValidationError,
     model_validator,
 )
-from pydantic_core import CoreSchema, core_schema
 
 from srtslurm.text import as_text as as_text
 from srtslurm.text import parse_concurrencies
@@ -117,47 +109,3 @@ Flags = dict[str, Any]
 Concurrencies = Annotated[
     tuple[int, ...], BeforeValidator(parse_concurrencies, json_schema_input_type=int | str | list[int | str])
 ]
-
-
-class _OneOf:
-    """Validates a section with the model that its `type` names.
-
-    A discriminated union does the same, but builds every member's validator first, at each start of the command line.
-    So the union is built only to word a mistake, or for the JSON Schema.
-    """
-
-    def __init__(self, models: Iterable[type[Model]], default: str) -> None:
-        self.models = by_type(*models)
-        self.union: Any = functools.reduce(operator.or_, self.models.values())
-        self.default = default
-
-    @functools.cached_property
-    def adapter(self) -> TypeAdapter[Model]:
-        tagged: Any = Annotated[self.union, Field(discriminator="type")]
-        return TypeAdapter(tagged)
-
-    def validate(self, section: Any) -> Model:
-        if isinstance(section, str):
-            section = {"type": section}
-        if isinstance(section, dict):
-            section = {**section, "type": section.get("type") or self.default}
-            if model := self.models.get(str(section["type"])):
-                with contextlib.suppress(ValidationError):
-                    return model.model_validate(section)
-        return self.adapter.validate_python(section)
-
-    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
-        return core_schema.no_info_plain_validator_function(self.validate)
-
-    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        return handler(self.adapter.core_schema)
-
-
-def one_of(models: Iterable[type[Model]], default: str) -> Any:
-    """The annotation of a section whose `type` picks its model. The type alone may stand for the section."""
-    chooser = _OneOf(models, default)
-    return Annotated[chooser.union, chooser]
-
-
-def by_type(*models: type[M]) -> dict[str, type[M]]:
-    return {name: model for model in models for name in get_args(model.model_fields["type"].annotation)}

@@ -6,14 +6,28 @@ import sys
 
 import pytest
 
+from srtslurm.benchmarks import BENCHMARKS
 from srtslurm.engines import ENGINES
+from srtslurm.frontends import FRONTENDS
 from tests.conftest import ROOT
 
 CARRIED = ["errors", "rundir", "web", "cache", "runtime", "loadgen", "simulator", "evals"]  # by a run, in its zipapp
 # A package may import only those before it, so those that a run carries need no others.
 ORDER = [
     *CARRIED,
-    *("text", "fields", "engines", "frontends", "benchmarks", "tuning", "recipe", "site", "planning", "sweep"),
+    *(
+        "text",
+        "fields",
+        "registry",
+        "engines",
+        "frontends",
+        "benchmarks",
+        "tuning",
+        "recipe",
+        "site",
+        "planning",
+        "sweep",
+    ),
     *("convert", "jobs", "results", "report", "tuner", "api", "cli"),
 ]
 SOURCES = {
@@ -81,3 +95,8 @@ def test_only_the_command_line_prints_on_the_login_node():
     for path, tree in within(*ORDER[ORDER.index("fields") : ORDER.index("cli")]):
         calls = {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
         assert not calls & {"print", "sys.stdout.write", "sys.stderr.write"}, path
+
+
+@pytest.mark.parametrize("registry", [ENGINES, FRONTENDS, BENCHMARKS])
+def test_each_type_is_listed_under_its_own_name(registry):
+    assert [model.default().type for model in registry.values()] == list(registry)

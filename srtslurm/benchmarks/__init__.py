@@ -1,31 +1,26 @@
 """The benchmarks that a recipe can name. To add one, write its module and list it here."""
 
-from srtslurm.benchmarks.accuracy import Gpqa, Gsm8k, LmEval, LongBenchV2, Mmlu
-from srtslurm.benchmarks.agentx import AgentX
 from srtslurm.benchmarks.base import Benchmark
-from srtslurm.benchmarks.custom import Custom, Manual
-from srtslurm.benchmarks.external import MooncakeRouter, SglangBench, TraceReplay
-from srtslurm.benchmarks.inferencex import InferenceXEval
-from srtslurm.benchmarks.router import RouterBench
-from srtslurm.benchmarks.sa_bench import SaBench
-from srtslurm.benchmarks.verify import Verify
-from srtslurm.fields import by_type
+from srtslurm.registry import TypeRegistry
 
-BENCHMARKS: dict[str, type[Benchmark]] = by_type(
-    SaBench,
-    AgentX,
-    Custom,
-    Manual,
-    LmEval,
-    Gsm8k,
-    Gpqa,
-    Mmlu,
-    LongBenchV2,
-    Verify,
-    InferenceXEval,
-    TraceReplay,
-    MooncakeRouter,
-    RouterBench,
-    SglangBench,
+BENCHMARKS: TypeRegistry[Benchmark] = TypeRegistry(
+    __name__,
+    {
+        "sa-bench": "sa_bench.SaBench",
+        "agentx": "agentx.AgentX",
+        "custom": "custom.Custom",
+        "manual": "custom.Manual",
+        "lm-eval": "accuracy.LmEval",
+        "gsm8k": "accuracy.Gsm8k",
+        "gpqa": "accuracy.Gpqa",
+        "mmlu": "accuracy.Mmlu",
+        "longbenchv2": "accuracy.LongBenchV2",
+        "verify": "verify.Verify",
+        "inferencex-eval": "inferencex.InferenceXEval",
+        "trace-replay": "external.TraceReplay",
+        "mooncake-router": "external.MooncakeRouter",
+        "router": "router.RouterBench",
+        "sglang-bench": "external.SglangBench",
+    },
 )
 DEFAULT_BENCHMARK = "manual"

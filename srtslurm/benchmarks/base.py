@@ -10,7 +10,7 @@ from pydantic import Field
 
 from srtslurm.engines.base import ServerProcess, Shape
 from srtslurm.errors import Problem
-from srtslurm.evals.spec import PromptCache
+from srtslurm.evals.prompt_cache import PromptCache
 from srtslurm.fields import Concurrencies, Count, Environment, Model
 from srtslurm.rundir import tokens
 from srtslurm.rundir.facts import LoadFacts, LoadKind, content_id

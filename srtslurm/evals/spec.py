@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Optional
 
+from srtslurm.evals.prompt_cache import PromptCache
 from srtslurm.rundir.steps import Call, Scrape
 
 
@@ -107,15 +108,6 @@ class Replay(Spec):
     tokenizer: str = ""
     trace: Optional[Trace] = None
     seed_flag: str = ""  # if given, each measurement gets a seed that no earlier run had
-
-
-@dataclass(frozen=True)
-class PromptCache:
-    """The workers that read prompts, and so hold the prefix cache."""
-
-    role: str = ""
-    ranks: int = 0  # that each have a KV cache of their own, over all of these workers
-    stated_tokens: Optional[int] = None  # in all of those, where the recipe says
 
 
 @dataclass(frozen=True)

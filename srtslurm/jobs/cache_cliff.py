@@ -10,7 +10,7 @@ from srtslurm.errors import UserError
 from srtslurm.evals.agentx import cliff, memory
 from srtslurm.evals.agentx.traces import Corpus, read_corpus, trace_files
 from srtslurm.planning.checks.examine import ValidPoint
-from srtslurm.planning.clients import base_target
+from srtslurm.planning.target import base_target
 from srtslurm.recipe.findings import Finding
 from srtslurm.sweep import Sweep
 

@@ -6,7 +6,9 @@ import importlib.util
 import io
 import marshal
 import zipfile
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import CodeType
 
 PACKAGE = Path(__file__).parent.parent
 SHIPPED = (
@@ -34,10 +36,24 @@ def zipapp() -> bytes:
         for name, source in _sources().items():
             # PEP 552's header. Flag 1 ties the bytecode to no time stamp.
             header = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + importlib.util.source_hash(source)
-            code = compile(source, f"srtslurm.pyz/{name}", "exec", dont_inherit=True)
             archive.writestr(name, source)
-            archive.writestr(name + "c", header + marshal.dumps(code))
+            archive.writestr(name + "c", header + marshal.dumps(_compiled(name, source)))
     return buffer.getvalue()
+
+
+def _compiled(name: str, source: bytes) -> CodeType:
+    """Python's own cache has the code, unless this is a module that it has never seen, and is ten times as quick."""
+    if name == "__main__.py":
+        return compile(source, f"srtslurm.pyz/{name}", "exec", dont_inherit=True)
+    code = SourceFileLoader(name, str(PACKAGE.parent / name)).get_code(name)
+    assert code
+    return _relocated(code, f"srtslurm.pyz/{name}")
+
+
+def _relocated(code: CodeType, file: str) -> CodeType:
+    """Tracebacks must not quote the installed file, which an upgrade may have changed."""
+    constants = tuple(_relocated(each, file) if isinstance(each, CodeType) else each for each in code.co_consts)
+    return code.replace(co_filename=file, co_consts=constants)
 
 
 def source_digest() -> str:

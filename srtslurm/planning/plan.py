@@ -9,7 +9,7 @@ from srtslurm.engines.ports import Ports
 from srtslurm.planning import setup
 from srtslurm.planning.allocation import allocate
 from srtslurm.planning.audits import deployment_audits, server_audits
-from srtslurm.planning.clients import addresses, base_target, client_steps
+from srtslurm.planning.clients import addresses, client_steps
 from srtslurm.planning.context import Context
 from srtslurm.planning.names import with_final_names
 from srtslurm.planning.power import power_steps
@@ -19,6 +19,7 @@ from srtslurm.planning.routers import SERVING, frontend_steps
 from srtslurm.planning.servers import Servers, launch_workers
 from srtslurm.planning.services import Services, plan_services, stated_ports
 from srtslurm.planning.startup import with_fast_start
+from srtslurm.planning.target import base_target
 from srtslurm.planning.workers import worker_steps
 from srtslurm.rundir import tokens
 from srtslurm.rundir.facts import Facts

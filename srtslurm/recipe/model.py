@@ -11,21 +11,32 @@ from srtslurm.engines import DEFAULT_ENGINE, ENGINES
 from srtslurm.engines.base import Engine
 from srtslurm.engines.dynamo import Dynamo
 from srtslurm.engines.simulated import Simulation
-from srtslurm.fields import Count, Environment, Flags, Model, Options, Words, one_of
+from srtslurm.fields import Count, Environment, Flags, Model, Options, Words
 from srtslurm.frontends import DEFAULT_FRONTEND, FRONTENDS
 from srtslurm.frontends.base import Frontend
 from srtslurm.recipe import sections
 from srtslurm.recipe.services import Service
 from srtslurm.recipe.tune import Tune
+from srtslurm.registry import OneOf
 
 if TYPE_CHECKING:  # The registries decide these unions at run time; all that callers need is the base class.
     AnyEngine = Engine
     AnyFrontend = Frontend
     AnyBenchmark = Benchmark
 else:
-    AnyEngine = one_of(ENGINES.values(), DEFAULT_ENGINE)
-    AnyFrontend = one_of(FRONTENDS.values(), DEFAULT_FRONTEND)
-    AnyBenchmark = one_of(BENCHMARKS.values(), DEFAULT_BENCHMARK)
+
+    class AnyEngine(OneOf):
+        registry = ENGINES
+        default = DEFAULT_ENGINE
+
+    class AnyFrontend(OneOf):
+        registry = FRONTENDS
+        default = DEFAULT_FRONTEND
+
+    class AnyBenchmark(OneOf):
+        registry = BENCHMARKS
+        default = DEFAULT_BENCHMARK
+
 
 ROLES = ("prefill", "decode", "agg")
 

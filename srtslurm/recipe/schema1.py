@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from srtslurm.benchmarks import BENCHMARKS, DEFAULT_BENCHMARK
@@ -15,7 +15,7 @@ from srtslurm.recipe.edits import Edit, apply, as_mapping, get, in_full, merge
 _MODES = {"prefill": "prefill", "decode": "decode", "aggregated": "agg"}
 _CONFIGS = [f"{name}_config" for name in (*ENGINES, "kv_events")]
 _INFRA_KEYS = ("etcd_nats_dedicated_node", "nats_max_payload_mb")
-_TYPED: dict[str, tuple[str, dict[str, Any]]] = {
+_TYPED: dict[str, tuple[str, Mapping[str, Any]]] = {
     "benchmark": (DEFAULT_BENCHMARK, BENCHMARKS),
     "frontend": (DEFAULT_FRONTEND, FRONTENDS),
 }

@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 from srtslurm.errors import Problem, RecipeError, did_you_mean, nearest
 from srtslurm.fields import M
 from srtslurm.recipe.document import Key, dotted
+from srtslurm.registry import models_in
 
 _SHAPES = {
     "dict": "a mapping; write `key: value` lines beneath it",
@@ -36,12 +37,6 @@ def validate(model: type[M], data: Any, more_names: Callable[[Key], Iterable[str
         raise RecipeError(*problems.values()) from None
 
 
-def _models(annotation: Any) -> list[type[BaseModel]]:
-    if isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, BaseModel):
-        return [annotation]
-    return [model for argument in get_args(annotation) for model in _models(argument)]
-
-
 def _follow(model: type[BaseModel], location: Key) -> tuple[Key, list[type[BaseModel]]]:
     """The location as the file has it, without pydantic's union tags, and the models that may stand there."""
     key: Key = ()
@@ -53,7 +48,7 @@ def _follow(model: type[BaseModel], location: Key) -> tuple[Key, list[type[BaseM
         if name != "[key]":
             key = (*key, name)
         if models and name in models[0].model_fields:
-            models = _models(models[0].model_fields[str(name)].annotation)
+            models = models_in(models[0].model_fields[str(name)].annotation)
     return key, models
 
 
@@ -119,7 +114,7 @@ def _keys(model: type[BaseModel], section: Key = ()) -> Iterator[Key]:
         if origin is dict:
             places = [(*section, name, key) for key in get_args(get_args(field.annotation)[0])]
             yield from places
-        for inner in _models(field.annotation):
+        for inner in models_in(field.annotation):
             for place in places:
                 yield from _keys(inner, place)
 

@@ -57,8 +57,7 @@ def dry_run(tmp_path_factory):
     for folder, name, source in (("engines", "Novel", ENGINE), ("frontends", "Gate", FRONTEND)):
         (package / folder / "added.py").write_text(source)
         registry = package / folder / "__init__.py"
-        listed = registry.read_text().replace("= by_type(", f"= by_type({name}, ")
-        registry.write_text(f"from srtslurm.{folder}.added import {name}\n{listed}")
+        registry.write_text(registry.read_text().replace("{\n", f'{{"{name.lower()}": "added.{name}",\n'))
     cases = {
         "declared": ("novel", "sglang-router", {"window": 4096, "max-num-seqs": 8}),
         "undeclared": ("novel", "dynamo", {}),

@@ -7,10 +7,10 @@ from dataclasses import replace
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.frontends import FRONTENDS
 from srtslurm.planning import reuse, services
-from srtslurm.planning.clients import base_target
 from srtslurm.planning.context import Context
 from srtslurm.planning.profiling import profiler_for
 from srtslurm.planning.roles import within_args
+from srtslurm.planning.target import base_target
 from srtslurm.recipe.services import INFRASTRUCTURE
 from srtslurm.rundir import tokens
 
