@@ -16,6 +16,14 @@ from pathlib import Path
 
 import yaml
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from srtslurm.rundir import records
+from srtslurm.rundir.layout import PointDir
+from srtslurm.rundir.state import State
+from srtslurm.rundir.status import Status
+from tests.results.builders import client_result, record, write
+
 OURS = str(Path(sys.executable).with_name("srtslurm"))
 BASELINE = os.environ.get("BASELINE")
 FLAGS = {f"flag-{number}": number for number in range(20)}
@@ -82,14 +90,30 @@ def extend(folder, points):
     (folder / "bin/sbatch.queue").write_text("")
     write_sweep(folder / "grown.yaml", points)
     cost(folder, OURS, "submit", "grown.yaml", "--no-preflight", "--output", "grown")
+    extend_thrice(folder, points, "queued")
+    for path in (folder / "grown/points").iterdir():
+        finish(PointDir(path))
+    (folder / "bin/sbatch.queue").write_text("")
+    extend_thrice(folder, points + 3, "finished")
+
+
+def extend_thrice(folder, points, state):
     extending = []
     checking = []
     for added in (1, 2, 3):
         write_sweep(folder / "grown.yaml", points + added)
         extending.append(cost(folder, OURS, "submit", "grown.yaml", "--no-preflight", "--extend", "grown").cpu_s)
         checking.append(cost(folder, OURS, "check", "grown.yaml").cpu_s)
+    assert len(list((folder / "grown/points").iterdir())) == points + 3
     ratio = min(extending) / min(checking)
-    print(f"--extend, one point on {points:,}: {min(extending):.2f} CPU s; check {min(checking):.2f}; {ratio:.2f}x")
+    print(f"--extend by one of {points:,} {state} points: {min(extending):.2f} CPU s, {ratio:.2f} times check")
+
+
+def finish(point):
+    for concurrency in RECIPE["benchmark"]["concurrencies"]:
+        result = write(point.logs / f"results_concurrency_{concurrency}.json", client_result(concurrency))
+        record(point, 0, concurrency, files=[result])
+    point.state.write_bytes(records.encode(State(Status.OK, "7", submission=1, attempt=1, started=1, ended=2)))
 
 
 def multiplied_run(folder, program, name, points):

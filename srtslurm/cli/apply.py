@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from srtslurm import api
-from srtslurm.benchmarks.inferencex import with_evaluation
+from srtslurm.benchmarks.pipeline import with_evaluation
 from srtslurm.cli import progress
 from srtslurm.cli.options import Defaults, NoPreflight, Sets, Simulate, Unsets
 from srtslurm.cli.submit import SetupScript, Tags, Wait, all_edits, split_tags

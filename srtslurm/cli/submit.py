@@ -1,13 +1,16 @@
 """The command that submits a sweep."""
 
+import contextlib
+import gc
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from srtslurm import api
-from srtslurm.benchmarks.inferencex import asks_for_evaluation
+from srtslurm.benchmarks.pipeline import asks_for_evaluation
 from srtslurm.cli import progress
 from srtslurm.cli.extend import summarize
 from srtslurm.cli.options import (
@@ -68,16 +71,28 @@ def submit(
     if asks_for_evaluation(os.environ):
         print_message("warning: only `apply` reads RUN_EVAL and EVAL_ONLY; here the recipe runs as it is written")
     edits = all_edits(sets, unsets, setup_script)
-    sweep = api.plan_edited(
-        files, edits, local=local, simulate=simulate, server=server, defaults=defaults or (), max_gpus=max_gpus
-    )
     options = BatchOptions(split_tags(tags), hold_on_failure_s=60 * hold_on_failure)
-    run = api.freeze(sweep, output, options, extend=extend, pack=pack, preflight=not no_preflight)
+    with _without_collecting():
+        sweep = api.plan_edited(
+            files, edits, local=local, simulate=simulate, server=server, defaults=defaults or (), max_gpus=max_gpus
+        )
+        run = api.freeze(sweep, output, options, extend=extend, pack=pack, preflight=not no_preflight)
     progress.show_warnings(run)
     if run.growth:
         print_message(summarize(run.growth))
     print_data(str(run.path))
     raise typer.Exit(0 if progress.drive(run, submit=True, wait=wait) else 1)
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A large sweep is millions of objects that all stay, and the collector would search them again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def all_edits(sets: list[str] | None, unsets: list[str] | None, setup_script: str) -> list[Edit]:

@@ -4,13 +4,11 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import msgspec
-
+from srtslurm.jobs.quick_reader import QuickReader, is_current
 from srtslurm.jobs.status import Tracker
 from srtslurm.rundir.facts import Facts, content_id
 from srtslurm.rundir.manifest import Listing
-from srtslurm.rundir.points import StoredPoint, read_point
-from srtslurm.rundir.reader import FileReader, R, Upgrade
+from srtslurm.rundir.points import read_point
 from srtslurm.rundir.runs import StoredRun, narrow
 
 
@@ -76,13 +74,20 @@ def plan_growth(run: StoredRun, sweep: Sequence[Facts], is_partial: bool) -> Gro
     return Growth(points, listing, replaced, bool(added) or listing != before, inventory.busy_jobs)
 
 
-def with_image_versions(run: StoredRun, facts: Facts, images: Sequence[str], versions: Mapping[str, str]) -> Facts:
-    """The facts of a point, as another deployment if one of its images is no longer what the run first had."""
-    moved = {}
-    for image in images:
-        known = [batch.images[image] for batch in run.batches if image in batch.images]
-        if known and (version := versions.get(image, known[-1])) != known[0]:
-            moved[image] = version
+def moved_images(run: StoredRun, versions: Mapping[str, str]) -> dict[str, str]:
+    """Each image that is no longer what the run first had, to what it is now."""
+    first: dict[str, str] = {}
+    latest: dict[str, str] = {}
+    for batch in run.batches:
+        first = batch.images | first
+        latest |= batch.images
+    latest |= versions
+    return {image: latest[image] for image in first if latest[image] != first[image]}
+
+
+def with_moved_images(facts: Facts, images: Sequence[str], all_moved: Mapping[str, str]) -> Facts:
+    """The facts of a point, as another deployment if one of its images has moved."""
+    moved = {image: all_moved[image] for image in images if image in all_moved}
     if not moved:
         return facts
     digest = ", ".join(version.removeprefix("sha256:")[:12] for version in moved.values())
@@ -93,17 +98,6 @@ def with_image_versions(run: StoredRun, facts: Facts, images: Sequence[str], ver
     )
 
 
-class _QuickReader(FileReader):
-    """Decodes each record in one pass, which it can since only a run of today's format grows."""
-
-    def record(self, kind: type[R], path: str, upgrade: Upgrade = dict) -> R:
-        try:
-            with open(path, "rb") as file:  # noqa: PTH123 - pathlib is slow here
-                return msgspec.json.decode(file.read(), type=kind)
-        except (OSError, ValueError, msgspec.DecodeError):
-            return super().record(kind, path, upgrade)  # which names the cause
-
-
 class _Inventory:
     """Every measurement that a run has planned, and how far it has each."""
 
@@ -111,28 +105,36 @@ class _Inventory:
         self._run = run
         members = run.members()
         names = [*run.manifest.points, *(name for points in members.values() for name in points)]
-        self._points = {name: read_point(run.folder.point(name), _QuickReader()) for name in dict.fromkeys(names)}
+        reader = QuickReader(is_current(run))
+        self._points = {name: read_point(run.folder.point(name), reader) for name in dict.fromkeys(names)}
         self._planned = {
             name: [each.id for each in point.facts.planned()] for name, point in self._points.items() if point.facts
         }
-        jobs = Tracker(run).poll(known=self._points)
-        self.busy_jobs = [name for name, job in jobs.items() if job.active]
         self._holders: dict[str, dict[str, Holding]] = {}
+        owed = {name: self._add_finished(name) for name in self._points}
+        owing_jobs = [job for job, points in members.items() if any(owed[name] for name in points)]
+        jobs = Tracker(run).poll(owing_jobs, known=self._points)
+        self.busy_jobs = [name for name, job in jobs.items() if job.active]
         for job in jobs.values():
-            for point, status in job.points.items():
+            for name, status in job.points.items():
                 # A point that has ended stays so, even while its packed job goes on to the next.
-                will_run = (job.active or job.due) and not status.status.ended and not status.replaced
-                self._add(point, self._points[point], will_run)
+                if (job.active or job.due) and not status.status.ended and not status.replaced:
+                    self._add_under_way(name, owed[name])
 
-    def _add(self, name: str, point: StoredPoint, will_run: bool) -> None:
+    def _add_finished(self, name: str) -> list[str]:
+        """Note the measurements that a point has finished, and return the others."""
+        others = []
         for key in self._planned.get(name, ()):
-            if point.is_finished(key):
-                holding = Holding.FINISHED
-            elif will_run and self._run.wants(name, key):
-                holding = Holding.UNDER_WAY
+            if self._points[name].is_finished(key):
+                self._holders.setdefault(key, {})[name] = Holding.FINISHED
             else:
-                continue
-            self._holders.setdefault(key, {})[name] = holding
+                others.append(key)
+        return others
+
+    def _add_under_way(self, name: str, keys: list[str]) -> None:
+        for key in keys:
+            if self._run.wants(name, key):
+                self._holders.setdefault(key, {})[name] = Holding.UNDER_WAY
 
     def find(self, measurement_id: str, preferred: str) -> tuple[str, Holding]:
         """The point that has come furthest with a measurement."""

@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from srtslurm.errors import UserError
@@ -16,11 +16,13 @@ from srtslurm.rundir.layout import PointDir, RunDir
 from srtslurm.rundir.ledger import CLAIM_S, Ledger, Submission
 from srtslurm.rundir.manifest import Batch
 from srtslurm.rundir.points import StoredPoint, read_point
-from srtslurm.rundir.records import DamagedFileError
+from srtslurm.rundir.reader import PLAIN_READER, FileReader
+from srtslurm.rundir.records import DamagedFileError, revised
 from srtslurm.rundir.runs import StoredRun, is_run, read_run
 from srtslurm.rundir.state import Cause, Phase, Progress, State
 from srtslurm.rundir.status import Status
 
+_MANY_POINTS = 50
 STARTED = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT")
 
 
@@ -107,6 +109,7 @@ class Tracker:
     def _adopt(self, run: StoredRun) -> None:
         self.run = run
         self.members = run.members()
+        self._reader = _reader_for(run)
         self.batches: dict[str, Batch] = {job: batch for batch in run.batches for job in batch.members}
         self.jobs = list(self.members) if self._only is None else self._only
         self._note(run.damaged)
@@ -123,7 +126,7 @@ class Tracker:
         return 1 if self.local else self.run.batches[-1].max_queued_jobs
 
     def ledger(self, job: str) -> Ledger:
-        return Ledger(self.folder.job(job))
+        return Ledger(self.folder.job(job), self._reader)
 
     def poll(
         self,
@@ -152,7 +155,7 @@ class Tracker:
         sightings = {job: Sighting(ending) for job, ending in endings.items()}
         for job, sighting in zip(asked, seen, strict=False):
             if not submissions[job].job_id and sighting.job_id:  # its submitter has not written the id down
-                submissions[job] = replace(submissions[job], job_id=sighting.job_id)
+                submissions[job] = revised(submissions[job], job_id=sighting.job_id)
             sightings[job] = self._reconcile(ledgers[job], submissions[job], sighting, endings[job])
             if sightings[job].state in ENDINGS and not _is_complete(points[job]):
                 points[job] = self._read_points(job, {}, fresh=True)  # it may have finished while we asked
@@ -165,7 +168,7 @@ class Tracker:
         for job, ledger in ledgers.items():
             status = _judge(ledger, submissions[job], sightings.get(job, Sighting("")), points[job])
             self._blame_fetch(job, status, ledger)
-            statuses[job] = replace(status, strays=tuple(strays[job])) if job in strays else status
+            statuses[job] = revised(status, strays=tuple(strays[job])) if job in strays else status
             self._note(ledger.damaged)
         return statuses
 
@@ -176,7 +179,7 @@ class Tracker:
             return
         if cause := fetch_record.failure(self.folder, self.batches[job].number):
             for name in cancelled:
-                status.points[name] = replace(status.points[name], status=Status.FAILED, failure=cause)
+                status.points[name] = revised(status.points[name], status=Status.FAILED, failure=cause)
 
     def _look(self, submissions: list[Submission], news: object) -> list[Sighting]:
         if self.local:
@@ -199,14 +202,15 @@ class Tracker:
     def _read_points(self, job: str, known: Mapping[str, StoredPoint], fresh: bool = False) -> dict[str, PointRecord]:
         points = {}
         for name in self.members[job]:
-            folder = self.folder.point(name)
+            stored = known.get(name)
+            folder = stored.folder if stored else self.folder.point(name)
             if fresh:  # NFS may go on showing a file that another host has replaced, until its folder is opened
                 with contextlib.suppress(OSError):
                     os.scandir(folder.path).close()
-            if name not in known and _is_untouched(folder):
+            if not stored and _is_untouched(folder):
                 points[name] = PointRecord(replaced=self.run.is_replaced(name))
                 continue
-            stored = self.run.as_listed(known.get(name) or read_point(folder))
+            stored = self.run.as_listed(stored or read_point(folder, self._reader))
             self._note(stored.damaged)
             points[name] = PointRecord(stored.state, stored.outcome(), _flaw(stored), self.run.is_replaced(name))
         return points
@@ -233,6 +237,15 @@ def tail(path: Path, count: int) -> list[str]:
             return file.read().decode(errors="replace").splitlines()[-count:]
     except FileNotFoundError:
         return []
+
+
+def _reader_for(run: StoredRun) -> FileReader:
+    if len(run.manifest.points) < _MANY_POINTS:
+        return PLAIN_READER
+
+    from srtslurm.jobs.quick_reader import QuickReader, is_current  # importing it takes as long as reading those
+
+    return QuickReader(is_current(run))
 
 
 def _is_untouched(folder: PointDir) -> bool:
@@ -285,7 +298,7 @@ def _judge(ledger: Ledger, submission: Submission, sighting: Sighting, points: d
         if point.outcome is not None and not still_stopping:
             status = _settled(point, point.outcome)
         elif state and state.status is Status.OK and point.flaw and not job.due:
-            status = replace(point.flaw, job_id=state.job_id)
+            status = revised(point.flaw, job_id=state.job_id)
         elif state and not submission.number:  # the script was started by hand, so the supervisor's word is all
             status = _as_reported(state)
         elif alive:
@@ -297,13 +310,13 @@ def _judge(ledger: Ledger, submission: Submission, sighting: Sighting, points: d
         elif not submission.number:
             status = PointStatus(Status.CANCELLED)
         elif point.state is None and point.flaw:
-            status = replace(point.flaw, job_id=submission.job_id)
+            status = revised(point.flaw, job_id=submission.job_id)
         else:
             status = _after_end(ledger, job, state, last, withdrawn=not requested)
         if point.replaced:
-            status = replace(status, replaced=True, detail="replaced")
+            status = revised(status, replaced=True, detail="replaced")
         elif point.outcome is None and not alive:
-            status = replace(status, resumable=True)
+            status = revised(status, resumable=True)
         job.points[name] = status
     return job
 
@@ -319,7 +332,7 @@ def _settled(point: PointRecord, outcome: Status) -> PointStatus:
     failure = None
     if outcome is not Status.OK:
         failure = status.failure or (point.flaw.failure if point.flaw else None)
-    return replace(status, status=outcome, failure=failure, detail="", url="", progress=None)
+    return revised(status, status=outcome, failure=failure, detail="", url="", progress=None)
 
 
 def _while_alive(state: State | None, submission: Submission, sighting: Sighting) -> PointStatus:
@@ -335,7 +348,7 @@ def _while_alive(state: State | None, submission: Submission, sighting: Sighting
         )
     if state and state.held_until and not state.ended:
         until = time.strftime("%H:%M", time.localtime(state.held_until))
-        return replace(_as_reported(state), detail=f"its nodes are held until {until}", held=True)
+        return revised(_as_reported(state), detail=f"its nodes are held until {until}", held=True)
     if state:
         return _as_reported(state)
     return PointStatus(Status.QUEUED, submission.job_id, detail="its job has started")
@@ -349,7 +362,7 @@ def _after_end(ledger: Ledger, job: JobStatus, state: State | None, last: State 
         # A supervisor sees a signal or a dead step. Slurm knows why.
         overruled = ending is Status.NODE_FAIL or (ending.interrupted and state.status is Status.CANCELLED)
         if overruled and state is last:
-            return replace(_as_reported(state), status=ending)
+            return revised(_as_reported(state), status=ending)
         return _as_reported(state)
     if ending is not Status.LOST:
         return PointStatus(ending, job_id)
@@ -370,7 +383,7 @@ def _after_end(ledger: Ledger, job: JobStatus, state: State | None, last: State 
 def _as_reported(state: State) -> PointStatus:
     status = PointStatus(state.status, state.job_id, state.failure, mismatches=state.provenance.mismatches)
     if state.status is Status.RUNNING:
-        return replace(status, detail=_activity(state), url=state.url, progress=state.progress)
+        return revised(status, detail=_activity(state), url=state.url, progress=state.progress)
     return status
 
 

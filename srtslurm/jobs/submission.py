@@ -9,7 +9,7 @@ from srtslurm.jobs import bundle, control, doctor, fetch_plan, pins, serving, sl
 from srtslurm.jobs.bundle import BatchOptions
 from srtslurm.jobs.cache_cliff import cliff_warnings
 from srtslurm.jobs.doctor import Diagnosis
-from srtslurm.jobs.growth import Growth, plan_growth, with_image_versions
+from srtslurm.jobs.growth import Growth, moved_images, plan_growth, with_moved_images
 from srtslurm.jobs.status import Tracker
 from srtslurm.jobs.versions import image_versions
 from srtslurm.planning.checks.examine import ValidPoint
@@ -75,10 +75,10 @@ def current_images(sweep: Sweep, run: StoredRun) -> dict[str, str]:
 
 
 def preview(sweep: Sweep, run: StoredRun, versions: dict[str, str]) -> Growth:
-    facts = [
-        with_image_versions(run, each, _images(point), versions)
-        for each, point in zip(sweep.facts, sweep.valid_points, strict=True)
-    ]
+    facts = sweep.facts
+    if moved := moved_images(run, versions):
+        pairs = zip(facts, sweep.valid_points, strict=True)
+        facts = [with_moved_images(each, _images(point), moved) for each, point in pairs]
     return plan_growth(run, facts, sweep.is_partial)
 
 

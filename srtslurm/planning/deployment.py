@@ -111,7 +111,6 @@ def _other_images(context: Context) -> list[str]:
 
 def _mounts(context: Context, settings: dict[str, Any]) -> list[str]:
     """The mounts that can bring the servers something."""
-    names_configs = any("/configs" in str(value) for value in settings.values())
     mounts = []
     for mount in context.mounts:
         source, _, target = mount.partition(":/")
@@ -119,7 +118,7 @@ def _mounts(context: Context, settings: dict[str, Any]) -> list[str]:
             continue
         if target == "infmax-workspace":  # the clients' scripts
             continue
-        if target == "configs" and not (names_configs or context.recipe.setup_script):
+        if target == "configs" and not (context.recipe.setup_script or "/configs" in str(list(settings.values()))):
             continue
         mounts.append(mount)
     return sorted(mounts)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from srtslurm.results.fast_reader import FastReader
 from srtslurm.results.files import BAD_FILE, Problems, Row
 from srtslurm.results.labels import fact_labels
 from srtslurm.results.load import Source, as_frame, flat, records, warn
+from srtslurm.results.point_reader import PointReader
 from srtslurm.results.runs import point_names
 from srtslurm.results.samples import attempt_folders
 from srtslurm.results.timeline import PHASES, phase_seconds
@@ -64,7 +64,7 @@ def _replaced_points(listed: list[Row], problems: Problems) -> list[Row]:
         for point in map(folder.point, filter(run.is_replaced, point_names(run))):
             if str(point.path) not in known:
                 with problems.reading(point.facts):
-                    labels = dict.fromkeys(_READ) | fact_labels(read_facts(point, FastReader()))
+                    labels = dict.fromkeys(_READ) | fact_labels(read_facts(point, PointReader()))
                     found.append(labels | {"run": run_name, "path": str(point.path), "replaced": True})
     return found
 
@@ -76,7 +76,7 @@ def _time_spent(point: Row, problems: Problems) -> list[float]:
     for folder in attempt_folders(point["path"]):
         attempt = PointDir(Path(folder))
         try:
-            state = read_state(attempt, FastReader())
+            state = read_state(attempt, PointReader())
             if state is None or not state.started:
                 continue
             attempts += 1

@@ -3,8 +3,8 @@
 import dataclasses
 from pathlib import Path
 
-from srtslurm.results.fast_reader import FastReader
 from srtslurm.results.files import Row, as_text
+from srtslurm.results.point_reader import PointReader
 from srtslurm.rundir.layout import PointDir, RunDir
 from srtslurm.rundir.points import read_facts, read_state
 from srtslurm.rundir.records import DamagedFileError
@@ -51,7 +51,7 @@ def settings_of(row: Row) -> dict[str, str]:
 
 def _stored_settings(row: Row) -> dict[str, str]:
     try:
-        facts = read_facts(PointDir(Path(row["path"])), FastReader())
+        facts = read_facts(PointDir(Path(row["path"])), PointReader())
     except (FileNotFoundError, DamagedFileError):  # loading has already named it
         return {}
     settings = _flatten(facts.deployment, "")
@@ -64,7 +64,7 @@ def _stored_settings(row: Row) -> dict[str, str]:
 def provenance_of(row: Row, placement: bool = False) -> dict[str, str]:
     """What the job found on its nodes: GPUs, driver, images and versions."""
     try:
-        state = read_state(PointDir(Path(row["path"])), FastReader()) if _is_ours(row) else None
+        state = read_state(PointDir(Path(row["path"])), PointReader()) if _is_ours(row) else None
     except DamagedFileError:  # loading has already named it
         return {}
     if state is None:

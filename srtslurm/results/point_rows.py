@@ -8,11 +8,11 @@ from srtslurm.jobs.status import PointStatus
 from srtslurm.results import traffic
 from srtslurm.results.accuracy import accuracy_labels
 from srtslurm.results.advice import advise, most_telling
-from srtslurm.results.fast_reader import FastReader
 from srtslurm.results.files import BAD_FILE, WITHIN_POINT, Problems, Row, RowGroup, mark_answer
 from srtslurm.results.foreign import without_copies
 from srtslurm.results.formats import add_traffic, read_results
 from srtslurm.results.labels import fact_labels, failure_labels, load_labels, setting_columns, state_labels
+from srtslurm.results.point_reader import PointReader
 from srtslurm.results.samples import PointSamples
 from srtslurm.results.summary import READINGS, summarize
 from srtslurm.rundir.facts import Facts, LoadFacts, LoadKind
@@ -29,7 +29,7 @@ _DAMAGED = (Status.MISSING, Status.UNREADABLE)
 class PointRows:
     """Turns one point into a group of rows for each of its loads."""
 
-    def __init__(self, point: StoredPoint, standing: PointStatus, reader: FastReader, problems: Problems) -> None:
+    def __init__(self, point: StoredPoint, standing: PointStatus, reader: PointReader, problems: Problems) -> None:
         self._point = point
         self._standing = standing
         self._problems = problems

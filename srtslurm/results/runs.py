@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from srtslurm.errors import UserError
+from srtslurm.jobs.quick_reader import is_current
 from srtslurm.jobs.status import PointStatus, point_statuses
-from srtslurm.results.fast_reader import FastReader, is_current
 from srtslurm.results.files import Problems, Row, RowGroup, Scope
 from srtslurm.results.listing import ListedSweep
+from srtslurm.results.point_reader import PointReader
 from srtslurm.results.point_rows import PointRows
 from srtslurm.rundir.layout import PointDir
 from srtslurm.rundir.manifest import Batch
@@ -41,7 +42,7 @@ def run_rows(run: StoredRun, names: list[str], scope: Scope, problems: Problems)
 
 def copied_point_rows(folder: PointDir, problems: Problems) -> list[RowGroup]:
     """The rows of a point that was copied out of its run."""
-    reader = FastReader()
+    reader = PointReader()
     point = read_point(folder, reader)
     return PointRows(point, _own_status(point, point.outcome()), reader, problems).groups({}, brief=False)
 
@@ -52,11 +53,11 @@ def _batch_labels(run: StoredRun, batch: Batch) -> Row:
 
 def _with_statuses(
     run: StoredRun, names: list[str], problems: Problems
-) -> Iterator[tuple[StoredPoint, PointStatus, FastReader]]:
+) -> Iterator[tuple[StoredPoint, PointStatus, PointReader]]:
     unsettled: dict[str, StoredPoint] = {}
     current_format = is_current(run)
     for name in names:
-        reader = FastReader(current_format)
+        reader = PointReader(current_format)
         point = read_point(run.folder.point(name), reader)
         listed = run.as_listed(point)
         if outcome := listed.outcome():
@@ -66,7 +67,7 @@ def _with_statuses(
         if unsettled and (len(unsettled) == _POINTS_PER_QUESTION or name == names[-1]):
             statuses = _ask_scheduler(run, unsettled, problems)
             for each, point in unsettled.items():
-                yield point, statuses.get(each) or _own_status(point, None), FastReader()
+                yield point, statuses.get(each) or _own_status(point, None), PointReader()
             unsettled = {}
 
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Optional
+from typing import Any, NamedTuple, Optional
 
 from srtslurm.rundir import FORMAT
 
@@ -54,8 +54,7 @@ class LoadFacts:
     dataset: Optional[str] = None
 
 
-@dataclass(frozen=True)
-class PlannedMeasurement:
+class PlannedMeasurement(NamedTuple):
     id: str
     load: LoadFacts
     concurrency: Optional[int]

@@ -21,6 +21,7 @@ from typing import Optional
 from srtslurm.rundir import records
 from srtslurm.rundir.files import publish, publish_new, read_file, write_file
 from srtslurm.rundir.layout import JOB_SCRIPT, JobDir
+from srtslurm.rundir.reader import PLAIN_READER, FileReader
 from srtslurm.rundir.records import DamagedFileError
 
 TOKEN_VARIABLE = "SRTSLURM_SUBMISSION"
@@ -69,8 +70,9 @@ def new_token() -> str:
 
 
 class Ledger:
-    def __init__(self, job: JobDir) -> None:
+    def __init__(self, job: JobDir, reader: FileReader = PLAIN_READER) -> None:
         self.job = job
+        self._reader = reader
         self._request = f"{job.path}/request"
         self._submissions = f"{job.path}/submissions"
         self.damaged: list[DamagedFileError] = []  # the files that reading had to do without
@@ -117,11 +119,11 @@ class Ledger:
 
     def submission(self, number: int) -> Submission:
         """A submission's record, completed from the files beside it where it is unfinished or damaged."""
-        path = Path(f"{self._folder(number)}/submission.json")
+        path = f"{self._folder(number)}/submission.json"
         try:
-            submission = records.read(Submission, path)
+            submission = self._reader.record(Submission, path)
             if submission.number != number:
-                raise DamagedFileError(path, "it is not this submission's record")
+                raise DamagedFileError(Path(path), "it is not this submission's record")
         except FileNotFoundError:
             submission = self._rebuild(number)
         except DamagedFileError as error:

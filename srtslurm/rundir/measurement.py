@@ -1,12 +1,13 @@
 """The record of one measurement. The supervisor writes it, and a result file counts only through such a record."""
 
+import io
 import os
 import re
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Optional
+from typing import Optional, Union
 
 from srtslurm.rundir.layout import PointDir
 from srtslurm.rundir.status import Status
@@ -54,9 +55,12 @@ def fingerprint(size: int, head: bytes) -> str:
     return f"{size}:{zlib.crc32(head[:_CHECKED_BYTES]):08x}"
 
 
-def fingerprint_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return fingerprint(os.fstat(file.fileno()).st_size, file.read(_CHECKED_BYTES))
+def fingerprint_of(path: Union[Path, str]) -> str:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - pathlib is slow here
+        size = os.fstat(file.fileno()).st_size
+        if size <= _CHECKED_BYTES:
+            return fingerprint(size, file.readall())
+        return fingerprint(size, io.BufferedReader(file).read(_CHECKED_BYTES))
 
 
 def is_result_name(name: str) -> bool:

@@ -1,6 +1,5 @@
 """Reading a point's folder, and the one answer to what it has measured and what it still owes."""
 
-import contextlib
 import os
 from dataclasses import dataclass, field, replace
 from typing import Any, Optional
@@ -42,7 +41,7 @@ class StoredPoint:
             return Status.UNREADABLE
         if not self.facts.loads:
             return Status.OK if attempt is Status.OK else None
-        if self.missing():
+        if not self.measurements or self.missing():
             return None
         if any(each.status is Status.CHECK_FAILED for each in self.measurements.values()):
             return Status.FAILED
@@ -107,12 +106,14 @@ def _read_measurements(
         if name.startswith("."):
             continue
         try:
-            with contextlib.suppress(FileNotFoundError):  # a new attempt has just set it aside
-                one = reader.record(Measurement, f"{folder}/{name}")
-                if one.load_id in loads and one.id == facts.measurement_id(loads[one.load_id], one.concurrency):
-                    found.append(one)
+            one = reader.record(Measurement, f"{folder}/{name}")
+        except FileNotFoundError:  # a new attempt has just set it aside
+            continue
         except DamagedFileError as error:
             damaged.append(error)
+            continue
+        if one.load_id in loads and one.id == facts.measurement_id(loads[one.load_id], one.concurrency):
+            found.append(one)
     return found
 
 

@@ -25,7 +25,7 @@ class FileReader:
 
     def fingerprint(self, path: str) -> str:
         """Raises OSError."""
-        return fingerprint_of(Path(path))
+        return fingerprint_of(path)
 
 
 PLAIN_READER = FileReader()

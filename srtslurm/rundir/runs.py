@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Optional
 
 from srtslurm.errors import UserError
@@ -48,6 +49,8 @@ class StoredRun:
         """The point as the sweep now wants it: owing nothing that was dropped, or given to a later point."""
         wanted = self._wanted.get(point.folder.path.name)
         if not wanted or point.facts is None:
+            return point
+        if all(each.id in wanted for each in point.facts.planned()):
             return point
         narrowed = replace(point, facts=narrow(point.facts, wanted))
         if point.missing() and not narrowed.missing() and point.state and point.state.status.ended:
@@ -97,12 +100,26 @@ def read_run(folder: RunDir) -> StoredRun:
     batches: list[Batch] = [manifest]
     while (path := folder.batch(len(batches) + 1)).exists():
         try:
-            batches.append(records.read(Batch, path))
+            batches.append(_read_batch(path))
         except DamagedFileError as error:
             damaged.append(error)
             number = len(batches) + 1
             batches.append(Batch(_rebuild_members(folder, number), number))
     return StoredRun(folder, manifest, batches, damaged)
+
+
+def _read_batch(path: Path) -> Batch:
+    """A batch never changes and may list thousands of points, so it is decoded once however often it is read."""
+    try:
+        stat = path.stat()
+    except OSError as error:
+        raise DamagedFileError(path, error.strerror or str(error)) from None
+    return _remembered_batch(path, (stat.st_ino, stat.st_size, stat.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=8)
+def _remembered_batch(path: Path, version: tuple[int, int, int]) -> Batch:
+    return records.read(Batch, path)
 
 
 def append_batch(folder: RunDir, batch: Batch) -> bool:

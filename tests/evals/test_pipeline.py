@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 import srtslurm
-from srtslurm.benchmarks.inferencex import with_evaluation
+from srtslurm.benchmarks.pipeline import with_evaluation
 from srtslurm.evals import power_log
 from srtslurm.evals.spec import MeteredGpu
 from tests.stack.conftest import write_recipe

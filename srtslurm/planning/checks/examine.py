@@ -1,7 +1,7 @@
 """Takes one point from raw data to a plan, collecting every problem on the way."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +22,7 @@ from srtslurm.recipe.points import RawPoint
 from srtslurm.recipe.validation import validate
 from srtslurm.recipe.variants import is_scratch
 from srtslurm.rundir.facts import Facts
+from srtslurm.rundir.records import revised
 from srtslurm.site.references import fill_references
 from srtslurm.site.site import Site
 
@@ -50,7 +51,7 @@ class ValidPoint:
         position = SweepPosition(point.document.file, point.group, point.zip_index, axes, labels, self.repeat)
         facts = describe(self.context, position)
         if self.run_name:
-            return replace(facts, name=self.run_name.folder, group=self.run_name.group)
+            return revised(facts, name=self.run_name.folder, group=self.run_name.group)
         return facts
 
     @cached_property

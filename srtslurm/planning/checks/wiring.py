@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.frontends import FRONTENDS
@@ -13,6 +12,7 @@ from srtslurm.planning.roles import within_args
 from srtslurm.planning.target import base_target
 from srtslurm.recipe.services import INFRASTRUCTURE
 from srtslurm.rundir import tokens
+from srtslurm.rundir.records import revised
 
 _OUR_DIRECTIVES = {
     "nodes": "the roles decide it; remove it",
@@ -126,7 +126,7 @@ def _benchmark_key(index: int) -> str:
 
 
 def _clients(context: Context) -> Iterator[Problem]:
-    target = replace(
+    target = revised(
         base_target(context),
         forced_acceptance=context.roles.decoding.shape.forced_acceptance,
         isolated=context.recipe.isolate or "",
@@ -136,8 +136,8 @@ def _clients(context: Context) -> Iterator[Problem]:
         if index and benchmark.holds:
             cause = f"{benchmark.type} cannot follow another benchmark"
             yield Problem(f"{key}.type", cause, "use it only as the recipe's `benchmark`")
-        for problem in benchmark.problems(replace(target, evaluation=index > 0)):
-            yield replace(problem, key=problem.key.replace("benchmark", key, 1))
+        for problem in benchmark.problems(revised(target, evaluation=index > 0)):
+            yield revised(problem, key=problem.key.replace("benchmark", key, 1))
 
 
 def _caches(context: Context) -> Iterator[Problem]:
