@@ -8,7 +8,7 @@ from srtslurm.planning.checks.examine import Adjust, ValidPoint
 from srtslurm.planning.checks.review import Review
 from srtslurm.planning.facts import setting
 from srtslurm.planning.records import PlannedPoint
-from srtslurm.planning.sharing import SharedSteps
+from srtslurm.planning.sharing import sharing_steps
 from srtslurm.recipe import document
 from srtslurm.recipe import sources as recipe_sources
 from srtslurm.recipe.edits import Edit
@@ -47,12 +47,8 @@ class Sweep:
 
     @cached_property
     def points(self) -> list[PlannedPoint]:
-        shared = SharedSteps()
-        points = []
-        for valid, facts in zip(self.valid_points, self.facts, strict=True):
-            point = valid.plan()
-            points.append(revised(point, facts=facts, plan=shared.share(point.plan)))
-        return points
+        planned = sharing_steps(point.planned for point in self.valid_points)
+        return [revised(point, facts=facts) for point, facts in zip(planned, self.facts, strict=True)]
 
     def __len__(self) -> int:
         return len(self.valid_points)

@@ -32,6 +32,12 @@ def unavailable(reason):
     pytest.skip(reason)
 
 
+def delete_live(folder):
+    """Delete a folder that a job may still be writing to."""
+    while folder.exists():
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 @dataclass(frozen=True)
 class SlurmCluster:
     """A site as strict as a real one, which tests/tools/mini-slurm describes. Its jobs run as the user `tester`."""

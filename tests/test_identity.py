@@ -2,7 +2,6 @@
 
 import json
 import random
-import shutil
 import time
 from collections import Counter
 from pathlib import Path
@@ -13,6 +12,7 @@ import yaml
 import srtslurm
 from srtslurm.rundir.layout import PointDir
 from srtslurm.rundir.points import read_state
+from tests.conftest import delete_live
 
 RESULT = '{"max_concurrency": 3, "completed": 9, "output_throughput": 5, "total_token_throughput": 9, "duration": 1}'
 BASE = {
@@ -151,7 +151,7 @@ def test_a_deleted_runs_job_files_nothing_under_the_run_that_replaces_it(cli, tm
     with cli.start(*submit, "--set", "simulation.load_time_s=3") as first:
         wait_for(lambda: list(run.glob("points/*/logs/agg-0.log")))
         first.kill()  # its supervisor lives on, as a job outlives its terminal
-    shutil.rmtree(run)
+    delete_live(run)
     cli(*submit, "--set", "simulation.load_time_s=4", "--set", "roles.agg.args.max-running-requests=1")
     (row,) = rows_of(run)
     state = read_state(PointDir(Path(row["path"])))

@@ -7,10 +7,11 @@ from typing import Any
 
 from srtslurm.fields import as_text
 from srtslurm.planning.checks.examine import ValidPoint
+from srtslurm.planning.sharing import sharing_steps
 from srtslurm.recipe.findings import Finding
 from srtslurm.recipe.model import ROLES
 from srtslurm.rundir.facts import Facts, LoadKind
-from srtslurm.rundir.steps import Job, Step
+from srtslurm.rundir.steps import Step
 from srtslurm.sweep import Sweep
 from srtslurm.text import counted, inert, table
 
@@ -20,7 +21,6 @@ _RIGHT = (2, 3, 4)
 _SHOWN = {f"{role}.{count}" for role in ROLES for count in ("workers", "nodes")}  # by the other columns
 _FACT_KEYS = ("group", "zip_index", "repeat", "topology", "nodes", "backend", "frontend", "benchmark")
 _STEP_KEYS = ("name", "role", "worker", "nodes", "gpus", "argv", "env", "files", "after")
-# Ports are shown as they will be under Slurm. Addresses are not known yet, and stay as named tokens.
 _PORT = re.compile(r"<<port:(\d+)>>")
 _ROOM = 72  # for the last column
 
@@ -35,7 +35,7 @@ def as_json(point: ValidPoint) -> str:
         role = getattr(facts, name)
         line[name] = {"workers": role.workers, "gpus_per_worker": role.held_gpus}
     line["steps"] = [_step_as_json(step) for step in point.planned.plan.steps]
-    return _PORT.sub(r"\1", json.dumps(line))
+    return with_plain_ports(json.dumps(line))
 
 
 def _step_as_json(step: Step) -> dict[str, Any]:
@@ -43,37 +43,9 @@ def _step_as_json(step: Step) -> dict[str, Any]:
     return {key: getattr(step, key) for key in _STEP_KEYS} | {"image": image, "wrapper": step.wrapper}
 
 
-def as_commands(point: ValidPoint) -> str:
-    """A point's steps as scripts, each under a heading, with the files that it is given."""
-    from srtslurm.runtime import scripts
-
-    site = point.context.site
-    planned = point.planned
-    job = Job(
-        name=point.facts.name,
-        plans=(planned.plan,),
-        nodes=planned.allocation.nodes,
-        launcher="local" if site.local else "slurm",
-        container_runtime=_container_runtime(point),
-        container_args=site.cluster.container_args,
-    )
-    parts = [f"#### {point.facts.name}: {point.facts.topology} on {counted(point.facts.nodes, 'node')}\n"]
-    for step in (*planned.plan.steps, *planned.plan.teardown):
-        if not step.argv:
-            continue  # the supervisor makes this check itself
-        heading = f"## {step.name}"
-        if step.after:
-            heading += f", after {textwrap.shorten(', '.join(step.after), 100, placeholder=' ...')}"
-        files = [f"# {name}:\n{textwrap.indent(text.rstrip(), '#   ')}\n" for name, text in step.files.items()]
-        parts.append("".join([heading, "\n", *files, scripts.preview(step, job)]))
-    return _PORT.sub(r"\1", "\n".join(parts))
-
-
-def _container_runtime(point: ValidPoint) -> str:
-    from srtslurm.jobs import bundle
-
-    site = point.context.site
-    return bundle.container_runtime([point.planned], site.cluster, site.local)
+def with_plain_ports(text: str) -> str:
+    """Ports are shown as they will be under Slurm. Addresses are not known yet, and stay as named tokens."""
+    return _PORT.sub(r"\1", text)
 
 
 def cache_warnings(sweep: Sweep) -> list[Finding]:
@@ -153,7 +125,7 @@ class SweepTable:
     def _show_packing(self) -> None:
         from srtslurm.jobs import packing
 
-        jobs = packing.group([point.planned for point in self.points], pack=True)
+        jobs = packing.group(list(sharing_steps(point.planned for point in self.points)), pack=True)
         hours = packing.saved_gpu_hours(jobs)
         print(f"Packed: {counted(len(jobs), 'job')}, and about {hours:,.1f} GPU-hours less of loading models.")
 

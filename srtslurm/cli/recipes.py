@@ -120,11 +120,15 @@ def dry_run(
     table = preview.SweepTable(pack)
     kept = []
     agentic = []
+    if commands:
+        from srtslurm.cli.commands_text import CommandsText
+
+        commands_text = CommandsText(review.site)
     for point in sweep.stream(review, sources, defaults or ()):
         if as_json:
             print(preview.as_json(point))
         elif commands:
-            print(preview.as_commands(point))
+            print(commands_text.of(point.planned))
         else:
             table.add(point)
         if output:

@@ -1,10 +1,11 @@
 """Rewrites a schema 1 file in schema 2, keeping its variants, and proves that nothing changed."""
 
+import itertools
 from typing import Any
 
 from srtslurm import sweep
 from srtslurm.errors import UserError
-from srtslurm.planning.checks.examine import to_schema_2
+from srtslurm.planning.checks.examine import ValidPoint, to_schema_2
 from srtslurm.planning.checks.review import Review
 from srtslurm.recipe import document, secrets
 from srtslurm.recipe.document import Document
@@ -22,16 +23,20 @@ def migrate(file: str, site: Site) -> tuple[str, int]:
     """Gives the new text, and how many points it was proved on."""
     source = document.read(file)
     review = Review(site)
-    before = sweep.collect(review, list(review.run([Selection(source)]))).points
+    before = sweep.collect(review, list(review.run([Selection(source)]))).valid_points
     secrets.refuse_to_print(source.data, file)
     text = document.dump(_rewritten(source))
-    after = [point.planned for point in Review(site).run([Selection(document.parse(text, file))])]
-    outcomes = [[(point.plan, point.allocation, point.secrets) for point in side] for side in (before, after)]
-    if outcomes[0] != outcomes[1]:
+    after = Review(site).run([Selection(document.parse(text, file))])
+    if any(old != new for old, new in itertools.zip_longest(map(_outcome, before), map(_outcome, after))):
         raise UserError(
             f"{file}: error: no schema 2 form with the same plans was found; keep the file, which still works"
         )
     return text, len(before)
+
+
+def _outcome(point: ValidPoint) -> tuple[object, ...]:
+    planned = point.planned
+    return planned.plan, planned.allocation, planned.secrets
 
 
 def _translated(point: RawPoint) -> Data:

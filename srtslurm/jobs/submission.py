@@ -14,6 +14,7 @@ from srtslurm.jobs.status import Tracker
 from srtslurm.jobs.versions import image_versions
 from srtslurm.planning.checks.examine import ValidPoint
 from srtslurm.planning.records import PlannedPoint
+from srtslurm.planning.sharing import sharing_steps
 from srtslurm.recipe.findings import Finding
 from srtslurm.rundir.facts import Facts
 from srtslurm.rundir.layout import RunDir
@@ -84,11 +85,8 @@ def preview(sweep: Sweep, run: StoredRun, versions: dict[str, str]) -> Growth:
 
 def new_points(sweep: Sweep, growth: Growth) -> list[PlannedPoint]:
     """The points that have something left to measure. Only these have their steps planned."""
-    return [
-        _owing(valid.planned, point.lacking)
-        for valid, point in zip(sweep.valid_points, growth.points, strict=True)
-        if point.lacking
-    ]
+    pairs = zip(sweep.valid_points, growth.points, strict=True)
+    return list(sharing_steps(_owing(valid.planned, point.lacking) for valid, point in pairs if point.lacking))
 
 
 def cache_warnings(sweep: Sweep, folder: RunDir) -> list[Finding]:

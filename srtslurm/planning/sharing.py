@@ -1,10 +1,19 @@
 """Lets a sweep's plans share what they have in common, which is nearly everything."""
 
+from collections.abc import Iterable, Iterator
+
+from srtslurm.planning.records import PlannedPoint
 from srtslurm.rundir.records import revised
 from srtslurm.rundir.steps import Plan, Step
 
 
-class SharedSteps:
+def sharing_steps(points: Iterable[PlannedPoint]) -> Iterator[PlannedPoint]:
+    """The same points, in a tenth of the memory."""
+    shared = _SharedSteps()
+    return (revised(point, plan=shared.share(point.plan)) for point in points)
+
+
+class _SharedSteps:
     """Remembers the last step of each name. An equal step, or an equal part of one, is then held only once."""
 
     def __init__(self) -> None:

@@ -92,6 +92,7 @@ def redact(text: str) -> str:
     return "".join(parts) + text[position:]
 
 
+@functools.lru_cache(maxsize=4096)
 def is_credential(name: str, value: str) -> bool:
     """Whether the name says that the whole value is a secret. A name in capitals is a variable's, and else a flag's."""
     words = re.findall(r"[a-z]+", name.lower())

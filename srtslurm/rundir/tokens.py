@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import re
+from collections.abc import Iterator
 
 PATTERN = re.compile(r"<<(ip|host|nic|port|dir|job|secret|env|pin):([\w.-]+)>>")
 
@@ -20,6 +22,24 @@ ANY_ADDRESS = "<<job:any>>"  # 0.0.0.0 under Slurm, 127.0.0.1 under --local
 ZIPAPP = "<<job:zipapp>>"  # our own code: `PYTHON ZIPAPP loadgen ...` runs srtslurm.loadgen; mounted in containers
 HOST_PYTHON = "<<job:host-python>>"  # the supervisor's own interpreter, with only the standard library
 PYTHON = "<<job:python>>"  # an interpreter with our dependencies, for the node's architecture; outside containers only
+
+
+def used_in(value: object) -> Iterator[str]:
+    """Every token in a record, such as a step or a plan, at any depth."""
+    if isinstance(value, str):
+        yield from (match[0] for match in PATTERN.finditer(value))
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from used_in(item)
+    elif isinstance(value, dict):
+        yield from used_in([*value, *value.values()])
+    elif dataclasses.is_dataclass(value):
+        yield from used_in(list(vars(value).values()))
+
+
+def port_numbers(value: object) -> list[int]:
+    """The number of each port that a record names."""
+    return [int(number) for kind, number in PATTERN.findall(" ".join(used_in(value))) if kind == "port"]
 
 
 def ip(node: int) -> str:

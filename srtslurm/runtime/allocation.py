@@ -84,8 +84,7 @@ class Allocation:
         if not self.launcher.job_id:
             raise Failure("this job is for Slurm, but is not in an allocation", "submit it, or use --local")
         if self.launcher.local:
-            planned = [int(name) for kind, name in tokens.PATTERN.findall(repr(self.job)) if kind == "port"]
-            self._ports = await ports.relocate(planned, self._leases)
+            self._ports = await ports.relocate(tokens.port_numbers(self.job), self._leases)
         self._secrets.save_generated()
         await self.agents.start(self._zipapp, self.key, self.scratch, self.job.interface)
         self.agents.arrange(self.job)

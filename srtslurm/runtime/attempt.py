@@ -106,7 +106,7 @@ class Attempt:
     def _begin(self) -> None:
         self._allocation.guard.require_intact()
         archive.set_aside(self._stored)
-        if tokens.CACHE in repr(self._plan):
+        if tokens.CACHE in tokens.used_in(self._plan):
             self._allocation.cache_dir.mkdir(parents=True, exist_ok=True)
         self._folder.files.mkdir(parents=True, exist_ok=True)
         self._link_job_log()

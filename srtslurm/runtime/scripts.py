@@ -75,11 +75,11 @@ def preview(step: Step, job: Job) -> str:
     """The script of a step that has not run, with tokens for what only its job will know."""
     count = sum(job.nodes)
     nodes = [Node(tokens.host(n), tokens.ip(n), tokens.nic(n), "", [], "", True, {}) for n in range(count)]
-    unknown = {match[0]: match[0] for match in tokens.PATTERN.finditer(repr(step))}
+    unknown = {token: token for token in tokens.used_in(step)}
     values = Values(nodes, {**unknown, **{token: token for token in INSIDE}}, {}, {"": tokens.PYTHON}, {})
     launcher: Launcher = LocalLauncher() if job.launcher == "local" else SlurmLauncher(job)
     launcher.job_id = tokens.JOB_ID
-    where = Surroundings(launcher, values, JobDir(Path("jobs", job.name)))
+    where = Surroundings(launcher, values, JobDir(Path("<<dir:job>>")))
     if step.container and (runtime := containers.runtime_for(job)):
         spec = containers.ContainerSpec(
             script="",

@@ -249,8 +249,8 @@ def test_hooks_surround_the_measurement(server, measure):
 def test_limits_are_checked_before_anything_is_sent(measure, server, monkeypatch):
     with pytest.raises(UserError, match="ports"):
         measure(concurrencies=[4, 70_000], num_prompts=None)
-    monkeypatch.setattr(pool, "_raise_file_limit", lambda: 256)
-    assert pool.count_processes(1000) >= 7
+    monkeypatch.setattr(pool, "_raise_file_limit", lambda: 512)
+    assert pool.count_processes(1500) >= 7
     with pytest.raises(UserError, match="ulimit"):
         measure(concurrencies=[4, 20_000], num_prompts=None)
     assert not server.requests

@@ -179,3 +179,10 @@ def test_a_type_that_is_swept_on_its_own_has_a_column():
     assert [facts.settings for facts in plan(variants).facts] == [
         {"engine.type": e} for e in ("sglang", "vllm", "vllm")
     ]
+
+
+def test_the_commands_of_a_sweep_are_those_of_its_points_alone(cli, write):
+    varied = {"topology": ["1p2d", "1p2d", "1p3d"], "roles": {"decode": {"args": {"page-size": [16, 32, 32]}}}}
+    file = write("a.yaml", {"base": RECIPE, "zip_override_z": varied})
+    alone = [cli("dry-run", "--commands", f"{file}:z[{index}]").stdout for index in range(3)]
+    assert cli("dry-run", "--commands", file).stdout == "".join(alone)

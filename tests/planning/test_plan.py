@@ -9,6 +9,7 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import srtslurm
 from srtslurm.rundir import tokens
 from tests.planning.recipes import flag
 
@@ -301,3 +302,10 @@ def test_nginx_is_found_in_its_image_by_a_user_who_is_not_root(plan):
     path_after_debians_profile = {"PATH": "/usr/local/bin:/usr/bin:/bin"}
     path = subprocess.check_output([*step.wrapper, "printenv", "PATH"], env=path_after_debians_profile, text=True)
     assert "/usr/sbin" in path.strip().split(":")
+
+
+def test_sharing_steps_changes_no_plan_of_the_published_sweep(shared):
+    sweep = srtslurm.plan(shared / "corpus/recipes/pr175/recipes/gb300-fp4/glm5.yaml")
+    assert [point.plan for point in sweep] == [point.planned.plan for point in sweep.valid_points]
+    etcds = {id(step) for point in sweep for step in point.plan.steps if step.name == "etcd-password"}
+    assert len(etcds) < len(sweep)

@@ -1,13 +1,13 @@
 """A measurement's record says whose it is, and a supervisor writes only to the run that started it."""
 
 import json
-import shutil
 
 import pytest
 
 from srtslurm.rundir.facts import LoadKind
 from srtslurm.rundir.layout import RunDir
 from srtslurm.rundir.points import read_point, read_state
+from tests.conftest import delete_live
 
 
 def files_in(folder):
@@ -83,7 +83,7 @@ def measuring(rig):
 
 def test_a_job_writes_nothing_into_a_run_that_took_its_place(rig):
     measuring(rig)
-    shutil.rmtree(rig.run.path)
+    delete_live(rig.run.path)
     (rig.point.logs / "benchmark").mkdir(parents=True)
     rig.run.job("j").path.mkdir(parents=True)
     rig.until(lambda: not rig.processes())

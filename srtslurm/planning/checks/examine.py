@@ -54,12 +54,9 @@ class ValidPoint:
             return revised(facts, name=self.run_name.folder, group=self.run_name.group)
         return facts
 
-    @cached_property
+    @property
     def planned(self) -> PlannedPoint:
-        return self.plan()
-
-    def plan(self) -> PlannedPoint:
-        """Plan the point without keeping the plan."""
+        """It is planned anew each time, so that a large sweep need not hold every plan."""
         from srtslurm.planning.plan import plan_point  # `check` and the table of a dry run plan no steps
 
         return plan_point(self.context, self.facts, self.resolved)
