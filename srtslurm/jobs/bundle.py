@@ -42,6 +42,7 @@ class BatchOptions:
     saved_environment: str = ""  # an earlier batch's, to use in place of this process's variables
     simulate: bool = False
     images: Mapping[str, str] = field(default_factory=dict)  # see Batch.images
+    earlier_pins: Mapping[str, str] = field(default_factory=dict)  # those of the run's other batches
 
 
 DEFAULTS = BatchOptions()
@@ -137,6 +138,7 @@ def append(
     None means that someone else has added one since, and nothing was kept: read the run again, and decide anew.
     """
     require_appendable(run)
+    options = replace(options, earlier_pins=pins.of_run(run))
     folder = run.folder
     claimed: list[PlannedPoint] = []
     batch = None
@@ -228,7 +230,7 @@ class _BatchWriter:
             interface="" if self._local else cluster.network_interface,
             pythons={platform.machine(): sys.executable} if self._local else staging.pythons(cluster),
             hold_on_failure_s=options.hold_on_failure_s,
-            pins=pins.resolve(cache_dir, manifest, every_point, batch.images),
+            pins=pins.resolve(cache_dir, manifest, every_point, batch.images, options.earlier_pins),
             cache_dir=str(cache_dir),
             cache_limit_bytes=int(cluster.cache_limit_gb * 1e9),
         )

@@ -12,10 +12,11 @@ from srtslurm.cache.store import Cache, default_root
 from srtslurm.loadgen.download import current_revision
 from srtslurm.planning.records import PlannedPoint
 from srtslurm.planning.startup import FETCH_MODEL
-from srtslurm.rundir import tokens
+from srtslurm.rundir import records, tokens
 from srtslurm.rundir.layout import RunDir
 from srtslurm.rundir.manifest import Manifest
-from srtslurm.rundir.steps import Step
+from srtslurm.rundir.runs import StoredRun
+from srtslurm.rundir.steps import Job, Step
 from srtslurm.site.cluster import Cluster
 
 _HUB_DEADLINE_S = 6
@@ -28,10 +29,27 @@ def cache_dir(cluster: Cluster, folder: RunDir) -> Path:
     return default_root(folder.path.parent) or folder.cache
 
 
+def of_run(run: StoredRun) -> dict[str, str]:
+    """The pins of the batches that a run has. All of a batch's jobs have the same."""
+    pins: dict[str, str] = {}
+    for batch in run.batches:
+        for job in list(batch.members)[:1]:
+            with contextlib.suppress(FileNotFoundError, records.DamagedFileError):
+                pins |= records.read(Job, run.folder.job(job).spec).pins
+    return pins
+
+
 def resolve(
-    cache: Path, manifest: Manifest, points: Sequence[PlannedPoint], image_versions: Mapping[str, str]
+    cache: Path,
+    manifest: Manifest,
+    points: Sequence[PlannedPoint],
+    image_versions: Mapping[str, str],
+    earlier: Mapping[str, str],
 ) -> dict[str, str]:
-    """Each tokens.pin of these points, to its value. One that nobody can tell stands for this run alone."""
+    """Each tokens.pin of these points, to its value. One that nobody can tell stands for this run alone.
+
+    A hub model keeps its `earlier` revision, so that the rows of a run that grows are all of the same weights.
+    """
     fetches = {step.cache_entry: step for point in points for step in point.plan.steps if step.cache_entry}
     unknown = f"run-{manifest.id}"
     pins = {match[0]: unknown for entry in fetches for match in tokens.PATTERN.finditer(entry)}
@@ -41,8 +59,11 @@ def resolve(
     for step in fetches.values():
         if step.name == FETCH_MODEL:
             repository = step.argv[-2]
-            revision = None if manifest.dry_run else _ask_hub(repository, step)
-            pins[tokens.pin(f"hf:{repository}")] = revision or _cached_revision(Cache(cache), repository)
+            pin = tokens.pin(f"hf:{repository}")
+            revision = earlier.get(pin)
+            if not revision and not manifest.dry_run:
+                revision = _ask_hub(repository, step)
+            pins[pin] = revision or _cached_revision(Cache(cache), repository)
     return pins
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from srtslurm.errors import UserError
 from srtslurm.jobs import fetch_record, local
+from srtslurm.jobs.activity import activity
 from srtslurm.jobs.reasons import lasting_cause
 from srtslurm.jobs.slurm import ENDINGS, GONE
 from srtslurm.jobs.tracking import NO_ANSWER, OUT_OF_SIGHT, SUBMITTING, Sighting, SlurmWatcher
@@ -19,7 +20,7 @@ from srtslurm.rundir.points import StoredPoint, read_point
 from srtslurm.rundir.reader import PLAIN_READER, FileReader
 from srtslurm.rundir.records import DamagedFileError, revised
 from srtslurm.rundir.runs import StoredRun, is_run, read_run
-from srtslurm.rundir.state import Cause, Phase, Progress, State
+from srtslurm.rundir.state import Cause, Progress, State
 from srtslurm.rundir.status import Status
 
 _MANY_POINTS = 50
@@ -383,39 +384,5 @@ def _after_end(ledger: Ledger, job: JobStatus, state: State | None, last: State 
 def _as_reported(state: State) -> PointStatus:
     status = PointStatus(state.status, state.job_id, state.failure, mismatches=state.provenance.mismatches)
     if state.status is Status.RUNNING:
-        return revised(status, detail=_activity(state), url=state.url, progress=state.progress)
+        return revised(status, detail=activity(state), url=state.url, progress=state.progress)
     return status
-
-
-def _activity(state: State) -> str:
-    if not state.timeline:
-        return ""
-    current = state.timeline[-1]
-    text = str(current.phase)
-    if current.concurrency:
-        text += f" at concurrency {current.concurrency}"
-    if state.progress and current.phase in (Phase.WARMUP, Phase.MEASURE):
-        return f"{text}: {_describe_progress(state.progress)}"
-    if state.waiting_for and not current.concurrency:
-        return f"{text}, waiting for {state.waiting_for}"
-    return text
-
-
-def _describe_progress(progress: Progress) -> str:
-    if progress.planned:
-        parts = [f"{progress.done:,} of {progress.planned:,} requests"]
-    else:
-        parts = [f"{progress.done:,} requests"]
-    if progress.failed:
-        parts.append(f"{progress.failed:,} failed")
-    if progress.tokens_per_s:
-        parts.append(f"{progress.tokens_per_s:,.0f} tokens/s")
-    if progress.left_s is not None:
-        parts.append(f"about {_duration(progress.left_s)} left")
-    return ", ".join(parts)
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min"

@@ -13,6 +13,7 @@ from srtslurm.jobs.growth import Growth, moved_images, plan_growth, with_moved_i
 from srtslurm.jobs.status import Tracker
 from srtslurm.jobs.versions import image_versions
 from srtslurm.planning.checks.examine import ValidPoint
+from srtslurm.planning.deployment import other_images
 from srtslurm.planning.records import PlannedPoint
 from srtslurm.planning.sharing import sharing_steps
 from srtslurm.recipe.findings import Finding
@@ -70,7 +71,7 @@ def extend(sweep: Sweep, folder: RunDir, options: BatchOptions, pack: bool, pref
 
 
 def current_images(sweep: Sweep, run: StoredRun) -> dict[str, str]:
-    """What each image that the sweep's workers use is now."""
+    """What each image that the sweep's servers use is now."""
     _require_same_kind(sweep, run)
     return image_versions({image for point in sweep.valid_points for image in _images(point)})
 
@@ -103,7 +104,7 @@ def _images(point: ValidPoint) -> list[str]:
     context = point.context
     if not context.contained or context.site.server:
         return []
-    return [context.image(role) for role in context.roles]
+    return [*(context.image(role) for role in context.roles), *other_images(context)]
 
 
 def _require_same_kind(sweep: Sweep, run: StoredRun) -> None:

@@ -61,7 +61,7 @@ def deployment_id(context: Context, settings: dict[str, Any]) -> str:
         "revision": recipe.identity.model.revision,
         "staged_model": context.staged_model,
         "images": [context.image(role) for role in context.roles],
-        "other_images": _other_images(context),
+        "other_images": other_images(context),
         "gpu_type": row_name(context.roles.gpu_type),
         "gpus_per_node": context.roles.gpus_per_node,
         "heterogeneous": len(context.layout.components) > 1,
@@ -104,7 +104,7 @@ def _cluster_settings(context: Context) -> dict[str, Any]:
     }
 
 
-def _other_images(context: Context) -> list[str]:
+def other_images(context: Context) -> list[str]:
     names = [context.recipe.frontend.container_image, *(service.container for service in context.recipe.services)]
     return [context.site.image(name) for name in names if name]
 

@@ -12,8 +12,9 @@ import yaml
 
 import srtslurm
 from srtslurm import UserError, api
+from srtslurm.jobs import pins
 from srtslurm.jobs.bundle import BatchOptions
-from srtslurm.rundir import records
+from srtslurm.rundir import records, tokens
 from srtslurm.rundir.measurement import Measurement
 from srtslurm.rundir.points import read_point
 from srtslurm.rundir.state import State
@@ -136,11 +137,12 @@ def test_a_selector_or_another_file_leaves_the_other_points_listed(tmp_path):
     assert places(run) == [("sizes", 0), ("other", 0)]
 
 
-def test_a_changed_image_is_another_deployment(tmp_path):
+@pytest.mark.parametrize("key", ["model.container", "frontend.container_image"])
+def test_a_changed_image_is_another_deployment(tmp_path, key):
     (tmp_path / "srtslurm.yaml").write_text("container_runtime: apptainer\n")
     image = tmp_path / "nightly.sqsh"
     image.write_text("monday")
-    options = {"simulate": False, "set": {"model.container": str(image), **ONE_NODE}}
+    options = {"simulate": False, "set": {key: str(image), **ONE_NODE}}
     run = freeze(sweep(["1p1d"]), **options)
     measure(run)
     assert counts(freeze(sweep(["1p1d"]), run, **options)) == ([(2, 0, 0)], 0)
@@ -148,6 +150,17 @@ def test_a_changed_image_is_another_deployment(tmp_path):
     assert counts(freeze(sweep(["1p1d"]), run, **options)) == ([(0, 0, 2)], 2)
     measure(run)
     assert counts(freeze(sweep(["1p1d"]), run, **options)) == ([(2, 0, 0)], 0)
+
+
+def test_a_run_that_grows_keeps_the_revision_of_its_hub_model(tmp_path, monkeypatch):
+    (tmp_path / "srtslurm.yaml").write_text("container_runtime: apptainer\n")
+    options = {"simulate": False, "set": {"model.path": "hf:org/model", **ONE_NODE}}
+    monkeypatch.setattr(pins, "current_revision", lambda *_: "monday")
+    run = freeze(sweep(["1p1d"]), **options)
+    monkeypatch.setattr(pins, "current_revision", lambda *_: "tuesday")
+    freeze(sweep(["1p1d"], [2, 4, 8]), run, **options)
+    jobs = [json.loads(path.read_text()) for path in run.path.glob("jobs/*/job.json")]
+    assert [job["pins"][tokens.pin("hf:org/model")] for job in jobs] == ["monday", "monday"]
 
 
 def test_simulated_and_real_figures_never_share_a_run(tmp_path):
