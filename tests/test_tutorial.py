@@ -59,3 +59,19 @@ def test_the_tutorial_works_as_it_is_written(tmp_path):
     assert (tmp_path / "report.html").stat().st_size > 100_000
     if rewrite:
         PAGE.write_text(followed)
+
+
+@pytest.mark.slow
+def test_the_nightly_gate_passes_a_steady_night_and_fails_a_slow_one(tmp_path):
+    recipe = next(block[4] for block in BLOCK.finditer(PAGE.read_text()) if block[2] == "first.yaml")
+    (tmp_path / "nightly.yaml").write_text(recipe.replace("[4, 16]", "[4]"))
+    baseline, script, _ = (block[4] for block in BLOCK.finditer((ROOT / "docs/nightly.md").read_text()))
+    here = ("submit nightly.yaml", "submit nightly.yaml --local --simulate")
+    run_command(baseline.replace(*here), tmp_path)
+    script = script.replace(*here).replace("$(date +%F)", "$2").replace("compare ", "compare --threshold 25 ")
+    (tmp_path / "nightly.sh").write_text(script.replace("trend ", "trend --threshold 25 "))
+    run_command("sh nightly.sh lmsysorg/sglang:v0.5.11 monday", tmp_path)
+    with (tmp_path / "nightly.yaml").open("a") as file:
+        file.write("simulation: {speed: 0.4}\n")
+    run_command("sh nightly.sh lmsysorg/sglang:v0.5.11 tuesday  # exits with 1", tmp_path)
+    assert "regression" in (tmp_path / "compare.md").read_text().lower()
