@@ -10,6 +10,7 @@ import pytest
 from srtslurm import ResultsWarning, compare, inferencex_records, load_results
 from srtslurm.errors import UserError
 from tests.results.builders import client_result, close_search, record, write
+from tests.results.test_foreign import ROLLUP
 
 pytestmark = pytest.mark.filterwarnings("error::srtslurm.results.ResultsWarning")
 
@@ -138,6 +139,37 @@ def test_an_export_reads_back_as_its_rows_and_can_be_a_baseline(run, other, invo
     pd.testing.assert_frame_equal(load_results(export)[names], original[names], check_dtype=False)
     assert len(load_results(run, export)) == len(original)
     assert compare(export, run).passed and len(compare(export, other).regressions) == 6
+
+
+def exported_lines(run, invoke):
+    run.point(0, group="total")
+    return list(csv.reader(io.StringIO(invoke("results", run, "--format", "csv").stdout)))
+
+
+@pytest.mark.parametrize("label", ["Total", "Grand Total", "mine Total", "AVERAGE:"])
+def test_a_total_beneath_a_table_is_no_measurement(run, invoke, tmp_path, label):
+    (tmp_path / "rollup.csv").write_text(f"{ROLLUP}{label},16,8,12,8,4,1200,400,90,10,10\r\nchecked on Monday\r\n")
+    assert list(load_results(tmp_path / "rollup.csv")["name"]) == ["mine"]
+    lines = exported_lines(run, invoke)
+    (tmp_path / "rows.csv").write_text(sheet([*lines, [label, "", "12"], ["checked on Monday"]]))
+    assert list(load_results(tmp_path / "rows.csv").index) == [("total", 0, 4), ("total", 0, 8)]
+
+
+def test_an_export_that_was_edited_out_of_shape_is_refused_with_the_cause(run, invoke, tmp_path):
+    titles, first, second = exported_lines(run, invoke)
+    edits = {
+        "the column group was renamed": [[title.upper() for title in titles], first],
+        "the column zip_index was renamed": [[title.replace("_", " ") for title in titles], first],
+        "line 3 has no status": [titles, first, ["Summe", *["" if cell == "ok" else cell for cell in second[1:]]]],
+        "line 2 has too many cells": [titles, [*first, "5"]],
+    }
+    for cause, lines in edits.items():
+        (tmp_path / "rows.csv").write_text(sheet(lines))
+        with pytest.raises(UserError, match=cause):
+            load_results(tmp_path / "rows.csv")
+    rows = json.loads(invoke("results", run, "--format", "json").stdout)
+    with pytest.raises(UserError, match="a row has no status"):
+        load_results(write(tmp_path / "rows.json", [rows[0] | {"status": None}]))
 
 
 def test_a_list_of_something_else_is_named(tmp_path):

@@ -112,10 +112,7 @@ def read_sheet(sheet: Sheet) -> Row:
         name = _json_name(cells.pop("metric", ""))
         if name not in wanted:
             continue
-        if len(line.cells) < len(titles):
-            raise ValueError(f"cut short: line {line.number} has too few cells")
-        if any(line.cells[len(titles) :]):
-            raise ValueError(f"line {line.number} has too many cells; a number with a comma needs quotes")
+        line.require_width(len(titles))
         export[name] = {stat: sheet.number(line, cells[stat]) for stat in _STATISTICS.values() if stat in cells}
     if "request_count" not in export:
         raise ValueError("cut short: it has no request count")

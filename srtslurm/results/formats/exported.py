@@ -13,6 +13,8 @@ _FLAGS = {"true": True, "false": False}
 
 
 def read(fields: JsonObject, path: str) -> Row:
+    if not fields["status"]:
+        raise ValueError("a row has no status; remove it, or export the run again")
     return {name: value for name, value in fields.items() if value is not None} | {"export_file": path}
 
 
@@ -26,14 +28,29 @@ def read_parquet(data: bytes, path: str) -> list[Row]:
 
 
 def read_sheet(sheet: Sheet, path: str) -> list[Row]:
-    header, *lines = sheet.lines
-    if short := [line for line in lines if len(line.cells) < len(header.cells)]:
-        raise ValueError(f"cut short: line {short[0].number} has too few cells")
+    if renamed := [title for title in TITLES if title not in sheet.titles]:
+        raise ValueError(f"the column {renamed[0]} was renamed; restore the titles that `srtslurm results` wrote")
+    lines = _measurement_lines(sheet)
     columns = {}
-    for position, title in enumerate(header.cells):
+    for position, title in enumerate(sheet.titles):
         if name := _APOSTROPHE.sub("", title):
             columns[name] = _column(sheet, lines, position, dtype_of(name))
     return [read(dict(zip(columns, values, strict=True)), path) for values in zip(*columns.values(), strict=True)]
+
+
+def _measurement_lines(sheet: Sheet) -> list[SheetLine]:
+    """Every measurement has a status, which tells a group that is named `total` from a total."""
+    status = sheet.titles.index("status")
+    lines = []
+    for line in sheet.body():
+        has_status = len(line.cells) > status and line.cells[status] != ""
+        if line.is_total and not has_status:
+            continue
+        line.require_width(len(sheet.titles))
+        if not has_status:
+            raise ValueError(f"line {line.number} has no status; if it is a total or a note, remove it")
+        lines.append(line)
+    return lines
 
 
 def _column(sheet: Sheet, lines: list[SheetLine], position: int, dtype: str | None) -> list[object]:

@@ -16,7 +16,6 @@ _COLUMNS = {
     "Median ITL": "median_itl_ms",
 }
 TITLES = ("Config", *_COLUMNS)
-_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.I)  # a line that a spreadsheet added
 _KEYS = {"concurrency": "max_concurrency", "throughput_toks": "output_throughput", "completed_requests": "completed"}
 
 
@@ -35,18 +34,12 @@ def _run_row(run: JsonObject) -> Row:
 
 
 def read_sheet(sheet: Sheet) -> list[Row]:
-    header, *lines = sheet.lines
-    titles = list(map(title_key, header.cells))
+    titles = list(map(title_key, sheet.titles))
     rows = []
-    for line in lines:
-        if line.cells == header.cells or not any(line.cells[1:]):  # rollups that were joined, or a note
+    for line in sheet.body():
+        if line.is_total:
             continue
-        if _SUMMARY.fullmatch(line.cells[0]):
-            continue
-        if len(line.cells) < len(titles):
-            raise ValueError(f"cut short: line {line.number} has too few cells")
-        if any(line.cells[len(titles) :]):
-            raise ValueError(f"line {line.number} has too many cells; a number with a comma needs quotes")
+        line.require_width(len(titles))
         rows.append(_line_row(sheet, line, dict(zip(titles, line.cells, strict=False))))
     return rows
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 _SEPARATORS = ",;\t|"
 _NO_VALUE = {"", "-", "n/a", "na", "#n/a", "nan", "none", "null"}
+_TOTAL = re.compile(r"((.+ |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
 _GROUP_MARKS = str.maketrans("", "", " '\u00a0\u202f")
 _POINT_STYLE = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(,\d{3})+|\d{1,2}(,\d\d)+,\d{3})?(\.\d*)?([eE][-+]?\d+)?")
 _COMMA_STYLE = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)?(,\d*)?([eE][-+]?\d+)?")
@@ -23,6 +24,18 @@ def title_key(title: str) -> str:
 class SheetLine:
     number: int
     cells: list[str]
+
+    @property
+    def is_total(self) -> bool:
+        """Whether it begins as the totals and means that people add in a spreadsheet do."""
+        return bool(_TOTAL.fullmatch(self.cells[0]))
+
+    def require_width(self, columns: int) -> None:
+        """Refuse a line whose cells may not be under their titles."""
+        if len(self.cells) < columns:
+            raise ValueError(f"cut short: line {self.number} has too few cells")
+        if any(self.cells[columns:]):
+            raise ValueError(f"line {self.number} has too many cells; a number with a comma needs quotes")
 
 
 @dataclass(frozen=True)
@@ -42,6 +55,14 @@ class Sheet:
                 if line.number > 50:
                     break
         return None
+
+    @property
+    def titles(self) -> list[str]:
+        return self.lines[0].cells
+
+    def body(self) -> list[SheetLine]:
+        """The lines beneath the titles, less notes and the titles of further files that were appended."""
+        return [line for line in self.lines[1:] if any(line.cells[1:]) and line.cells != self.titles]
 
     def number(self, line: SheetLine, cell: str) -> float | None:
         """A cell's number, or None if it says that it has none. Anything else is refused rather than lost."""
