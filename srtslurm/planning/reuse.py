@@ -5,7 +5,8 @@ from collections.abc import Collection
 from srtslurm.engines.ports import Ports
 from srtslurm.planning.context import Context
 from srtslurm.planning.servers import Servers, launch_workers
-from srtslurm.planning.services import CACHE_SERVICES, wanted_services
+from srtslurm.planning.service_types import CACHE_SERVICES
+from srtslurm.planning.services import wanted_services
 from srtslurm.rundir.facts import Facts, content_id
 from srtslurm.rundir.records import revised
 from srtslurm.rundir.steps import Call, Step

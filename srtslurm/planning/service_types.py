@@ -1,12 +1,13 @@
-"""The programs behind the types of service that need no `command`."""
+"""What each type of service is unless the recipe says otherwise: its program, its image, its place and its phase."""
 
 from dataclasses import dataclass, field
 
 from srtslurm.engines.ports import LMCACHE_PORT, Ports
 from srtslurm.planning.context import Context
 from srtslurm.planning.credentials import NATS_PASSWORD_VARIABLE, NATS_USER, credentials
-from srtslurm.recipe.services import Service
+from srtslurm.recipe.services import INFRASTRUCTURE, Service
 from srtslurm.rundir import tokens
+from srtslurm.rundir.steps import Container
 
 ETCD_PORT = tokens.port(2379)
 NATS_PORT = tokens.port(4222)
@@ -17,6 +18,14 @@ _MOONCAKE_METRICS_PORT = tokens.port(8702)
 _LONGER_THAN_A_JOB_S = 365 * 86400
 
 HOST_PROGRAMS = {"etcd": "etcd", "nats": "nats-server"}  # by type; these run outside a container if they can
+CACHE_SERVICES = ("mooncake-master", "mooncake-store", "lmcache-server")  # they hold KV for the workers
+
+_DEFAULT_PLACES = {"generic": "head", "process-exporter": "all", **dict.fromkeys(INFRASTRUCTURE, "infra")}
+# No engine's image has these programs. The releases are those that srt-slurm uses.
+_DEFAULT_IMAGES = {
+    "dcgm-exporter": "nvcr.io#nvidia/k8s/dcgm-exporter:3.3.9-3.6.1-ubuntu22.04",
+    "node-exporter": "quay.io#prometheus/node-exporter:v1.8.2",
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,56 @@ class ServiceCommand:
     files: dict[str, str] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
     health_path: str = ""  # on the first port; without one, it is ready once that port is open
+
+
+def place(service: Service) -> str:
+    if service.placement.node:
+        return service.placement.node
+    if service.placement.per == "worker":
+        return "workers"
+    return _DEFAULT_PLACES.get(service.type, "workers")
+
+
+def nodes_for(context: Context, service: Service) -> list[int]:
+    layout = context.layout
+    match place(service):
+        case "head":
+            return [layout.head]
+        case "infra" | "dedicated":
+            return [layout.infra]
+        case "all":
+            return list(range(layout.nodes))
+        case "workers" | "compute":
+            return layout.nodes_of()
+        case role:
+            return layout.nodes_of(role)
+
+
+def default_phase(service: Service) -> str:
+    if service.type in HOST_PROGRAMS:
+        return "infra"
+    return "before_workers" if service.type in CACHE_SERVICES else "after_frontend"
+
+
+def service_container(context: Context, service: Service) -> Container | None:
+    """The container that a service runs in, or None if it runs on the host."""
+    program = HOST_PROGRAMS.get(service.type)
+    # A staged or installed etcd or NATS is preferred to an image that may only have been named to hold it.
+    if program in context.site.cluster.binaries and not service.command:
+        return None
+    if service.container:
+        return context.container(context.site.image(service.container))
+    if program or service.type == "process-exporter":  # its own image has no shell to start it with
+        return None
+    # A set-up script may be what installs LMCache, and its server must be the version that the workers have.
+    prepared = service.type == "lmcache-server"
+    return context.container(context.image_or_models(_default_image(context, service)), prepared=prepared)
+
+
+def _default_image(context: Context, service: Service) -> str | None:
+    if service.type == "mooncake-store":  # it must be the version that its master is
+        return next((other.container for other in context.recipe.services if other.type == "mooncake-master"), None)
+    return _DEFAULT_IMAGES.get(service.type)
 
 
 def service_command(context: Context, service: Service, node: int, ports: Ports) -> ServiceCommand:

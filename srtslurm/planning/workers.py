@@ -20,7 +20,8 @@ def worker_steps(servers: Servers, services: Services, after: tuple[str, ...]) -
     earlier_on_node: dict[int, list[str]] = defaultdict(list)
     steps = []
     for name, process in servers.processes.items():
-        services.wire(process, context.roles.by_name[process.role].spec.mooncake_store_config)
+        if services.mooncake:
+            services.mooncake.wire(process, context.roles.by_name[process.role].spec.mooncake_store_config)
         earlier = earlier_on_node[process.nodes[0]]
         at_once = servers.engines[process.role].starts_per_node
         waits = (*after, earlier[-at_once]) if 0 < at_once <= len(earlier) else after

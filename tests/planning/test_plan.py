@@ -168,6 +168,25 @@ def test_two_services_cannot_share_a_port(plan):
     assert "a and b both want port 9000" in plan.findings(services=services)[0]
 
 
+def test_a_mooncake_store_is_pointed_at_the_master_and_runs_in_its_image(plan):
+    master = {"name": "m", "type": "mooncake-master", "container": "org/mooncake:1"}
+    store = {"name": "s", "type": "mooncake-store", "command": ["store"], "env": {"MOONCAKE_MASTER": "stale:1"}}
+    steps = plan.steps(services=[master, store])
+    for name in ("MOONCAKE_MASTER", "MOONCAKE_TE_META_DATA_SERVER", "MOONCAKE_LOCAL_HOSTNAME"):
+        assert steps["s-1"].env[name] == steps["decode-0"].env[name]
+    assert steps["s-1"].container.image == "org/mooncake:1"
+
+
+def test_exporters_run_where_their_programs_are(plan):
+    services = [{"name": name, "type": f"{name}-exporter"} for name in ("dcgm", "node", "process")]
+    steps = plan.steps(services=services)
+    assert "/dcgm-exporter:" in steps["dcgm-0"].container.image
+    assert "/node-exporter:" in steps["node-0"].container.image
+    assert steps["process-0"].container is None
+    steps = plan.steps(services=[service | {"container": "org/mine:1"} for service in services])
+    assert {steps[f"{service['name']}-0"].container.image for service in services} == {"org/mine:1"}
+
+
 def test_mooncake(plan):
     master = {"name": "m", "type": "mooncake-master", "options": {"store_config": {"protocol": "rdma"}}}
     worker = plan.steps(engine="vllm", services=[master])["decode-0"]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.frontends import FRONTENDS
-from srtslurm.planning import reuse, services
+from srtslurm.planning import reuse, service_types
 from srtslurm.planning.context import Context
 from srtslurm.planning.profiling import profiler_for
 from srtslurm.planning.roles import within_args
@@ -85,8 +85,8 @@ def _services(context: Context) -> Iterator[Problem]:
     owners: dict[object, str] = {}
     for index, service in enumerate(context.recipe.services):
         key = f"services.{index}"
-        place = services.place(service)
-        nodes = services.nodes_for(context, service)
+        place = service_types.place(service)
+        nodes = service_types.nodes_for(context, service)
         claims: list[tuple[object, str]] = [(service.name, "that name")]
         if service.type in INFRASTRUCTURE:
             claims.append(((service.type,), f"to be {service.type}"))
