@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from srtslurm.engines.base import (
+    READ_TRACEBACK,
     SESSION_KEEP_ALIVE_S,
     CounterNames,
     Engine,
@@ -68,7 +69,7 @@ class Atom(Engine):
     means: ClassVar = {"kv_usage": r"atom:kv_cache_usage_ratio\b"}
     counters = CounterNames(sums["requests_total"], sums["prefix_hits_total"], sums["prefix_queries_total"])
     log_facts: ClassVar = {"capture_s": r"cudagraph capture.* cost: ([\d.]+)"}
-    fatal: ClassVar = {r"proc died unexpectedly \(exitcode": "read the first traceback in the step's log"}
+    fatal: ClassVar = {r"proc died unexpectedly \(exitcode": READ_TRACEBACK}
     must_agree = ("kv_cache_dtype", "kv-cache-dtype", "block-size")
 
     def settings(self, args: Flags) -> Flags:

@@ -18,6 +18,9 @@ from srtslurm.rundir.steps import Call
 
 SESSION_KEEP_ALIVE_S = 900  # longer than a session's pauses
 MODEL_PATH = "<model>"  # as a served name: whatever the workers are given as the model
+# Likely fixes, for an engine's `fatal`.
+READ_TRACEBACK = "read the first traceback in the step's log"
+FIND_HUNG_RANK = "a rank hung; look at each rank's last lines, and at the fabric"
 
 
 @dataclass(frozen=True)

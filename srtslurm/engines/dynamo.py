@@ -6,10 +6,10 @@ from typing import Literal
 
 from pydantic import Field, model_validator
 
-from srtslurm.fields import Model, Words
+from srtslurm.fields import Flags, Model, Words
 from srtslurm.rundir import tokens
 
-DYNAMO_FLAGS = ("dyn-", "connector")  # how the flags start that its workers take, and the engines' own parsers do not
+_OWN_FLAG_PREFIXES = ("dyn-", "connector")
 
 _BEFORE_1_0 = """\
 import importlib.metadata, os, sys
@@ -129,6 +129,11 @@ class Dynamo(Model):
         if self.event_plane:
             env["DYN_EVENT_PLANE"] = self.event_plane
         return env
+
+
+def without_dynamo_flags(args: Flags) -> Flags:
+    """Drops the flags that Dynamo's workers take, and the engines' own parsers do not."""
+    return {name: value for name, value in args.items() if not name.startswith(_OWN_FLAG_PREFIXES)}
 
 
 @functools.cache

@@ -1,8 +1,10 @@
 """An engine's flags: what they are called, how they are read, and how they are written on a command line."""
 
+import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import Any
 
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.fields import Flags, as_text
@@ -150,6 +152,33 @@ def switch(args: Flags, *names: str) -> bool:
 def first(args: Flags, *names: str) -> object:
     """The value of a setting that goes by any of these names, or None."""
     return next((args[name] for name in names if args.get(name) is not None), None)
+
+
+def mapping(args: Flags, names: Names) -> dict[str, Any]:
+    """Reads a flag that takes a mapping: given as one, as JSON text, or field by field as `name.field`."""
+    found: dict[str, Any] = {}
+    for key, value in args.items():
+        if not key.startswith(names):
+            continue
+        name, dot, field = key.partition(".")
+        if name not in names:
+            continue
+        if dot:
+            found[field] = value
+            continue
+        try:
+            whole = json.loads(value) if value and isinstance(value, str) else value
+        except ValueError as error:
+            problem = Problem(name, f"{name} is not valid JSON ({error})", "check its quotes and braces")
+            raise RecipeError(problem) from None
+        if isinstance(whole, dict):
+            found = whole | found
+    return found
+
+
+def sets_mapping(name: str, names: Names) -> bool:
+    """Whether a key of `args` gives the mapping that has these names, or one of its fields."""
+    return name.removeprefix("--").partition(".")[0].replace("_", "-") in names
 
 
 def parse_words(words: Sequence[str]) -> list[tuple[str, object]]:

@@ -8,6 +8,8 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from srtslurm.engines.base import (
+    FIND_HUNG_RANK,
+    READ_TRACEBACK,
     SESSION_KEEP_ALIVE_S,
     CounterNames,
     Engine,
@@ -22,7 +24,7 @@ from srtslurm.engines.base import (
     unseen_file,
     wiring_problems,
 )
-from srtslurm.engines.dynamo import DYNAMO_FLAGS
+from srtslurm.engines.dynamo import without_dynamo_flags
 from srtslurm.engines.flags import FlagNames, first, flags, number, switch, without
 from srtslurm.engines.ports import Ports
 from srtslurm.errors import Problem
@@ -33,8 +35,8 @@ _WIRING = frozenset(
     {"model", "model-path", "served-model-name", "host", "port", "nccl-port", "dist-init-addr", "nnodes", "node-rank"}
     | {"disaggregation-mode", "disaggregation-bootstrap-port"}
 )
+_HICACHE_SWITCHES = ("enable-hierarchical-cache", "enable-hicache", "disaggregation-decode-enable-offload-kvcache")
 _ACCEPTANCE = "SGLANG_SIMULATE_ACC_LEN"
-_READ_TRACEBACK = "read the first traceback in the step's log"
 
 
 class SGLang(Engine):
@@ -95,9 +97,9 @@ class SGLang(Engine):
         "logged_replicas": r"server_args=(?!.*enable_dp_attention(?:=|': )True).*?[ (']dp_size(?:=|': )(\d+)",
     }
     fatal: ClassVar = {
-        r"(Scheduler|DataParallelController|okenizerManager) hit an exception": _READ_TRACEBACK,
-        r"Received sigquit from a child|SIGQUIT received\. |Triggering SIGQUIT for cleanup": _READ_TRACEBACK,
-        r"watchdog timeout \(.*soft=False": "a rank hung; look at each rank's last lines, and at the fabric",
+        r"(Scheduler|DataParallelController|okenizerManager) hit an exception": READ_TRACEBACK,
+        r"Received sigquit from a child|SIGQUIT received\. |Triggering SIGQUIT for cleanup": READ_TRACEBACK,
+        r"watchdog timeout \(.*soft=False": FIND_HUNG_RANK,
         r"RuntimeError: Not enough memory\. Please": "raise mem-fraction-static, or give the worker more GPUs",
         r"Exception: Capture (prefill )?(cuda|CUDA) graph failed": "lower cuda-graph-max-bs or mem-fraction-static",
         r"Server error: \[Errno 98\]": "another process holds the bootstrap port; end it, or ask for exclusive nodes",
@@ -165,12 +167,12 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
         return self.acceptance_length or env.get(_ACCEPTANCE)
 
     def offload_backend(self, effective: Flags) -> str:
-        if effective.get("enable-lmcache"):
-            return "lmcache"
-        return "hicache" if effective.get("enable-hierarchical-cache") else ""
+        if store := _outside_store(effective):
+            return store
+        return "hicache" if any(map(effective.get, _HICACHE_SWITCHES)) else ""
 
     def outlives_flush(self, effective: Flags) -> bool:
-        return bool(effective.get("hicache-storage-backend") or effective.get("enable-lmcache"))
+        return bool(effective.get("hicache-storage-backend") or _outside_store(effective))
 
     def logged_sizes(self, shape: Shape) -> dict[str, int]:
         return {"logged_tp": shape.tp, "logged_pp": shape.pp, "logged_replicas": _replicas(shape)}
@@ -214,7 +216,7 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
             command += ["--request-plane", serving.dynamo.request_plane]
         args = {"enable-metrics": True} | pool.args
         if pool.alone:
-            args = {name: value for name, value in args.items() if not name.startswith(DYNAMO_FLAGS)}
+            args = without_dynamo_flags(args)
         if pool.alone and pool.role == "decode":
             command += ["--disaggregation-mode", "decode"]
             args["disaggregation-transfer-backend"] = "fake"
@@ -233,6 +235,17 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
                 process.defaults["SGLANG_SIMULATE_ACC_METHOD"] = "match-expected"
                 process.defaults["SGLANG_SIMULATE_ACC_TOKEN_MODE"] = "real-draft-token"
         return processes
+
+
+def _outside_store(effective: Flags) -> str:
+    """The other project's cache that these settings put behind the GPUs' own, if any."""
+    if effective.get("enable-lmcache"):
+        return "lmcache"
+    if effective.get("enable-flexkv") or effective.get("radix-cache-backend") == "flexkv":
+        return "flexkv"
+    if effective.get("enable-unified-cache-external-linker"):
+        return str(effective.get("unified-cache-external-linker-backend") or "mooncake")
+    return ""
 
 
 def _replicas(shape: Shape) -> int:

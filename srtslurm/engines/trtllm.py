@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
@@ -10,6 +11,8 @@ import yaml
 from pydantic import Field, NonNegativeInt
 
 from srtslurm.engines.base import (
+    FIND_HUNG_RANK,
+    READ_TRACEBACK,
     CounterNames,
     Engine,
     Pool,
@@ -44,7 +47,6 @@ DECODE_ALONE_ENV = {"TRTLLM_DISAGG_BENCHMARK_GEN_ONLY": "1"}  # for the worker, 
 _ACCEPTED_DRAFTS = "TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS"  # it leaves out the token that every step yields
 _LARGEST_GRAPH = 65536
 _OVERRIDDEN = "overridden_by"  # in effective settings: the extra argument that may change any of them
-_READ_TRACEBACK = "read the first traceback in the step's log"
 
 # Binds a rank to the cores beside its GPU. $1 is the memory policy, if there is one.
 _BIND = """\
@@ -98,11 +100,11 @@ class TensorRTLLM(Engine):
     log_facts: ClassVar = {"kv_cache_tokens": r"for max tokens in paged KV cache \((\d+)\)"}
     # The ranks that follow wait for the first without a time limit, so these lines are often the only sign.
     fatal: ClassVar = {
-        r"Executor worker returned error|MPI_ABORT was invoked|Rank\d+ Task exit code: [1-9]": _READ_TRACEBACK,
+        r"Executor worker returned error|MPI_ABORT was invoked|Rank\d+ Task exit code: [1-9]": READ_TRACEBACK,
         r"\[E\].*Failed to initialize executor on rank": "read the cause on that line; if it is memory, lower the caps",
-        r"\[E\].*(error in forward function: CUDA error|Error in event loop|Executor loop crashed)": _READ_TRACEBACK,
-        r"\[E\].*Hang detected on rank": "a rank hung; look at each rank's last lines, and at the fabric",
-        r"_initiate_shutdown.* (Initiating graceful shutdown due to|Forcing process exit)": _READ_TRACEBACK,
+        r"\[E\].*(error in forward function: CUDA error|Error in event loop|Executor loop crashed)": READ_TRACEBACK,
+        r"\[E\].*Hang detected on rank": FIND_HUNG_RANK,
+        r"_initiate_shutdown.* (Initiating graceful shutdown due to|Forcing process exit)": READ_TRACEBACK,
         r"Extra inputs are not permitted \[type=|LLM got invalid argument": "this image does not know a key in args",
     }
     cache_variables: ClassVar = {"TLLM_AUTOTUNER_CACHE_PATH": "autotuner.json"}
@@ -169,6 +171,9 @@ class TensorRTLLM(Engine):
             return drafts
 
     def offload_backend(self, effective: Flags) -> str:
+        connector = _section(effective, "kv_connector_config")
+        if name := connector.get("connector") or connector.get("connector_module"):
+            return re.split(r"[-.]", str(name))[0]  # as in mooncake-store, or kvbm.trtllm_integration.connector
         return "native" if _section(effective, "kv_cache_config").get("host_cache_size") else ""
 
     def with_batch(self, args: Flags, batch: int) -> Flags:

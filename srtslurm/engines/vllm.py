@@ -1,15 +1,15 @@
-"""vLLM: one process for each node of a worker, or for each data-parallel rank."""
+"""vLLM's settings, and what they say about a worker. vllm_launch.py turns them into processes."""
 
-import json
 import math
 from collections.abc import Iterator
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
 from srtslurm.engines import vllm_connectors, vllm_ranks
 from srtslurm.engines.base import (
-    SESSION_KEEP_ALIVE_S,
+    FIND_HUNG_RANK,
+    READ_TRACEBACK,
     CounterNames,
     Engine,
     Pool,
@@ -17,30 +17,23 @@ from srtslurm.engines.base import (
     ServerProcess,
     Serving,
     Shape,
-    Worker,
     dynamo_too_old,
     over_ranks,
     unseen_file,
     wiring_problems,
 )
-from srtslurm.engines.dynamo import DYNAMO_FLAGS
-from srtslurm.engines.flags import FlagNames, Names, first, flags, number, switch, without
-from srtslurm.engines.ports import NIXL_PORTS, Ports
-from srtslurm.errors import Problem, RecipeError
+from srtslurm.engines.flags import FlagNames, first, mapping, number, sets_mapping, switch, without
+from srtslurm.engines.ports import Ports
+from srtslurm.engines.vllm_launch import RoleLaunch
+from srtslurm.errors import Problem
 from srtslurm.fields import Flags, as_text
 from srtslurm.rundir import tokens
 from srtslurm.rundir.steps import Call
 
-_WIRING = frozenset(
-    {"model", "served-model-name", "host", "port", "disaggregation-mode", "connector", "kv-transfer-config"}
-    | {"headless", "master-addr", "master-port", "nnodes", "node-rank"}
-    | {f"data-parallel-{name}" for name in ("address", "rpc-port", "size-local", "start-rank", "rank", "hybrid-lb")}
-)
 # These are on unless switched off, so leaving the flag out would ignore a recipe's `false`.
 _ON_BY_DEFAULT = ("enable-prefix-caching", "enable-chunked-prefill", "async-scheduling", "enable-flashinfer-autotune")
 _COMPILATION = ("compilation-config", "-cc")
 _GRAPH_FIELDS = {"cudagraph_capture_sizes", "max_cudagraph_capture_size"}
-_READ_TRACEBACK = "read the first traceback in the step's log"
 
 
 class VLLM(Engine):
@@ -121,9 +114,9 @@ class VLLM(Engine):
     }
     size_variables = ("VLLM_DP_SIZE",)
     fatal: ClassVar = {
-        r"EngineCore (failed to start|encountered a fatal error)|EngineDeadError: ": _READ_TRACEBACK,
-        r"WorkerProc (failed to start|hit an exception)|Worker proc \S+ died unexpectedly": _READ_TRACEBACK,
-        r"TimeoutError: RPC call to \w+ timed out": "a rank hung; look at each rank's last lines, and at the fabric",
+        r"EngineCore (failed to start|encountered a fatal error)|EngineDeadError: ": READ_TRACEBACK,
+        r"WorkerProc (failed to start|hit an exception)|Worker proc \S+ died unexpectedly": READ_TRACEBACK,
+        r"TimeoutError: RPC call to \w+ timed out": FIND_HUNG_RANK,
         r"ValueError: No available memory for the cache": "raise gpu-memory-utilization, or give the worker more GPUs",
         r"ValueError: Free memory on .* less than desired": "another process holds the GPU; or lower that setting",
         r"out of memory occurred when warming up sampler": "lower max-num-seqs or gpu-memory-utilization",
@@ -154,8 +147,8 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
             return args
         names = self.flag_names.spec_config
         forced = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": self.acceptance_length}
-        others = {name: value for name, value in args.items() if not _sets(name, names)}
-        return others | {names[0]: _json(args, names) | forced}
+        others = {name: value for name, value in args.items() if not sets_mapping(name, names)}
+        return others | {names[0]: mapping(args, names) | forced}
 
     def shape(self, args: Flags) -> Shape:
         names = self.flag_names
@@ -192,12 +185,12 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
 
     def _tokens_per_request(self, args: Flags) -> int:
         """Capture sizes count tokens, and a request brings its drafts with it."""
-        speculative = _json(args, self.flag_names.spec_config)
+        speculative = mapping(args, self.flag_names.spec_config)
         return 1 + (number(speculative, "num_speculative_tokens") or number(args, *self.flag_names.spec_tokens) or 0)
 
     def _spec_decoding(self, args: Flags) -> str:
         names = self.flag_names
-        speculative = _json(args, names.spec_config)
+        speculative = mapping(args, names.spec_config)
         method = speculative.get("method") or first(args, *names.spec_method)
         drafter = method or speculative.get("model") or first(args, *names.spec_model)
         if not drafter:
@@ -205,7 +198,7 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         return "mtp" if "mtp" in str(drafter) else "draft_model"
 
     def forced_acceptance(self, effective: Flags, env: dict[str, str]) -> object:
-        speculative = _json(effective, self.flag_names.spec_config)
+        speculative = mapping(effective, self.flag_names.spec_config)
         if speculative.get("rejection_sample_method") != "synthetic":
             return None
         rates = speculative.get("synthetic_acceptance_rates")  # of each position in a draft
@@ -241,9 +234,9 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         per_rank = math.ceil(batch / self.shape(effective).dp)
         changed = without(names, args, names.max_batch, names.graph_max, names.graph_sizes)
         changed[names.max_batch[0]] = per_rank
-        compilation = _json(effective, _COMPILATION)
+        compilation = mapping(effective, _COMPILATION)
         if compilation.keys() & _GRAPH_FIELDS:  # vLLM refuses sizes that are given both there and as a flag
-            changed = {name: value for name, value in changed.items() if not _sets(name, _COMPILATION)}
+            changed = {name: value for name, value in changed.items() if not sets_mapping(name, _COMPILATION)}
             changed[_COMPILATION[0]] = {key: value for key, value in compilation.items() if key not in _GRAPH_FIELDS}
         if not switch(effective, *names.no_graphs):
             # Its graphs step by 8 tokens, and by 16 from 256; a limit between two steps is rounded down.
@@ -281,70 +274,15 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
         return Profile(args={"profiler-config": config}, start={})
 
     def launch(self, pool: Pool, serving: Serving, ports: Ports) -> list[ServerProcess]:
-        command = self._command(pool, serving)
-        args = dict(pool.args)
-        if pool.alone:
-            args = {name: value for name, value in args.items() if not name.startswith(DYNAMO_FLAGS)}
-        follower_settings = flags(args, _WIRING | {"api-server-count"})
-        if serving.sessions and not serving.dynamo:
-            args.setdefault("enable-prompt-tokens-details", True)
-        leader_settings = flags(args, _WIRING)
-        processes = []
-        for worker in pool.workers:
-            rendezvous = ports.take(2, worker.nodes)
-            # Each data-parallel rank adds its number to the first port of these two.
-            side_channel = _side_channel(pool, worker, ports)
-            events = ports.take(pool.shape.dp, worker.nodes) if serving.dynamo or pool.kv_events is not None else []
-            parts = vllm_ranks.parts(pool, worker, serving, rendezvous, self.dp_launch_mode == "per_gpu")
-            for index, part in enumerate(parts):
-                process = self._process(pool, worker, part, serving, ports)
-                if events:
-                    _publish_events(pool, process, events[0])
-                process.argv = [*command, *process.argv, *(leader_settings if part.leads else follower_settings)]
-                if self._has_connector(pool, serving):
-                    process.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = side_channel[0]
-                if index == 0:
-                    process.ports += rendezvous + side_channel + events
-                processes.append(process)
-        return processes
-
-    def _command(self, pool: Pool, serving: Serving) -> list[str]:
-        names = pool.args.get("served-model-name")
-        if not isinstance(names, list):
-            names = [serving.served_name]
-        served = ["--served-model-name", *map(as_text, names)]
-        if not serving.dynamo:
-            return [self.vllm_serve_binary, "serve", serving.model, *served]
-        command = ["python3", "-m", "dynamo.vllm", "--model", serving.model, *served]
-        return [*command, *pool.mode_flags, "--request-plane", serving.dynamo.request_plane]
-
-    def _process(
-        self, pool: Pool, worker: Worker, part: vllm_ranks.WorkerPart, serving: Serving, ports: Ports
-    ) -> ServerProcess:
-        """A part's process, with only the flags that connect it to the others."""
-        process = ServerProcess(list(part.flags), (part.node,), worker, part.gpus, leads=part.leads)
-        process.env["VLLM_NIXL_SIDE_CHANNEL_HOST"] = tokens.ip(part.node)
-        if serving.dynamo:
-            process.wrapper = serving.dynamo.wrapper
-        elif part.leads:
-            host, process.http = serving.listen(part.node, ports)
-            process.argv += ["--host", host, "--port", process.http]
-            process.ports.append(process.http)
-            if serving.sessions:
-                process.defaults["VLLM_HTTP_TIMEOUT_KEEP_ALIVE"] = str(SESSION_KEEP_ALIVE_S)
-            if serving.empties_caches:  # it has no other way to serve /reset_prefix_cache
-                process.env["VLLM_SERVER_DEV_MODE"] = "1"
-        if len(worker.nodes) == 1:  # it scans upward from here, so workers on one node need a range each
-            process.env["VLLM_PORT"] = str(ports.block(50, worker.nodes))
-        else:  # ranks on several nodes would race for the same ones
-            process.unset = ("VLLM_PORT",)
-            process.defaults["GLOO_SOCKET_IFNAME"] = tokens.nic(part.node)
-        if transfer := self._transfer(pool, process, serving, ports):
-            process.argv += ["--kv-transfer-config", transfer]
-        if len(part.gpus) < serving.gpus_per_node and not self._masks(pool, serving):
-            process.masked = False
-            process.argv += ["--device-ids", ",".join(map(str, part.gpus))]
-        return process
+        launch = RoleLaunch(
+            pool,
+            serving,
+            program=self.vllm_serve_binary,
+            connector=self._connector(pool.args) if self._has_connector(pool, serving) else None,
+            per_gpu=self.dp_launch_mode == "per_gpu",
+            masks=self._masks(pool, serving),
+        )
+        return launch.processes(ports)
 
     def _masks(self, pool: Pool, serving: Serving) -> bool:
         """Masking works in every release. `--device-ids` leaves neighbours' GPUs reachable, but came only in 0.24."""
@@ -359,51 +297,3 @@ make(FlexibleArgumentParser()).parse_args(sys.argv[1:])
     def _has_connector(self, pool: Pool, serving: Serving) -> bool:
         named = pool.effective.keys() & {"connector", "kv-transfer-config"} or "connector" in self.model_fields_set
         return bool(pool.role != "agg" or serving.dynamo or named)
-
-    def _transfer(self, pool: Pool, process: ServerProcess, serving: Serving, ports: Ports) -> str:
-        """The value of `--kv-transfer-config`, if the process needs one."""
-        if not self._has_connector(pool, serving):
-            return ""
-        return vllm_connectors.settings(self._connector(pool.args), pool, process, serving, ports)
-
-
-def _side_channel(pool: Pool, worker: Worker, ports: Ports) -> list[str]:
-    """NIXL's ports. vLLM keys its compiled code by the first, so workers on the same GPUs of any node get the same."""
-    by_gpu = NIXL_PORTS[worker.gpus[0] :][: pool.shape.dp]
-    if len(by_gpu) < pool.shape.dp:
-        return ports.take(pool.shape.dp, worker.nodes)
-    return [tokens.port(number) for number in by_gpu]
-
-
-def _publish_events(pool: Pool, process: ServerProcess, port: str) -> None:
-    process.env["DYN_VLLM_KV_EVENT_PORT"] = port
-    if pool.kv_events is not None and "kv-events-config" not in pool.args:
-        config = {"enable_kv_cache_events": True, **pool.kv_events, "endpoint": f"tcp://*:{port}"}
-        process.argv += ["--kv-events-config", json.dumps(config)]
-
-
-def _sets(name: str, names: Names) -> bool:
-    """Whether a key of `args` gives the mapping that has these names, or one of its fields."""
-    return name.removeprefix("--").partition(".")[0].replace("_", "-") in names
-
-
-def _json(args: Flags, names: Names) -> dict[str, Any]:
-    """Reads a flag that takes a mapping: given as one, as JSON text, or field by field as `name.field`."""
-    mapping: dict[str, Any] = {}
-    for key, value in args.items():
-        if not key.startswith(names):
-            continue
-        name, dot, field = key.partition(".")
-        if name not in names:
-            continue
-        if dot:
-            mapping[field] = value
-            continue
-        try:
-            whole = json.loads(value) if value and isinstance(value, str) else value
-        except ValueError as error:
-            problem = Problem(name, f"{name} is not valid JSON ({error})", "check its quotes and braces")
-            raise RecipeError(problem) from None
-        if isinstance(whole, dict):
-            mapping = whole | mapping
-    return mapping

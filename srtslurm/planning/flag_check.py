@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from srtslurm.engines.dynamo import DYNAMO_FLAGS
+from srtslurm.engines.dynamo import without_dynamo_flags
 from srtslurm.engines.flags import flags
 from srtslurm.planning.context import Context
 from srtslurm.planning.records import PlannedPoint
@@ -24,7 +24,7 @@ def parser_steps(context: Context) -> tuple[Step, ...]:
     for role in context.roles:
         if not role.engine.parser_check:
             continue
-        words = flags(role.args, skip=[name for name in role.args if name.startswith(DYNAMO_FLAGS)])
+        words = flags(without_dynamo_flags(role.args))
         argv = ("python3", "-c", role.engine.parser_check, *words)
         container = context.container(context.image(role))
         steps.append(Step(f"flags-{role.name}", "check", argv, (0,), service=False, container=container, timeout_s=600))

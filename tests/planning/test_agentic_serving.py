@@ -116,6 +116,7 @@ def test_fresh_workers_are_neither_inherited_nor_handed_on(plan):
         ({"engine": {"type": "vllm", "connector": "kvbm"}, "dynamo": {"source": {"pypi": "1.3.1"}}}, False),
         ({"frontend": {"type": "sglang-router"}, "roles": {"prefill": {"args": {"enable-lmcache": True}}}}, False),
         ({"frontend": {"type": "sglang-router"}, "services": [{"name": "m", "type": "mooncake-master"}]}, False),
+        ({"frontend": {"type": "sglang-router"}, "roles": {"prefill": {"args": {"enable-flexkv": True}}}}, False),
         ({"engine": "trtllm"}, False),
     ],
 )
@@ -131,6 +132,25 @@ def test_vllm_opens_its_development_routes_only_to_empty_its_cache(plan):
     decode = plan.steps(**served, benchmark=AGENTX | {"workers": "reuse"})["decode-0"]
     assert decode.env["VLLM_SERVER_DEV_MODE"] == "1"
     assert decode.reset[0].url.endswith("/reset_prefix_cache")
+
+
+@pytest.mark.parametrize(
+    ("engine", "args", "backend"),
+    [
+        ("sglang", {"cpu-offload-gb": 8}, "none"),  # of weights
+        ("sglang", {"enable-hierarchical-cache": True}, "hicache"),
+        ("sglang", {"enable-hicache": True}, "hicache"),
+        ("sglang", {"disaggregation-decode-enable-offload-kvcache": True}, "hicache"),
+        ("sglang", {"enable-flexkv": True}, "flexkv"),
+        ("sglang", {"enable-unified-cache-external-linker": True}, "mooncake"),
+        ("trtllm", {"kv_cache_config": {"host_cache_size": 1 << 30}}, "native"),
+        ("trtllm", {"kv_connector_config": {"connector": "mooncake-store"}}, "mooncake"),
+        ("trtllm", {"kv_connector_config": {"connector_module": "kvbm.trtllm_integration.connector"}}, "kvbm"),
+        ("vllm", {"kv-transfer-config": {"kv_connector": "SimpleCPUOffloadConnector"}}, "vllm-simple"),
+    ],
+)
+def test_rows_name_what_keeps_kv_outside_the_gpus(plan, engine, args, backend):
+    assert plan.point(engine=engine, roles={"decode": {"args": args}}).facts.kv_offload == backend
 
 
 def test_lmcache_gets_a_server_on_each_node_before_its_workers(plan):
