@@ -22,6 +22,7 @@ from pathlib import Path
 REPLY = "::srtslurm-node:: "
 OWNER = "SRTSLURM_STEP"  # in the environment of all that a step starts: the job's key, a slash, and the launch
 GPU_MASKS = ("ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+_REPLY_PART = 900  # srun relays a line of over 1,024 bytes in pieces, and other nodes' lines can come between them
 _SIOCGIFADDR = 0x8915
 _PORT_WAIT_S = 1
 _COMMAND_S = 120
@@ -292,7 +293,11 @@ class Agent:
         self._at_exit: dict[str, tuple[list[str], dict[str, str]]] = {}
 
     def reply(self, number: int, answer: object) -> None:
-        print(REPLY + json.dumps([number, self._index, answer]), flush=True)
+        """Print an answer in parts, each on a line that names this agent. An empty part ends it."""
+        text = json.dumps([number, answer])
+        for start in range(0, len(text), _REPLY_PART):
+            print(f"{REPLY}{self._index}:{text[start : start + _REPLY_PART]}")
+        print(f"{REPLY}{self._index}:", flush=True)
 
     def serve(self, line: str) -> None:
         number, verb, by_agent = json.loads(line)

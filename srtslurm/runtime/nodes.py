@@ -190,12 +190,18 @@ class Agents:
         self._give_up()
 
     async def _read_answers(self, stream: asyncio.StreamReader) -> None:
+        parts: dict[bytes, list[bytes]] = {}  # of each agent's unfinished answer
         async for line in stream:
-            # A site's task prolog may print here too, so only marked lines count.
-            if reply := line.partition(agent.REPLY.encode())[2]:
-                number, index, answer = json.loads(reply)
-                self._answers.setdefault(number, {})[index] = answer
-                self._news.set()
+            _, marked, reply = line.rstrip(b"\n").partition(agent.REPLY.encode())
+            if not marked:  # a site's task prolog may print here too
+                continue
+            index, _, part = reply.partition(b":")
+            if part:
+                parts.setdefault(index, []).append(part)
+                continue
+            number, answer = json.loads(b"".join(parts.pop(index)))
+            self._answers.setdefault(number, {})[int(index)] = answer
+            self._news.set()
 
     async def _read_messages(self, stream: asyncio.StreamReader) -> None:
         async for line in stream:

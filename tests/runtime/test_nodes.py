@@ -130,3 +130,23 @@ def test_amd_memory_is_waited_for_until_it_has_drained(amd_gpus, monkeypatch):
     amd_gpus[0].joinpath("mem_info_vram_used").write_text(f"{20 << 30}\n")
     with pytest.raises(Failure, match="20480 MiB of GPU 0"):
         asyncio.run(preflight._wait_for_gpus(allocation, step, 0, nodes.Needs("127.0.0.1", gpus=["0"])))
+
+
+def test_long_answers_of_several_nodes_survive_sruns_relaying(capsys):
+    """srun passes on at most 1,024 bytes of a task's line at once, and takes the tasks in any order."""
+    answers = {index: f"node {index}: " * 400 for index in range(2)}
+    pieces = []
+    for index, answer in answers.items():
+        agent.Agent(index, "key", "scratch").reply(1, answer)
+        lines = capsys.readouterr().out.encode().splitlines(keepends=True)
+        pieces.append([line[start : start + 1024] for line in lines for start in range(0, len(line), 1024)])
+
+    async def read():
+        stream = asyncio.StreamReader()
+        stream.feed_data(b"".join(first + second for first, second in zip(*pieces, strict=True)))
+        stream.feed_eof()
+        agents = nodes.Agents(launchers.LocalLauncher(), 2)
+        await agents._read_answers(stream)
+        return await agents._collect(1, answers)
+
+    assert asyncio.run(read()) == answers
