@@ -47,7 +47,8 @@ class StepLog:
         self._fatal = {re.compile(pattern, re.M): fix for pattern, fix in step.fatal.items()}
         self._facts = {name: re.compile(pattern, re.M) for name, pattern in step.log_facts.items()}
         self._awaited = {re.compile(probe.target, re.M): probe.target for probe in step.probes if probe.kind == "log"}
-        self._drains_left = len(step.nodes) * step.tasks_per_node
+        self._task_count = len(step.nodes) * step.tasks_per_node
+        self._drains_left = self._task_count
         self.drained = asyncio.Event()
         self.printed = {target: asyncio.Event() for target in self._awaited.values()}
         self.size = 0  # of all that the step has printed
@@ -74,7 +75,7 @@ class StepLog:
         if not data:
             return
         self.size += len(data)
-        masked = self._masker.mask(data)
+        masked = self._mask(data)
         try:
             self._file.write(masked)
         except OSError as error:
@@ -83,6 +84,12 @@ class StepLog:
         text = _COLOUR.sub("", data.decode(errors="replace"))
         self._match(text)
         self._remember(text if masked == data else _COLOUR.sub("", masked.decode(errors="replace")))
+
+    def _mask(self, data: bytes) -> bytes:
+        masked = self._masker.mask(data)
+        if self._task_count > 1:
+            return self._masker.mask_ends(masked)
+        return masked
 
     def _remember(self, text: str) -> None:
         self._tail.append(text)
@@ -105,7 +112,7 @@ class StepLog:
         if found := min(self._fatal_lines(text), default=None):
             _, line, fix = found
             self._fatal = {}
-            self._on_fatal(Failure(_shorten(self._masker.mask_text(line)), fix))
+            self._on_fatal(Failure(_shorten(os.fsdecode(self._mask(os.fsencode(line)))), fix))
 
     def _fatal_lines(self, text: str) -> Iterator[tuple[int, str, str]]:
         """The first for each pattern: where it is, the line, and the fix."""

@@ -12,6 +12,8 @@ from srtslurm.runtime import pipes
 from srtslurm.runtime.masking import Masker
 from tests.runtime.conftest import STANDIN
 
+TOKEN = "made-up-4f9a8c7d6e"
+
 
 def test_no_division_of_a_long_line_lets_any_of_a_secret_through(monkeypatch):
     monkeypatch.setattr(pipes, "CHUNK", 64)
@@ -69,3 +71,25 @@ def test_a_job_makes_its_own_secrets_and_keeps_them_to_its_owner(local):
     local(local.shell("task", 'echo "$A"; [ "$A" = "$B" ] && echo ${#A}', env=env))
     assert local.log("task").split() == ["***", "32"]
     assert local.run.job("j").generated_secrets.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("cut", range(1, len(TOKEN)))
+def test_a_secret_that_another_task_interrupts_is_hidden(cut):
+    start, end = TOKEN[:cut], TOKEN[cut:]
+    masked = Masker([TOKEN]).mask_ends(f"key={start}rank 1 is up\n{end}, port=1\n".encode())
+    shown = [part if len(part) < 6 else "***" for part in (start, end)]
+    assert masked.decode() == f"key={shown[0]}rank 1 is up\n{shown[1]}, port=1\n"
+
+
+@pytest.mark.parametrize(("nodes", "shown"), [((0,), TOKEN[:10]), ((0, 1), "***")])
+def test_only_a_step_of_several_tasks_has_parts_of_secrets_masked(local, nodes, shown):
+    local(local.shell("task", f"echo {TOKEN[:10]}", nodes=nodes), env={"HF_TOKEN": TOKEN})
+    assert local.log("task").strip() == shown
+
+
+@pytest.mark.slurm
+def test_a_secret_that_srun_cuts_in_two_is_hidden(cluster):
+    """Each task's first 1,024 bytes end inside the secret, and are relayed before its line is finished."""
+    script = 'printf "%1015s%s" "" "$HF_TOKEN"; sleep 1; echo'
+    cluster(cluster.shell("task", script, nodes=(0, 1)), env={"HF_TOKEN": TOKEN})
+    assert set(cluster.log("task")) == set("* \n")
