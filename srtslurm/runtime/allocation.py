@@ -177,7 +177,7 @@ class Allocation:
         values = context.values
         for name, cleanup in launch.at_exit.items():
             self.agents.at_exit(step.nodes, name, cleanup)
-        placed = replace(step, srun_options={name: values.fill(text) for name, text in step.srun_options.items()})
+        placed = values.fill_srun_options(step)
         shell = command.watched(launch.script, owner, forward_term=not self.launcher.local)
         argv = self.launcher.wrap(placed, values.nodes, launch.options, shell)
         process = Process(

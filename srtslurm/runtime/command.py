@@ -65,7 +65,8 @@ def in_bash(script: str) -> str:
 
 
 def environment(step: Step, values: Values) -> dict[str, str]:
-    env = {name: values.fill(text, secret=True) for name, text in step.env.items()}
+    env = {"PYTHONUNBUFFERED": "1"}
+    env.update({name: values.fill(text, secret=True) for name, text in step.env.items()})
     for name in (*env, *step.unset):
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise Failure(f"{name!r} cannot name a variable", "use letters, digits and underscores", step.name)
@@ -82,15 +83,23 @@ def given_gpus(node: Node, mask: str, planned: list[str]) -> list[str]:
     return [given[gpu] for gpu in planned] if given.keys() >= set(planned) else planned
 
 
+def preparation(step: Step, values: Values, on_failure: str = "exit") -> list[str]:
+    """The lines of shell between a step's exports and its command. `on_failure` runs if its preamble fails."""
+    lines = []
+    if unset := [name for name in step.unset if name not in step.env]:
+        lines.append("unset " + " ".join(unset))
+    if step.preamble:
+        lines.append(f"eval {shlex.quote(values.fill(step.preamble, shlex.quote))} || {on_failure}")
+    return lines
+
+
 def build(step: Step, values: Values, local: bool, ask_versions: bool = False) -> Command:
-    env = {"PYTHONUNBUFFERED": "1", **environment(step, values)}
+    env = environment(step, values)
     if step.reports:
         env[control.DESCRIPTOR] = "9"
     variables = {f"SRTSLURM_ENV_{number}": f"{name}={value}" for number, (name, value) in enumerate(env.items())}
-    unset = [*variables, *(name for name in step.unset if name not in step.env)]
-    lines = ["export " + " ".join(f'"${name}"' for name in variables), "unset " + " ".join(unset)]
-    if step.preamble:
-        lines.append(f"eval {shlex.quote(values.fill(step.preamble, shlex.quote))} || exit")
+    lines = ["export " + " ".join(f'"${name}"' for name in variables), "unset " + " ".join(variables)]
+    lines += preparation(step, values)
     if ask_versions:
         # Beside the step rather than as one more, which could mean unpacking the image again.
         program = values.fill(step.argv[0])

@@ -107,11 +107,13 @@ def _script(step: Step, where: Surroundings, shell: bool) -> str:
     # Each secret's token is filled in with itself, and then replaced by its variable.
     env = command.environment(replace(step, env=planned), replace(seen, secrets={each: each for each in secrets}))
     inner = [f"export {name}={_quote_with_secrets(text, variables)}" for name, text in env.items()]
-    if unset := [name for name in step.unset if name not in env]:
-        inner.append("unset " + " ".join(unset))
-    if step.preamble:
-        inner.append(seen.fill(step.preamble, shlex.quote))
-    inner.append(_SHELL if shell else "exec " + _wrapped(command.arguments(step, seen, where.launcher.local)))
+    if shell:
+        # The preamble may be just what the user has come to look into.
+        inner += command.preparation(step, seen, on_failure="echo 'warning: the preamble failed' >&2")
+        inner.append(_SHELL)
+    else:
+        inner += command.preparation(step, seen)
+        inner.append("exec " + _wrapped(command.arguments(step, seen, where.launcher.local)))
     lines = [_fetch_value(variables[token], match[1], match[2], where.folder) for token, match in secrets.items()]
     lines += _here_document(_COMMAND, "\n".join(inner))
     passed = [_COMMAND, *variables.values()]
@@ -134,8 +136,7 @@ def _launch(step: Step, where: Surroundings, env: dict[str, str], passed: list[s
         lines += [f"export {name}={shlex.quote(text)}" for name, text in launch.env.items()]
     if where.launcher.local:
         return [*lines, launch.script]
-    options = {name: where.values.fill(text) for name, text in step.srun_options.items()}
-    placed = replace(step, srun_options=options)
+    placed = where.values.fill_srun_options(step)
     argv = where.launcher.wrap(placed, where.values.nodes, launch.options, ["/bin/sh", "-c", launch.script])
     srun = f'exec srun --jobid="${{SLURM_JOB_ID:-{where.launcher.job_id}}}"'
     if shell:

@@ -80,6 +80,9 @@ class Values:
     def fill_json(self, value: Any) -> Any:
         return json.loads(self.fill(json.dumps(value), _json_escape))
 
+    def fill_srun_options(self, step: Step) -> Step:
+        return replace(step, srun_options={name: self.fill(text) for name, text in step.srun_options.items()})
+
     def _value(self, match: re.Match[str], secret: bool) -> str:
         token = match[0]
         kind, name = match.groups()

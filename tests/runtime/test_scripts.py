@@ -57,3 +57,11 @@ def test_a_preview_shows_srun_the_container_and_the_variables_with_tokens_for_th
     text = scripts.preview(step, Job("j", (), (2,)))
     shown = ["export A='b c'", "--host '<<ip:1>>'", "--port 8000", "--log=/logs/x", "--nodelist=<<host:1>>"]
     assert not [each for each in (*shown, "--container-image=org/image:1", "/m:/model") if each not in text]
+
+
+def test_a_failed_preamble_stops_a_step_that_is_run_again_but_not_its_shell(local):
+    local.start(local.shell("task", "echo ran", preamble="(exit 3)"))
+    local.finish("failed")
+    again = subprocess.run(["bash", local.point.script("task")], capture_output=True, text=True)
+    assert (again.returncode, again.stdout) == (3, "")
+    assert run_script(local, local.point.shell_script("task"), "printenv", "PYTHONUNBUFFERED") == "1\n"
