@@ -19,6 +19,7 @@ SILENCE_S = 120  # NFS may show an old time for a minute
 class Claim:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.taken = False  # by us
         self._heard: int | None = None  # the holder's last heartbeat
         self._heard_at = 0.0  # on our own clock, as the nodes' clocks may disagree
 
@@ -32,6 +33,7 @@ class Claim:
                 file.write(f"{os.getpid()} {_process_space()}")
         except FileExistsError:
             return False
+        self.taken = True
         return True
 
     def release(self) -> None:

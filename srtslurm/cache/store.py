@@ -93,24 +93,19 @@ class Cache:
     def claim(self, name: str, label: str) -> Iterator[Path | None]:
         """Yield a folder to write the entry in, or None if it exists, after waiting for any other writer."""
         claim = self._claim(name)
-        while not self.find(name):
-            if claim.take():
-                with self._fill(name, label, claim) as draft:
-                    yield draft
-                return
+        while self._must_wait(name, claim):
             time.sleep(_POLL_S)
-        yield None
+        with self._fill(name, label, claim) as draft:
+            yield draft
 
     @contextlib.asynccontextmanager
     async def claim_async(self, name: str, label: str) -> AsyncIterator[Path | None]:
+        """`claim`, for a caller whose event loop must go on while it waits."""
         claim = self._claim(name)
-        while not self.find(name):
-            if claim.take():
-                with self._fill(name, label, claim) as draft:
-                    yield draft
-                return
+        while self._must_wait(name, claim):
             await asyncio.sleep(_POLL_S)
-        yield None
+        with self._fill(name, label, claim) as draft:
+            yield draft
 
     @contextlib.contextmanager
     def write(self, name: str, label: str, *also_alive: Path) -> Iterator[Path]:
@@ -168,8 +163,15 @@ class Cache:
     def _claim(self, name: str) -> Claim:
         return Claim(self.root / ".claims" / digest(name))
 
+    def _must_wait(self, name: str, claim: Claim) -> bool:
+        """Take the claim if the entry is missing. Return whether another writer has it."""
+        return not self.find(name) and not claim.take()
+
     @contextlib.contextmanager
     def _fill(self, name: str, label: str, claim: Claim) -> Iterator[Path | None]:
+        if not claim.taken:  # the entry was found
+            yield None
+            return
         try:
             if self.find(name):  # its writer finished just before we took the claim
                 yield None
