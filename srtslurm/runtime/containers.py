@@ -20,6 +20,7 @@ from srtslurm.runtime.values import INSIDE, Mount
 # These variables are the submitting shell's, and would be wrong inside an image.
 HOST_ONLY = ("TMPDIR", "PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
 RDMA = "/dev/infiniband"
+_REGISTRY = re.compile(r"^([^/]*[.:][^/]*|localhost)/")  # at the start of an image's name in Docker's spelling
 _UNSAFE_IN_PATH = re.compile(r"[^\w/.+@=-]")
 _READ_BY_ENROOT = re.compile("ENROOT_|NVIDIA_(VISIBLE_DEVICES|DRIVER_CAP|DISABLE_REQUIRE|IMEX)|MELLANOX_|PMIX_MCA_")
 _PYXIS_LOG = re.compile(r"pyxis: printing \w+ log file:\n((?:.*pyxis: {5}.*\n?)+)")
@@ -204,7 +205,7 @@ class Pyxis(FileRuntime):
         # enroot before 3.5 takes the registry for part of the name unless a # follows it.
         name = image.removeprefix("docker://")
         if "#" not in name:
-            name = re.sub(r"^([^/]*[.:][^/]*|localhost)/", r"\1#", name)
+            name = _REGISTRY.sub(r"\1#", name)
         name = re.sub(r"^(index\.)?docker\.io#", "registry-1.docker.io#", name)  # docker.io itself has no registry
         if "@sha256:" in name:
             # enroot 3 refuses an @ there. Every release takes a digest that is written as a tag.
@@ -266,7 +267,7 @@ class Docker(ContainerRuntime):
     def launch(self, spec: ContainerSpec) -> Launch:
         if is_path(spec.image):
             raise Failure(f"{self.program} cannot run the file {spec.image}", "name an image in a registry")
-        image = spec.name if spec.installed else reference(spec.image)
+        image = spec.name if spec.installed else self._reference(spec.image)
         run = shlex.join([self.program, "run", *self._options(spec), *self.args, image, "-c", spec.script])
         # Killing the client leaves the container running, so it is removed by name.
         remove = [self.program, "rm", "--force", spec.launch_name]
@@ -282,7 +283,10 @@ class Docker(ContainerRuntime):
         return [self.program, "rmi", "--force", name]
 
     def digest_command(self, image: str, file: str) -> list[str]:
-        return [self.program, "image", "inspect", "--format={{.RepoDigests}} {{.Id}}", reference(image)]
+        return [self.program, "image", "inspect", "--format={{.RepoDigests}} {{.Id}}", self._reference(image)]
+
+    def _reference(self, image: str) -> str:
+        return reference(image)
 
     def _options(self, spec: ContainerSpec) -> list[str]:
         options = [f"--name={spec.launch_name}", f"--label=srtslurm={spec.job_key}", "--init", "--interactive"]
@@ -322,7 +326,7 @@ class Docker(ContainerRuntime):
         run = [self.program, "run", "--rm", "--user=0", "--entrypoint=chown"]
         run += [f"--volume={_bind(mount)}" for mount in ours]
         chown = ["-hR", f"--reference={INSIDE[tokens.ZIPAPP]}", INSIDE[tokens.LOGS], INSIDE[tokens.SCRATCH]]
-        return {f"1-{short_hash(ours)}": [*run, reference(spec.image), *chown]}
+        return {f"1-{short_hash(ours)}": [*run, self._reference(spec.image), *chown]}
 
 
 class Podman(Docker):
@@ -332,6 +336,16 @@ class Podman(Docker):
     # Without root, all of a user's containers depend on one process, which the first podman command leaves behind.
     # If a step ran that command, Slurm would end the process with the step. So the agents run this first.
     first_command = ("podman", "unshare", "true")
+
+    def _reference(self, image: str) -> str:
+        """Podman does not take a name without a registry for Docker Hub's, which is where its digest came from.
+
+        A name without a digest is left alone, as it may be that of an image built on the node.
+        """
+        name = reference(image)
+        if "@sha256:" in name and not _REGISTRY.match(name):
+            return f"docker.io/{name}"
+        return name
 
     def _memlock(self) -> int:
         return resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]  # with no daemon, nothing can exceed the hard limit

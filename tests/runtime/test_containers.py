@@ -175,3 +175,19 @@ def test_docker_gets_the_jobs_open_files_and_the_fabric(monkeypatch, tmp_path, r
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     assert {f"--device={tmp_path}/infiniband", f"--ulimit=nofile={files}", f"--group-add={group}"} <= set(words())
     assert "--pids-limit=-1" in words()
+
+
+@pytest.mark.parametrize(
+    ("name", "given"),
+    [
+        (f"lmsysorg/sglang@{DIGEST}", f"docker.io/lmsysorg/sglang@{DIGEST}"),
+        (f"nginx@{DIGEST}", f"docker.io/nginx@{DIGEST}"),
+        (f"nvcr.io#nvidia/engine@{DIGEST}", f"nvcr.io/nvidia/engine@{DIGEST}"),
+        ("built-here:1", "built-here:1"),
+    ],
+)
+def test_podman_is_told_that_a_pinned_image_is_docker_hubs(name, given):
+    podman = containers.Podman(())
+    launch = podman.launch(containers.ContainerSpec("", {}, name, [], (), "", False, False, False, "1/a", "/s"))
+    assert f" {given} -c " in launch.script
+    assert podman.digest_command(name, "")[-1] == given
