@@ -96,8 +96,10 @@ def _conda(prefix: Path, architecture: str, package: str, program: str) -> Path:
         except BaseException:
             shutil.rmtree(prefix, ignore_errors=True)
             raise
-    for path in prefix.glob(f"*bin/{program}"):
-        return path
+    # conda-forge's bin/nginx is a script that looks for sbin/nginx from where it was called, so a link to it fails.
+    for path in (prefix / "sbin" / program, prefix / "bin" / program):
+        if path.exists():
+            return path
     raise UserError(f"{prefix} holds no {program}")
 
 

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from srtslurm.errors import UserError
-from srtslurm.jobs import doctor, registry
+from srtslurm.jobs import doctor, registry, staging
 from srtslurm.site.cluster import Cluster
 from tests.jobs.builders import point
 from tests.tools.registry import Registry
@@ -119,3 +119,14 @@ def test_slurms_word_on_the_architecture_beats_the_gpu_types(examine, command):
 def test_a_missing_variable_stops_even_a_submission_without_preflight():
     with pytest.raises(UserError, match="NO_SUCH_TOKEN"):
         doctor.preflight([point(environment=("NO_SUCH_TOKEN",))], Cluster(), local=True, pack=False, skip=True)
+
+
+def test_setup_links_to_conda_forges_nginx_and_not_to_its_wrapper(tmp_path, command):
+    command("micromamba", "exit 1")
+    packages = tmp_path / FOREIGN / "packages"
+    programs = {"etcd": packages / "etcd/bin/etcd", "nginx": packages / "nginx/sbin/nginx"}
+    for path in (*programs.values(), packages / "nginx/bin/nginx"):
+        path.parent.mkdir(parents=True)
+        path.touch()
+    list(staging.stage_programs(Cluster(tools_dir=str(tmp_path)), FOREIGN))
+    assert {link.name: link.readlink() for link in (tmp_path / FOREIGN / "bin").iterdir()} == programs
