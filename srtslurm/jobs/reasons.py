@@ -24,8 +24,12 @@ _LASTING = {
         "its account or QOS may not be used there",
         f"choose another; {_AGAIN}",
     ),
+    r"Reservation(Deleted|Invalid)": (
+        "its reservation has ended or does not exist",
+        f"choose another, or none; {_AGAIN}",
+    ),
     r"DependencyNeverSatisfied": ("a job that it depends on has failed", "cancel the run, and resume it"),
-    r"JobHeld(User|Admin)|JobHoldMaxRequeue|.*requeued[ _]held": (
+    r"JobHeld(User|Admin)|JobHoldMaxRequeue|.*requeued[ _](in[ _])?held([ _]state)?": (
         "it is held",
         "release it with `scontrol release`, or cancel the run and resume it",
     ),

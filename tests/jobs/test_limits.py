@@ -2,7 +2,7 @@
 
 import pytest
 
-from srtslurm.jobs import doctor, limits
+from srtslurm.jobs import doctor, limits, reasons
 from srtslurm.site.cluster import Cluster
 from tests.jobs.builders import point
 
@@ -70,3 +70,18 @@ def test_sbatchs_variables_choose_as_they_do_for_sbatch(site, monkeypatch):
 def test_only_a_limit_that_is_sure_to_apply_refuses_a_job(site, settings, levels):
     site(*settings)
     assert {each.level for each in doctor.examine([point(limit_s=4 * HOUR)], Cluster(), local=False)} == levels
+
+
+@pytest.mark.parametrize(
+    ("reason", "lasts"),
+    [
+        ("job requeued in held state", True),
+        ("launch failed requeued held", True),
+        ("ReservationDeleted", True),
+        ("ReservationInvalid", True),
+        ("Reservation", False),
+        ("QOSMaxGRESPerUser", False),
+    ],
+)
+def test_a_reason_that_waiting_does_not_clear_is_told_apart(reason, lasts):
+    assert bool(reasons.lasting_cause(reason)) == lasts
