@@ -159,7 +159,8 @@ class Benchmark(Model):
 
     def describe(self) -> LoadFacts:
         """The load of a section that has no further variants."""
-        settings = _flatten(self.model_dump(mode="json", exclude=_NOT_THE_LOAD))
+        given = flatten(self.model_dump(mode="json", exclude=_NOT_THE_LOAD))
+        settings = {name: _storable(value) for name, value in given.items()}
         # Only a listed load has a measurement at each concurrency. Elsewhere they bound a search, or reach the client.
         shaping = () if self.kind is LoadKind.LISTED else self.concurrencies
         return LoadFacts(
@@ -206,13 +207,18 @@ class Benchmark(Model):
         return ()
 
 
-def _flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A section's settings by dotted path."""
     flat = {}
     for name, value in section.items():
         if isinstance(value, dict):
-            flat.update(_flatten(value, f"{prefix}{name}."))
-        elif isinstance(value, float) and not math.isfinite(value):
-            flat[prefix + name] = str(value)  # JSON has no such number
+            flat.update(flatten(value, f"{prefix}{name}."))
         else:
             flat[prefix + name] = value
     return flat
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)  # JSON has no such number
+    return value

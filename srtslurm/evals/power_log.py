@@ -102,7 +102,7 @@ def _sample_until_told(spec: PowerLog, folder: Path, histories: list[GpuHistory]
 
 
 def _windows(spec: PowerLog, started: float) -> list[dict[str, Any]]:
-    """One for each sound result of the benchmark that was measured while this step ran."""
+    """One for each ok result of the benchmark that was measured while this step ran."""
     point = PointDir(Path(spec.point))
     measurements = read_point(point).measurements.values()
     names = [
@@ -112,7 +112,8 @@ def _windows(spec: PowerLog, started: float) -> list[dict[str, Any]]:
     for name in sorted(names):
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # other tools' results state no window
             result = read_json(point.logs / name)
-            if started <= result["benchmark_end_time_unix"] > result["benchmark_start_time_unix"]:
+            end = result["benchmark_end_time_unix"]
+            if end >= started and end > result["benchmark_start_time_unix"]:
                 windows[result["max_concurrency"]] = {
                     "schema_version": 1,
                     "clock_source": _CLOCK,
@@ -121,7 +122,7 @@ def _windows(spec: PowerLog, started: float) -> list[dict[str, Any]]:
                     "concurrency": result["max_concurrency"],
                     "result_path": name,
                     "benchmark_start_time_unix": result["benchmark_start_time_unix"],
-                    "benchmark_end_time_unix": result["benchmark_end_time_unix"],
+                    "benchmark_end_time_unix": end,
                     "duration": result["duration"],
                     "reason": None,
                 }

@@ -3,11 +3,11 @@
 import posixpath
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from srtslurm.engines.base import MODEL_PATH, Pool, Registry, Serving
+from srtslurm.engines.base import MODEL_PATH, Pool, Registry, Serving, Worker
 from srtslurm.engines.dynamo import Dynamo, DynamoSource
 from srtslurm.engines.ports import REGISTRY_PORT
 from srtslurm.frontends.base import RouterFrontend
@@ -253,6 +253,13 @@ class Context:
         if variable == "ROCR_VISIBLE_DEVICES":  # it renumbers the devices, and these two then choose among those
             mask |= dict.fromkeys(("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"), ",".join(map(str, range(len(gpus)))))
         return mask
+
+    def working_gpus(self) -> Iterator[tuple[Worker, int, int]]:
+        """Each GPU that a worker's parallelism uses, as that worker, its node and its index there."""
+        for role in self.roles:
+            for worker in self.layout.workers[role.name]:
+                held = [(worker, node, gpu) for node in worker.nodes for gpu in worker.gpus]
+                yield from held[: role.working_gpus]
 
     def distinct(self, nodes: Iterable[int]) -> tuple[int, ...]:
         """The nodes on which to do something once for each machine. Under `--local` all nodes are one."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from srtslurm.benchmarks.base import flatten
 from srtslurm.fields import Model
 from srtslurm.planning.context import Context
 from srtslurm.planning.roles import SizedRole
@@ -41,7 +42,7 @@ def deployment_settings(context: Context) -> dict[str, Any]:
         "environment": recipe.environment,
         "srun_options": recipe.srun_options,
     }
-    settings |= _flatten(sections)
+    settings |= flatten(sections)
     if forced := context.roles.decoding.shape.forced_acceptance:
         settings["acceptance_length"] = forced
     if recipe.setup_script:
@@ -83,7 +84,7 @@ def _role_settings(context: Context, role: SizedRole) -> dict[str, Any]:
     sizes = {"workers": role.workers, "gpus": role.gpus, "nodes": len(context.layout.nodes_of(role.name))}
     engine = {"type": role.engine.type} | _changed(role.engine)
     engine_prefix = f"{role.name}.engine." if role.spec.engine else "engine."
-    return _flatten(role.args | spec | sizes, f"{role.name}.") | _flatten(engine, engine_prefix)
+    return flatten(role.args | spec | sizes, f"{role.name}.") | flatten(engine, engine_prefix)
 
 
 def _cluster_settings(context: Context) -> dict[str, Any]:
@@ -140,16 +141,6 @@ def _referenced_variables(context: Context, settings: dict[str, Any]) -> dict[st
             if not credential:
                 values[name] = value
     return values
-
-
-def _flatten(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for name, value in data.items():
-        if isinstance(value, dict):
-            flat.update(_flatten(value, f"{prefix}{name}."))
-        else:
-            flat[prefix + name] = value
-    return flat
 
 
 def _changed(section: Model | None) -> dict[str, Any]:

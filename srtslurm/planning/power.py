@@ -11,17 +11,10 @@ from srtslurm.rundir.steps import Probe, Scrape, Step
 def power_steps(context: Context, ports: Ports) -> list[Step]:
     if not context.recipe.telemetry.enabled or context.site.simulate:
         return []
-    return [_meter(context, node, gpus, ports) for node, gpus in _working_gpus(context).items()]
-
-
-def _working_gpus(context: Context) -> dict[int, list[int]]:
     by_node = defaultdict(list)
-    for role in context.roles:
-        for worker in context.layout.workers[role.name]:
-            held = [(node, gpu) for node in worker.nodes for gpu in worker.gpus]
-            for node, gpu in held[: role.working_gpus]:
-                by_node[node].append(gpu)
-    return by_node
+    for _, node, gpu in context.working_gpus():
+        by_node[node].append(gpu)
+    return [_meter(context, node, gpus, ports) for node, gpus in by_node.items()]
 
 
 def _meter(context: Context, node: int, gpus: list[int], ports: Ports) -> Step:

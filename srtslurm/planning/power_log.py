@@ -43,10 +43,7 @@ def power_log_steps(context: Context, target: Target, clients: list[Step]) -> li
 
 def _metered_gpus(context: Context, meters: list[Step]) -> list[MeteredGpu]:
     urls = {meter.nodes[0]: meter.scrape.url for meter in meters if meter.scrape}
-    gpus = []
-    for role in context.roles:
-        for worker in context.layout.workers[role.name]:
-            held = [(rank, node, gpu) for rank, node in enumerate(worker.nodes) for gpu in worker.gpus]
-            for rank, node, gpu in held[: role.working_gpus]:
-                gpus.append(MeteredGpu(urls[node], tokens.host(node), gpu, role.name, worker.index, rank))
-    return gpus
+    return [
+        MeteredGpu(urls[node], tokens.host(node), gpu, worker.role, worker.index, worker.nodes.index(node))
+        for worker, node, gpu in context.working_gpus()
+    ]

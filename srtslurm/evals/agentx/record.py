@@ -45,12 +45,12 @@ class PlayedCall:
     cached_tokens: int | None
 
 
-def read_replies(path: Path) -> list[PlayedCall]:
+def read_calls(path: Path) -> list[PlayedCall]:
     with path.open("rb") as lines:
-        return [_reply(json.loads(line)) for line in lines if line.strip()]
+        return [_call(json.loads(line)) for line in lines if line.strip()]
 
 
-def _reply(line: dict[str, Any]) -> PlayedCall:
+def _call(line: dict[str, Any]) -> PlayedCall:
     metadata = line.get("metadata") or {}
     metrics = line.get("metrics") or {}
 
@@ -87,25 +87,25 @@ def _error_kind(error: Any) -> str:
 
 def aggregate(folder: Path) -> Record:
     """The measured part of a record: all but the labels of the deployment."""
-    replies = read_replies(folder / CALLS)
+    calls = read_calls(folder / CALLS)
     summary = read_json(folder / SUMMARY)
     metadata = summary.get("metadata") or {}
-    counted = [reply for reply in replies if reply.measured and not reply.error]
-    errors = Counter(reply.error for reply in replies if reply.error)
-    input_tokens = _known([reply.input_tokens for reply in counted])
-    output_tokens = _known([reply.output_tokens for reply in counted])
-    cached_tokens = _known([reply.cached_tokens for reply in counted])
+    counted = [call for call in calls if call.measured and not call.error]
+    errors = Counter(call.error for call in calls if call.error)
+    input_tokens = _known([call.input_tokens for call in counted])
+    output_tokens = _known([call.output_tokens for call in counted])
+    cached_tokens = _known([call.cached_tokens for call in counted])
     window = _window_ns(counted)
     totals = ClientTotals(len(counted), sum(input_tokens), sum(output_tokens))
     record = {
         "scenario_type": SCENARIO,
-        "num_requests_total": len(replies),
+        "num_requests_total": len(calls),
         "num_requests_successful": len(counted),
         "request_accounting": {
-            "records_total": len(replies),
+            "records_total": len(calls),
             "records_profiled": len(counted),
-            "records_dropped_total": len(replies) - len(counted),
-            "records_warmup_dropped": sum(not reply.measured for reply in replies),
+            "records_dropped_total": len(calls) - len(counted),
+            "records_warmup_dropped": sum(not call.measured for call in calls),
             "records_error_dropped": sum(errors.values()),
             "error_categories": dict(errors),
         },
@@ -125,7 +125,7 @@ def aggregate(folder: Path) -> Record:
             "submission_valid": metadata.get("submission_valid"),
             "invalid_reasons": metadata.get("submission_invalid_reasons") or [],
             "local_traces": "dataset" not in metadata,  # the client names only a published corpus
-            "failed": sum(1 for reply in replies if reply.measured and reply.error),
+            "failed": sum(1 for call in calls if call.measured and call.error),
             "start_time": window[0] / 1e9 if window else None,
             "end_time": window[1] / 1e9 if window else None,
             # Some servers leave the count out of a reply that had no hit.
@@ -141,9 +141,9 @@ def _known(values: Sequence[float | None]) -> list[float]:
     return [value for value in values if value is not None]
 
 
-def _window_ns(replies: list[PlayedCall]) -> tuple[int, int] | None:
-    starts = [reply.start_ns for reply in replies if reply.start_ns]
-    ends = [reply.end_ns for reply in replies if reply.end_ns]
+def _window_ns(calls: list[PlayedCall]) -> tuple[int, int] | None:
+    starts = [call.start_ns for call in calls if call.start_ns]
+    ends = [call.end_ns for call in calls if call.end_ns]
     if not starts or not ends or max(ends) <= min(starts):
         return None
     return min(starts), max(ends)
@@ -151,7 +151,7 @@ def _window_ns(replies: list[PlayedCall]) -> tuple[int, int] | None:
 
 def request_window(folder: Path) -> tuple[float, float] | None:
     """When the measured requests of any aiperf run were under way, in seconds since the epoch."""
-    window = _window_ns([reply for reply in read_replies(folder / CALLS) if reply.measured and not reply.error])
+    window = _window_ns([call for call in read_calls(folder / CALLS) if call.measured and not call.error])
     return (window[0] / 1e9, window[1] / 1e9) if window else None
 
 
@@ -183,13 +183,13 @@ def _inverted(seconds_per_token: Sequence[float]) -> dict[str, float]:
     return {**rates, "std": _deviation([1 / value for value in seconds_per_token])}
 
 
-def _latencies(replies: list[PlayedCall]) -> dict[str, dict[str, float]]:
-    itl = _known([reply.itl for reply in replies])
-    full_response_itl = _known([reply.full_response_itl for reply in replies])
-    per_token = [reply.latency / reply.output_tokens for reply in replies if reply.latency and reply.output_tokens]
+def _latencies(calls: list[PlayedCall]) -> dict[str, dict[str, float]]:
+    itl = _known([call.itl for call in calls])
+    full_response_itl = _known([call.full_response_itl for call in calls])
+    per_token = [call.latency / call.output_tokens for call in calls if call.latency and call.output_tokens]
     return {
-        "ttft": _distribution(_known([reply.ttft for reply in replies])),
-        "e2el": _distribution(_known([reply.latency for reply in replies])),
+        "ttft": _distribution(_known([call.ttft for call in calls])),
+        "e2el": _distribution(_known([call.latency for call in calls])),
         "itl": _distribution(itl),
         "tpot": _distribution(itl),
         "intvty": _inverted(itl),
@@ -199,8 +199,8 @@ def _latencies(replies: list[PlayedCall]) -> dict[str, dict[str, float]]:
     }
 
 
-def _completions_per_second(replies: list[PlayedCall]) -> dict[str, float]:
-    ends = sorted(reply.end_ns / 1e9 for reply in replies if reply.end_ns)
+def _completions_per_second(calls: list[PlayedCall]) -> dict[str, float]:
+    ends = sorted(call.end_ns / 1e9 for call in calls if call.end_ns)
     if not ends or ends[-1] == ends[0]:
         return {}
     span = ends[-1] - ends[0]
