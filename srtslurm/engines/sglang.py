@@ -159,9 +159,13 @@ parser.parse_args(["--model-path", "model", *sys.argv[1:]])
         return None if switch(args, *names.no_graphs) else largest
 
     def _spec_decoding(self, args: Flags) -> str:
-        if not first(args, *self.flag_names.spec_method):
+        method = first(args, *self.flag_names.spec_method)
+        if not method:
             return "none"
-        return "draft_model" if first(args, *self.flag_names.spec_model) else "mtp"
+        # Without a draft model it uses the model's own MTP layers, unless it drafts from the text so far.
+        if first(args, *self.flag_names.spec_model) or str(method).upper() == "NGRAM":
+            return "draft_model"
+        return "mtp"
 
     def forced_acceptance(self, effective: Flags, env: dict[str, str]) -> object:
         return self.acceptance_length or env.get(_ACCEPTANCE)

@@ -153,6 +153,18 @@ def test_rows_name_what_keeps_kv_outside_the_gpus(plan, engine, args, backend):
     assert plan.point(engine=engine, roles={"decode": {"args": args}}).facts.kv_offload == backend
 
 
+@pytest.mark.parametrize(
+    ("engine", "args"),
+    [
+        ("sglang", {"speculative-algorithm": "NGRAM"}),
+        ("vllm", {"speculative-config": {"method": "ngram"}}),
+        ("trtllm", {"speculative_config": {"decoding_type": "NGram"}}),
+    ],
+)
+def test_drafts_from_the_text_are_not_labelled_mtp(plan, engine, args):
+    assert plan.point(engine=engine, roles={"decode": {"args": args}}).facts.spec_decoding == "draft_model"
+
+
 def test_lmcache_gets_a_server_on_each_node_before_its_workers(plan):
     steps = plan.steps(
         engine={"type": "vllm", "connector": "lmcache-mp"},
