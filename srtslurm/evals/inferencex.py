@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -22,17 +23,42 @@ exit $status
 
 def prepare(spec: WorkspaceEvaluation) -> None:
     library = Path(spec.workspace, _LIBRARY)
-    if not library.exists():
-        raise UserError(f"{library} is not there; export INFMAX_WORKSPACE, the folder of an InferenceX checkout")
+    if not spec.command and not library.exists():
+        fix = "export INFMAX_WORKSPACE, the folder of an InferenceX checkout; a newer one needs post_eval.command too"
+        raise UserError(f"{library} is not there; {fix}")
 
 
 def evaluate(spec: WorkspaceEvaluation) -> report.Score:
-    argv = ["bash", "-c", _SCRIPT, "bash", spec.to.output, f"{spec.workspace}/{_LIBRARY}", spec.port]
-    common.execute(argv, "run InferenceX's evaluation", "see this step's log")
+    if spec.command:
+        _run_command(spec)
+    else:
+        _execute(["bash", "-c", _SCRIPT, "bash", spec.to.output, f"{spec.workspace}/{_LIBRARY}", spec.port])
     files = sorted(Path(spec.to.output).glob("results*.json"))
     if not files:
         raise UserError("InferenceX's evaluation left no results; see this step's log")
     return accuracy.score_of(files, Path(spec.to.output), (), None, spec.min_score)
+
+
+def _run_command(spec: WorkspaceEvaluation) -> None:
+    """Copy the files that the command writes to our own folder. Those of earlier runs must not count."""
+    earlier = _staged_files(spec)
+    _execute(list(spec.command))
+    for path, written_ns in _staged_files(spec).items():
+        if earlier.get(path) != written_ns:
+            shutil.copyfile(path, Path(spec.to.output, path.name))
+
+
+def _staged_files(spec: WorkspaceEvaluation) -> dict[Path, int]:
+    """When each was written. InferenceX's scripts use the logs for several nodes, and the checkout for one."""
+    files = {}
+    for folder in (spec.to.export, spec.workspace):
+        for pattern in report.LM_EVAL_FILES:
+            files.update({path: path.stat().st_mtime_ns for path in Path(folder).glob(pattern)})
+    return files
+
+
+def _execute(argv: list[str]) -> None:
+    common.execute(argv, "run InferenceX's evaluation", "see this step's log")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ from srtslurm.rundir.files import write_json
 from srtslurm.rundir.measurement import ACCURACY_REPORT
 from srtslurm.rundir.status import Status
 
+LM_EVAL_FILES = ("results*.json", "sample*.jsonl", "meta_env.json")  # those that InferenceX collects
+
 
 @dataclass(frozen=True)
 class Score:
@@ -108,6 +110,6 @@ def _announce(spec: Spec, status: Status, error: str, start_time: float) -> None
 
 def _export(output: Path, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
-    for pattern in ("results*.json", "sample*.jsonl", "meta_env.json"):
+    for pattern in LM_EVAL_FILES:
         for path in output.rglob(pattern):
             shutil.copyfile(path, folder / path.name)

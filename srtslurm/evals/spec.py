@@ -137,6 +137,7 @@ class WorkspaceEvaluation(Spec):
     workspace: str  # an InferenceX checkout
     port: str
     min_score: Optional[float]
+    command: tuple[str, ...] = ()  # without one, the checkout's library is called
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,11 @@ LIBRARY = """
 run_eval() { echo '{"results": {"gsm8k": {"exact_match,strict-match": 0.75}}}' > results_1.json; echo "$*" > samples_1.jsonl; }
 append_lm_eval_summary() { echo "{\\"conc\\": $EVAL_CONCURRENT_REQUESTS, \\"model\\": \\"$MODEL_NAME\\", \\"tp\\": $TP}" > meta_env.json; }
 """  # noqa: E501
+EVAL_SCRIPT = """
+mkdir -p "$2"
+echo '{"results": {"gsm8k": {"exact_match,strict-match": 0.75}}}' > "$2/results_1.json"
+echo "$1 $MODEL_NAME $EVAL_CONC $TP" > "$2/samples_1.jsonl"
+"""
 # Leaves an export as aiperf does, with local times that name no zone, for a second in which it sends nothing.
 AIPERF = """
 import json, os, pathlib, time
@@ -86,6 +91,31 @@ def test_a_checkouts_evaluation_leaves_eval_results_and_a_score(job, tmp_path):
     assert json.loads((exported / "meta_env.json").read_text()) == {"conc": 8, "model": "served", "tp": 4}
     assert (exported / "samples_1.jsonl").read_text() == "--framework lm-eval --port 8123\n"
     assert (exported / "results_1.json").exists() and job.report("inferencex-eval")["score"] == 0.75
+
+
+def test_the_placeholders_of_an_evaluations_command_are_not_a_sweeps():
+    command = ["bash", "eval.sh", "{endpoint}", "{infmax_workspace}"]
+    evaluation = {"type": "inferencex-eval", "command": command}
+    assert srtslurm.plan(RECIPE | {"post_eval": {"command": command}, "evaluations": [evaluation]})
+    with pytest.raises(Exception, match="not a parameter of the sweep"):
+        srtslurm.plan(RECIPE | {"environment": {"URL": "{endpoint}"}})
+
+
+@pytest.mark.parametrize("staged_in", ["point/logs/eval_results", "checkout"])
+def test_post_eval_gives_the_command_and_its_variables(job, tmp_path, staged_in):
+    checkout = tmp_path / "checkout"
+    checkout.mkdir()
+    (checkout / "eval.sh").write_text(EVAL_SCRIPT)
+    (checkout / "results_old.json").write_text('{"results": {"gsm8k": {"exact_match,strict-match": 0.25}}}')
+    command = ["bash", "{infmax_workspace}/eval.sh", "{endpoint}", str(tmp_path / staged_in)]
+    recipe = RECIPE | {"post_eval": {"command": command, "passthrough_env": ["TP", "UNSET"]}}
+    adjusted = with_evaluation(recipe, {"EVAL_ONLY": "true", "INFMAX_WORKSPACE": "/x", "TP": "4", "OTHER": "1"})
+    section = adjusted["benchmark"]
+    assert "post_eval" not in adjusted and section["env"] == {"EVAL_ONLY": "true", "TP": "4"}
+    env = {"SRT_FRONTEND_PORT": "8123", **section["env"]}
+    assert job.run(job.steps(section, mounts=(f"{checkout}:/infmax-workspace",), env=env))[0] is None
+    assert (job.point.logs / "eval_results/samples_1.jsonl").read_text() == f"{job.url} served 8 4\n"
+    assert job.report("inferencex-eval")["score"] == 0.75
 
 
 @pytest.mark.parametrize("kind", ["gsm8k", "verify", "inferencex-eval"])

@@ -10,6 +10,7 @@ from srtslurm.recipe.document import Key, dotted, entries
 from srtslurm.recipe.points import RawPoint
 
 _FILLED_LATER = ("node", "node_id", "job_id", "port")
+_OF_AN_EVALUATION = ("endpoint", "infmax_workspace")  # filled in each word of its command
 _OF_ANOTHER_TOOL = re.compile(
     r"^@(?!fabric\.|dram\.)[a-z]+\.(?!txt$|json$|ya?ml$)[\w-]+$"  # like InferenceX's
     r"|\$?\{\{\s*[A-Za-z_][\w.]*\s*(\|[^{}]{0,80})?\}\}"  # Jinja's, Helm's and GitHub's
@@ -24,7 +25,7 @@ def of_the_grid(point: RawPoint) -> Iterator[Problem]:
     for key, name, form in point.strays:
         if form == "key" and name in point.parameters:
             yield Problem(dotted(key), f"{{{name}}} is in a key, and only values are filled in", "use a zip group")
-        elif name not in _FILLED_LATER and key[0] not in ("services", "container_mounts"):
+        elif not _is_filled_later(key, name):
             fix = "add it to a `sweep`, or write its value"
             if point.parameters:
                 fix = did_you_mean(name, point.parameters)
@@ -33,6 +34,12 @@ def of_the_grid(point: RawPoint) -> Iterator[Problem]:
     for name in point.unused:
         cause = f"nothing uses the parameter {name}, so its points are all the same"
         yield Problem(f"sweep.{name}", cause, f'write "{{{name}}}" where its value belongs', "warning")
+
+
+def _is_filled_later(key: Key, name: str) -> bool:
+    if name in _OF_AN_EVALUATION and key[-2:-1] == ("command",):
+        return True
+    return name in _FILLED_LATER or key[0] in ("services", "container_mounts")
 
 
 def of_other_tools(data: Any, key: Key = ()) -> Iterator[Problem]:
