@@ -52,12 +52,19 @@ def _rewritten(source: Document) -> Data:
     new = {"schema": base.pop("schema"), "base": base}
     for section, changes in source.data.items():
         if is_variant(section):
-            variants = [_translated(point) for point in expand(source, section)]
-            own_names = "name" in (changes or {})
-            variants = [{k: v for k, v in data.items() if k != "schema"} for data in variants]
-            variants = [data if own_names else {**data, "name": base.get("name")} for data in variants]
-            new[section] = _zipped(base, variants) if section.startswith("zip_") else _difference(base, variants[0])
+            new[section] = _rewritten_variant(source, section, base, has_own_names="name" in (changes or {}))
     return new
+
+
+def _rewritten_variant(source: Document, section: str, base: Data, has_own_names: bool) -> Any:
+    variants = [_translated(point) for point in expand(source, section)]
+    for data in variants:
+        del data["schema"]
+        if not has_own_names:  # expanding the new file derives them again
+            data["name"] = base.get("name")
+    if section.startswith("zip_"):
+        return _zipped(base, variants)
+    return _difference(base, variants[0])
 
 
 def _difference(base: Any, variant: Any) -> Any:
@@ -69,8 +76,9 @@ def _difference(base: Any, variant: Any) -> Any:
 
 def _zipped(base: Data, variants: list[Data]) -> Data:
     changes: Data = {}
-    for name in {name: 0 for data in (*variants, base) for name in data}:
-        old, values = base.get(name), [data.get(name) for data in variants]
+    for name in dict.fromkeys(name for data in (*variants, base) for name in data):
+        old = base.get(name)
+        values = [data.get(name) for data in variants]
         if all(value == old for value in values):
             continue
         if isinstance(old, dict | None) and all(isinstance(value, dict) for value in values):

@@ -45,7 +45,7 @@ def convert(source: ModelSource, options: ImportOptions) -> Imported:
         raise source.refuse((), error.problems[0].cause, error.problems[0].fix) from None
     except ValueError as error:
         raise source.refuse(("model", "base_args"), str(error), "put its flag before it") from None
-    body = yaml.dump(recipe, Dumper=yaml.CSafeDumper, sort_keys=False, width=1_000_000)
+    body = yaml.dump(recipe, Dumper=document.Dumper, sort_keys=False, width=1_000_000)
     findings += [*_remarks(choice, enabled), *_left_in_guide(source.spec.guide, recipe), *_check(source, body)]
     is_verified = source.spec.meta.hardware.get(choice.profile.id) == "verified"
     lines = [

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from srtslurm.recipe.document import Key
+from srtslurm.recipe.document import Dumper, Key
 
 _ABSENT = object()
 
@@ -36,11 +36,8 @@ def to_yaml(sweep: dict[str, Any], comments: Sequence[str]) -> str:
     return "\n".join(parts)
 
 
-class _Dumper(yaml.SafeDumper):
-    """Writes a list of plain values on one line, and no anchors."""
-
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
+class _Dumper(Dumper):
+    """Writes a list of plain values on one line."""
 
     def represent_list(self, data: Any) -> yaml.SequenceNode:
         on_one_line = not any(isinstance(item, dict) for item in data)

@@ -125,10 +125,12 @@ def from_python(value: Any, name: str, key: Key = ()) -> Document:
 
 def dump(data: Any) -> str:
     """YAML that reads back as the same data."""
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+    return yaml.dump(data, Dumper=Dumper, sort_keys=False, allow_unicode=True, width=120)
 
 
-class _Dumper(yaml.SafeDumper):
+class Dumper(yaml.SafeDumper):
+    """Writes values so that `parse` reads the same ones back, and no anchors."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
@@ -141,8 +143,8 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
-_Dumper.add_representer(scalars.Spelt, _Dumper.represent_spelt)
-_Dumper.add_representer(str, _Dumper.represent_text)
+Dumper.add_representer(scalars.Spelt, Dumper.represent_spelt)
+Dumper.add_representer(str, Dumper.represent_text)
 
 
 class _PlainCopier:
