@@ -13,6 +13,7 @@ from srtslurm.errors import UserError
 from srtslurm.jobs import bundle, control, fetch_plan, submission
 from srtslurm.jobs.bundle import BatchOptions
 from srtslurm.jobs.launch import OnSubmit
+from srtslurm.jobs.slurm import ENDINGS
 from srtslurm.jobs.status import JobStatus, Tracker
 from srtslurm.planning.checks.examine import examine
 from srtslurm.planning.records import PlannedPoint
@@ -41,8 +42,9 @@ from srtslurm.sweep import Sweep
 from srtslurm.tuning.budget import Booking, Budget, book_round
 from srtslurm.tuning.forecast import Forecast
 
-SUBMISSIONS = 2  # of a trial whose job Slurm or the machine ended; after that it counts as failed
-_NOT_ITS_FAULT = (Status.LOST, Status.PREEMPTED, Status.NODE_FAIL)
+# How often a trial is submitted while its job ends in one of these ways. A shape can be why its supervisor vanishes,
+# by taking the host's memory, but it is never why a job is preempted.
+MOST_SUBMISSIONS = {Status.LOST: 2, Status.PREEMPTED: 5, Status.NODE_FAIL: 5}
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,8 @@ def advance(path: Path, on_submit: OnSubmit | None = None) -> bool:
         if any(_was_cancelled(job) for job in jobs.values()):
             return False
         run = read_tuning_run(path)
-        if not _try_again(tracker, run, jobs, _NOT_ITS_FAULT) and not _add_round(tracker, run, jobs):
+        interrupted = [each for each in run.trials if _deserves_another_job(tracker, each)]
+        if not _try_again(tracker, run, jobs, interrupted) and not _add_round(tracker, run, jobs):
             _write_winners(run)
             return False
     control.submit_due(Tracker.open(path), on_submit)
@@ -89,9 +92,10 @@ def resume(path: Path) -> list[str]:
     """Make due the jobs that were cancelled, as far as the budget allows. A shape that failed is not tried again."""
     tracker = Tracker.open(path)
     jobs = tracker.poll(thorough=True)
-    again = _try_again(tracker, read_tuning_run(path), jobs, (Status.CANCELLED,))
+    run = read_tuning_run(path)
+    again = _try_again(tracker, run, jobs, [each for each in run.trials if each.status is Status.CANCELLED])
     if not again and any(_was_cancelled(job) for job in jobs.values()):
-        _write_winners(read_tuning_run(path))
+        _write_winners(run)
         raise UserError(
             f"{path}: what is left of the budget does not cover a cancelled job's time limit; "
             "take the winners so far from winners.yaml, or tune anew"
@@ -160,15 +164,23 @@ def _job_name(result: TrialResult) -> str:
     return Path(result.rows[0]["path"]).name if result.rows else ""
 
 
-def _try_again(tracker: Tracker, run: TuningRun, jobs: dict[str, JobStatus], statuses: tuple[Status, ...]) -> list[str]:
+def _deserves_another_job(tracker: Tracker, result: TrialResult) -> bool:
+    if result.status not in MOST_SUBMISSIONS:
+        return False
+    ledger = tracker.ledger(_job_name(result))
+    endings = [ledger.ending(ledger.submission(number)) for number in range(1, ledger.latest().number + 1)]
+    uncancelled = [ending for ending in endings if ENDINGS.get(ending) is not Status.CANCELLED]
+    return len(uncancelled) < MOST_SUBMISSIONS[result.status]
+
+
+def _try_again(tracker: Tracker, run: TuningRun, jobs: dict[str, JobStatus], trials: list[TrialResult]) -> list[str]:
+    """Make due the jobs of those of these trials that the budget still covers, and return their names."""
     budget = _budget(run, jobs)
     left = budget.gpu_hours - budget.spent_gpu_hours
     chosen = []
-    for each in run.trials:
+    for each in trials:
         job = jobs.get(_job_name(each))
-        if job is None or job.active or job.due or each.status not in statuses:
-            continue
-        if each.status is not Status.CANCELLED and job.submission.number >= SUBMISSIONS:
+        if job is None or job.active or job.due:
             continue
         if _most_gpu_hours(each.planned, budget) <= left:
             left -= _most_gpu_hours(each.planned, budget)

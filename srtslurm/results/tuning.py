@@ -92,13 +92,13 @@ class TrialResult:
     @cached_property
     def measured(self) -> list[Row]:
         """The rows that count: of a search that has ended, the probe with the most throughput within its limits."""
-        sound = [row for row in self.rows if row["status"] == Status.OK and row["request_throughput"]]
-        sound = [row for row in sound if not row["accuracy_error"] and not row["evaluation"]]
+        finished = [row for row in self.rows if row["status"] == Status.OK and row["request_throughput"]]
+        valid = [row for row in finished if not row["accuracy_error"] and not row["evaluation"]]
         if not self.trial.interactivity:
-            return sound
-        if not any(row["answer"] for row in sound):
+            return valid
+        if not any(row["answer"] for row in valid):
             return []
-        return [max((row for row in sound if row["slo_met"]), key=lambda row: row["request_throughput"])]
+        return [max((row for row in valid if row["slo_met"]), key=lambda row: row["request_throughput"])]
 
     @cached_property
     def outcomes(self) -> list[Outcome]:
@@ -111,8 +111,21 @@ class TrialResult:
         """Why it gave nothing, if it has ended so."""
         if self.measured or not self.outcomes:
             return ""
-        causes = (row[name] for name in ("point_error", "accuracy_error", "error") for row in self.rows)
-        return self.planned.refusal or next(filter(None, causes), "no concurrency kept the limits")
+        if self.planned.refusal:
+            return self.planned.refusal
+        for column in ("point_error", "accuracy_error", "error"):
+            for row in self.rows:
+                if row[column]:
+                    return str(row[column])
+        if self.status is Status.OK:
+            return "no concurrency kept the limits"
+        return f"its job ended as {self.status}"
+
+    def failure(self, stage: str) -> str:
+        """Its error as the reason for ruling out a shape, which is not to blame for what Slurm or a node did."""
+        if self.status in (Status.PREEMPTED, Status.NODE_FAIL):
+            return f"not measured {stage}: {self.error}"
+        return f"failed {stage}: {self.error}"
 
 
 @dataclass(frozen=True)
@@ -184,15 +197,15 @@ class TuningRun:
         if not tried:
             return f"not tried: {why_not_tried(self.forecast, role, name) or 'the search has not come to it'}"
         if tried[0].error:
-            return f"failed alone: {tried[0].error}"
+            return tried[0].failure("alone")
         shares = {}
         for winner in winners:
             if best := self.forecast.best_with(role, name, winner.target):
                 won = winner.row["request_throughput"] / winner.trial.gpus(self.goal.space)
                 shares[winner.target] = best.match.per_gpu / won
         if not shares:
-            errors = [each.error for each in tried if each.error]
-            return f"failed end to end: {errors[-1]}" if errors else "too slow for every target that has an answer"
+            failed = [each for each in tried if each.error]
+            return failed[-1].failure("end to end") if failed else "too slow for every target that has an answer"
         target = max(shares, key=shares.__getitem__)
         basis = "measured alone" if all(each.trial.isolated for each in tried) else "checked end to end"
         if shares[target] > _ABOUT_AS_GOOD:

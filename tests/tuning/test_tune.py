@@ -12,9 +12,13 @@ import srtslurm
 from srtslurm import tuner
 from srtslurm.convert.zip_sweep import to_yaml, zip_sweep
 from srtslurm.errors import UserError
+from srtslurm.jobs import control
+from srtslurm.jobs.bundle import BatchOptions
+from srtslurm.jobs.status import Tracker
 from srtslurm.recipe import document
 from srtslurm.recipe.expand import expand
 from srtslurm.results.tuning import read_tuning_run
+from srtslurm.rundir.ledger import Submission, new_token
 
 SECRET = "hf_" + "x" * 24
 RECIPE = {
@@ -90,7 +94,7 @@ def test_a_zip_sweep_expands_to_the_recipes_that_it_was_made_of():
 
     groups = {
         "narrow": [recipe("1p2d", tp=4, sizes=[1, 2], off="no"), recipe("1p3d", tp=4, sizes=[1, 2], cap=8, off="no")],
-        "wide": [recipe("2p1d", tp=32, sizes=[4], off="no", extra={"a": 1})],
+        "wide": [recipe("2p1d", tp=32, sizes=[4], off="no", extra={"a": 1}, label="008")],
     }
     text = to_yaml(zip_sweep(groups), ["a comment"])
     points = list(expand(document.parse(text, "winners.yaml")))
@@ -98,6 +102,47 @@ def test_a_zip_sweep_expands_to_the_recipes_that_it_was_made_of():
         *groups["narrow"],
         *groups["wide"],
     ]
+
+
+@pytest.fixture
+def unsubmitted(tmp_path, monkeypatch):
+    """The first round of a search whose jobs never start, so that a test can say how each ended."""
+    monkeypatch.setattr(control, "submit_due", lambda *args: 0)
+    sweep = srtslurm.plan(RECIPE, local=True, simulate=True)
+    return tuner.start(sweep, tmp_path / "run", BatchOptions(), preflight=False).folder
+
+
+def due_jobs(run):
+    tracker = Tracker.open(run.path)
+    return {name: tracker.ledger(name) for name in tracker.jobs if tracker.ledger(name).is_due()}
+
+
+def end_due_jobs(run, ending):
+    for ledger in due_jobs(run).values():
+        submission = Submission(ledger.requested(), job_id="7", token=new_token())
+        ledger.claim(submission)
+        ledger.keep_ending(submission, ending)
+
+
+@pytest.mark.parametrize(("ending", "submissions"), [("PREEMPTED", 5), ("NODE_FAIL", 5), ("FAILED", 2)])
+def test_a_job_that_was_ended_from_outside_is_submitted_again(unsubmitted, ending, submissions):
+    first_round = list(due_jobs(unsubmitted))
+    end_due_jobs(unsubmitted, "CANCELLED")  # which does not count
+    assert tuner.resume(unsubmitted.path) == first_round
+    for _ in range(submissions - 1):
+        end_due_jobs(unsubmitted, ending)
+        assert tuner.advance(unsubmitted.path)
+        assert list(due_jobs(unsubmitted)) == first_round
+    end_due_jobs(unsubmitted, ending)
+    assert not tuner.advance(unsubmitted.path)
+
+
+def test_a_shape_is_not_blamed_for_preemption(unsubmitted, monkeypatch):
+    monkeypatch.setattr(tuner, "MOST_SUBMISSIONS", {})
+    end_due_jobs(unsubmitted, "PREEMPTED")
+    assert not tuner.advance(unsubmitted.path)
+    shape = read_tuning_run(unsubmitted.path).dropped_shapes()[0]
+    assert shape.reason == "not measured alone: its job ended as preempted"
 
 
 def wait_for(condition, patience_s=120):
