@@ -99,6 +99,7 @@ def results(
     from srtslurm.report import words
     from srtslurm.results.files import Scope
     from srtslurm.results.load import read_frame
+    from srtslurm.results.select import winners
 
     if format == "parquet" and output is None and sys.stdout.isatty():
         raise typer.BadParameter("Parquet is not text; add --output FILE", param_hint="--format")
@@ -108,7 +109,7 @@ def results(
         frame = read_frame(paths, Scope(replaced, brief=format == "table" and not choosing))
         failed = words.failures(frame)
         if choosing:
-            frame = _winners(frame, limits, pareto)
+            frame = winners(frame, limits, frontier=pareto)
         if format != "table":
             _emit(_exported(frame, format), output)
         elif not choosing:
@@ -132,15 +133,6 @@ def _limit(text: str) -> tuple[str, float]:
     if math.isnan(limit):
         raise typer.BadParameter(f"{text} is not METRIC=NUMBER, such as p99_ttft_ms=2000", param_hint="--best")
     return metric.strip(), limit
-
-
-def _winners(frame: "pd.DataFrame", limits: dict[str, float], frontier: bool) -> "pd.DataFrame":
-    from srtslurm.results import best_under_slo, pareto, pool_repeats
-    from srtslurm.results.select import axes, within_limits
-
-    _, throughput = axes(frame)
-    rows = within_limits(pool_repeats(frame), limits)
-    return pareto(rows, y=throughput) if frontier else best_under_slo(rows, metric=throughput)
 
 
 def _heading(limits: dict[str, float], frontier: bool) -> str:

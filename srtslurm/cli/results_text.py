@@ -8,7 +8,7 @@ import pandas as pd
 
 from srtslurm.cli.grid import METRIC_TITLES, Columns, grid, wrap
 from srtslurm.report import words
-from srtslurm.report.words import count, figure, point_title
+from srtslurm.report.words import count, figure, point_title, repeat_title
 from srtslurm.results.columns import positive
 from srtslurm.results.cost import load_costs
 from srtslurm.results.files import Row
@@ -111,7 +111,7 @@ def _search_lines(frame: pd.DataFrame, width: int) -> Iterator[str]:
     if not searches.empty:
         yield "\nSearches"
     for row in records(searches.sort_index()):
-        title = " ".join(filter(None, (point_title(row), row["topology"])))
+        title = " ".join(filter(None, (repeat_title(row), row["topology"])))
         yield wrap(f"{title}: {_search_outcome(row)}", width, "  ")
 
 
@@ -147,7 +147,7 @@ def _timeline_lines(costs: pd.DataFrame, width: int) -> Iterator[str]:
         return
     yield "\nTime and cost"
     seconds_per_gpu_hour = 3600 / positive(costs["allocated_gpus"])
-    names = words.describe_each(costs, [*words.TITLE_COLUMNS, "replaced"], _cost_title)
+    names = words.describe_each(costs, [*words.TITLE_COLUMNS, "replaced", "repeat"], _cost_title)
     columns = {"point": [*names, "total"]}
     columns["GPU-hours"] = [f"{hours:,.2f}" for hours in (*costs["gpu_hours"].tolist(), costs["gpu_hours"].sum())]
     columns["attempts"] = [str(attempts) if attempts > 1 else "" for attempts in (*costs["attempts"].tolist(), 0)]
@@ -167,7 +167,7 @@ def _timeline_lines(costs: pd.DataFrame, width: int) -> Iterator[str]:
 def _cost_title(row: Row) -> str:
     if row["replaced"]:
         return f"{row['name']} (replaced)"
-    return point_title(row)
+    return repeat_title(row)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -52,20 +52,12 @@ class PointLoad:
 
 def advice_table(table: pd.DataFrame, points: Points) -> pd.DataFrame:
     """Each load's advice where the balance matters most."""
-    advised = table.loc[_most_telling(table)]
+    advised = table.loc[words.advised_index(table)]
     return advised[["concurrency", *(name for name in _ADVICE if name in advised)]].assign(
         point=points.numbers(advised),
         load=words.describe_each(advised, ["concurrency", "evaluation", "benchmark", "prefix_ratio"], words.load_title),
         next=[advice.rpartition("; ")[2] for advice in advised["advice"]],
     )
-
-
-def _most_telling(table: pd.DataFrame) -> pd.Index:
-    """For each load that has advice, its search's answer, or else its highest throughput."""
-    load = ["run", "group", "zip_index", "deployment_id", "benchmark"]
-    merits = ["answer", "output_throughput"]
-    ranked = table.loc[table["advice"].notna(), [*load, *merits]].sort_values(merits)
-    return ranked.drop_duplicates(load, keep="last").index.sort_values()
 
 
 def point_loads(table: pd.DataFrame, points: Points) -> list[PointLoad]:

@@ -45,6 +45,13 @@ def point_title(row: Row) -> str:
     return f"{row['group']}[{row['zip_index']}]" if row.get("point_status") else str(row["name"])
 
 
+def repeat_title(row: Row) -> str:
+    """A point's title in a list that has a line for each of its repeats."""
+    if row["repeat"]:
+        return f"{point_title(row)} repeat {row['repeat']}"
+    return point_title(row)
+
+
 def workload_title(row: Row) -> str:
     parts = [model_title(row["model"])]
     has_lengths = row["isl"] and row["osl"]
@@ -140,7 +147,7 @@ def _is_failure(status: str | None) -> bool:
 def _failure(lost: list[Row], status: str, error: str | None) -> Row:
     first = lost[0]
     return first | {
-        "title": point_title(first),
+        "title": repeat_title(first),
         "status": status,
         "error": error or "no cause was recorded",
         "fix": first["fix"] if error == first["point_error"] else None,
@@ -149,12 +156,16 @@ def _failure(lost: list[Row], status: str, error: str | None) -> Row:
 
 
 def advised(frame: pd.DataFrame) -> list[Row]:
-    """Each load's advice where the balance matters most: at its search's answer, or its highest throughput."""
     table = flat(frame)
+    return records(table.loc[advised_index(table), _LABELS])
+
+
+def advised_index(table: pd.DataFrame) -> pd.Index:
+    """Each load's row with advice where the balance matters most: at its search's answer, or its highest throughput."""
     load = ["run", "group", "zip_index", "deployment_id", "benchmark"]
-    ranked = table[[*load, "answer", "output_throughput"]][table["advice"].notna()]
-    best = ranked.sort_values(["answer", "output_throughput"]).drop_duplicates(load, keep="last")
-    return records(table[_LABELS].loc[best.index.sort_values()])
+    merits = ["answer", "output_throughput"]
+    ranked = table.loc[table["advice"].notna(), [*load, *merits]].sort_values(merits)
+    return ranked.drop_duplicates(load, keep="last").index.sort_values()
 
 
 def describe_each(frame: pd.DataFrame, columns: list[str], describe: Callable[[Row], str]) -> list[str]:

@@ -38,7 +38,7 @@ COLUMNS = {name: dtype for dtype, names in _ALWAYS for name in names.split()}
 _SOMETIMES = {
     re.compile(r".*_ms|accuracy_score|accuracy\..*|power_w|.*_interactivity|.*_hit_rate"): "float64",
     re.compile(rf"({'|'.join(ROLES)})_(tp|pp|ep|dp|max_batch|kv_cache_tokens)"): "Int64",
-    re.compile(r"num_prompts|seed|result_position|kv_capacity_tokens|predicted_cliff_concurrency"): "Int64",
+    re.compile(r"num_prompts|seed|repeats|result_position|kv_capacity_tokens|predicted_cliff_concurrency"): "Int64",
     re.compile(r".*_dp_attention|slo_met|at_search_bound|steady|multinode|warm_start"): "boolean",
     re.compile(r"kv_offload"): "string",
     re.compile(r"agentic|submission_valid|workers_reused|local_traces"): "boolean",

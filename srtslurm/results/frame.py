@@ -1,5 +1,6 @@
 """The frame of results: rows, their labels and settings, and the figures that derive from others."""
 
+import itertools
 from typing import Any, Self
 
 import pandas as pd
@@ -55,7 +56,12 @@ def _sorted(columns: dict[str, pd.Series], first: list[str]) -> pd.DataFrame:
     """The columns as a frame in the order of its index. They are given up one by one, so that none is held twice."""
     order = pd.DataFrame({name: columns[name] for name in INDEX}).sort_values(INDEX, kind="stable").index.to_numpy()
     names = dict.fromkeys([*first, *columns])
-    return pd.DataFrame({name: columns.pop(name).array.take(order) for name in names}, copy=False)
+    is_float = {name: columns[name].dtype == float for name in names}
+    parts = []
+    for floats, neighbours in itertools.groupby(names, is_float.__getitem__):
+        # Copying joins neighbouring floats in one block. Past 100 blocks, pandas warns whenever a column is added.
+        parts.append(pd.DataFrame({name: columns.pop(name).array.take(order) for name in neighbours}, copy=floats))
+    return pd.concat(parts, axis=1)
 
 
 def _derive(columns: dict[str, pd.Series]) -> None:

@@ -168,6 +168,8 @@ def _distance(pair: tuple[Entry, Entry]) -> tuple[int, bool, bool, bool]:
 def _alike(ours: Row, theirs: Row) -> bool:
     if any(ours[key] != theirs[key] and None not in (ours[key], theirs[key]) for key in _SHAPE):
         return False
+    if ours["result_file"] and theirs["result_file"] and bool(ours.get("agentic")) != bool(theirs.get("agentic")):
+        return False  # one has lengths and the other a benchmark's name, so no label above tells them apart
     if ours["traffic"] != theirs["traffic"]:
         known = traffic.decode(theirs["traffic"])
         if any(known.get(name, value) != value for name, value in traffic.decode(ours["traffic"]).items()):

@@ -14,6 +14,7 @@ SPREAD_OF = (
     "median_ttft_ms",
     "median_tpot_ms",
 )
+_STATISTICS = ("std", "min", "max")
 _SAME_MEASUREMENT = ["run", *INDEX, "deployment_id", "load_id", "replaced"]
 _NOT_AVERAGED = ["start_time", "end_time"]
 _COUNTS = ["completed", "failed", "total_input_tokens", "total_output_tokens"]
@@ -31,14 +32,14 @@ def pool_repeats(source: Source) -> pd.DataFrame:
     """
     frame = as_frame(source)
     if "repeats" in frame:
-        return frame
+        return _pool_the_rest(frame)
     valid = is_valid(frame).to_numpy()
     metrics = [metric for metric in SPREAD_OF if metric in frame]
     if not (frame["repeat"].fillna(0) > 0).any():
         spreads = {
             f"{metric}_{statistic}": np.nan if statistic == "std" else frame[metric].to_numpy()
             for metric in metrics
-            for statistic in ("std", "min", "max")
+            for statistic in _STATISTICS
         }
         return _with_columns(frame, {"repeats": valid.astype(int), **spreads})
     pool = _pools(frame, valid)
@@ -52,14 +53,29 @@ def pool_repeats(source: Source) -> pd.DataFrame:
     pooled["answer"] = frame["answer"].groupby(pool).any().to_numpy()
     if "slo_met" in frame:
         pooled["slo_met"] = frame["slo_met"].groupby(pool).min().array
+        pooled["answer"] &= pooled["slo_met"].fillna(False).astype(bool)  # one repeat's answer may be another's miss
     longest_caveat = frame["caveat"].str.len().fillna(0).reset_index(drop=True).groupby(pool).idxmax()
     pooled["caveat"] = frame["caveat"].array.take(longest_caveat.to_numpy())
     spreads = {
         f"{metric}_{statistic}": by_pool[metric].agg(statistic).to_numpy()
         for metric in metrics
-        for statistic in ("std", "min", "max")
+        for statistic in _STATISTICS
     }
     return _with_columns(pooled, {"repeats": sizes * is_valid(pooled).to_numpy(), **spreads})
+
+
+def _pool_the_rest(frame: pd.DataFrame) -> pd.DataFrame:
+    """An export of winners holds means already, and may have been read together with runs that do not."""
+    is_pooled = frame["repeats"].notna()
+    if is_pooled.all():
+        return frame
+    spreads = [f"{metric}_{statistic}" for metric in SPREAD_OF for statistic in _STATISTICS]
+    rest = pool_repeats(frame[~is_pooled].drop(columns=["repeats", *spreads], errors="ignore"))
+    if not is_pooled.any():
+        return rest
+    joined = pd.concat([frame[is_pooled], rest]).sort_index(kind="stable")
+    joined.attrs = frame.attrs
+    return joined
 
 
 def _pools(frame: pd.DataFrame, valid: np.ndarray) -> np.ndarray:

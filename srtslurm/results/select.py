@@ -102,6 +102,23 @@ def best_under_slo(
     return rows.iloc[merits.drop_duplicates("workload").sort_values("workload").index]
 
 
+def winners(frame: pd.DataFrame, limits: Mapping[str, float], *, frontier: bool) -> pd.DataFrame:
+    """Each workload's frontier, or its best row, within the limits. One with no GPU counts goes by its output."""
+
+    def choose(rows: pd.DataFrame, throughput: str) -> pd.DataFrame:
+        rows = within_limits(rows, limits)
+        return pareto(rows, y=throughput) if frontier else best_under_slo(rows, metric=throughput)
+
+    rows = pool_repeats(frame)
+    has_gpus = rows["tput_per_gpu"].notna()
+    if (has_gpus | ~is_valid(rows)).all():
+        return choose(rows, "tput_per_gpu")
+    per_gpu = has_gpus.groupby(workloads(rows)).transform("any")
+    chosen = pd.concat([choose(rows[per_gpu], "tput_per_gpu"), choose(rows[~per_gpu], "output_throughput")])
+    chosen.attrs = frame.attrs
+    return chosen
+
+
 def within_limits(frame: pd.DataFrame, limits: Mapping[str, float]) -> pd.DataFrame:
     within = np.ones(len(frame), bool)
     for name, limit in limits.items():

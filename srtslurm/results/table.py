@@ -11,7 +11,7 @@ from srtslurm.results.settings import SettingsTable
 _ROWS_AT_ONCE = 4096
 _BRIEF = {name for name in COLUMNS if not name.endswith("_ms") or name.startswith(("median_t", "loop_lag"))} | {
     *("slo_met", "at_search_bound", "steady", "agentic", "p90_e2e_interactivity", "accuracy_score"),
-    *("cache_hit_rate", "predicted_cache_hit_rate", "export_file", JUDGED_HERE),
+    *("cache_hit_rate", "predicted_cache_hit_rate", "export_file", "repeats", JUDGED_HERE),
 }
 
 

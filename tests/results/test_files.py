@@ -172,6 +172,13 @@ def test_an_export_that_was_edited_out_of_shape_is_refused_with_the_cause(run, i
         load_results(write(tmp_path / "rows.json", [rows[0] | {"status": None}]))
 
 
+@pytest.mark.filterwarnings("error::pandas.errors.PerformanceWarning")
+def test_a_result_with_many_figures_draws_no_warning_from_pandas(tmp_path):
+    percentiles = {f"p{rank}_ttft_ms": 200.5 for rank in range(1, 100)}
+    frame = load_results(write(tmp_path / "a.json", client_result(4, **percentiles)))
+    assert frame.reset_index()["p1_ttft_ms"].item() == 200.5
+
+
 def test_a_list_of_something_else_is_named(tmp_path):
     write(tmp_path / "good.json", [client_result(4)])
     write(tmp_path / "bad.json", [client_result(4), {"name": "x"}])

@@ -7,7 +7,7 @@ import pytest
 from srtslurm import best_under_slo, compare, inferencex_records, load_results, pareto
 from srtslurm.errors import UserError
 from srtslurm.results import pool_repeats
-from tests.results.builders import Run, client_result, record, write
+from tests.results.builders import Run, client_result, close_search, record, write
 
 FLAG = "decode.max-running-requests"
 
@@ -41,6 +41,29 @@ def test_one_lucky_repeat_wins_nothing(run):
     repeated(run, [1, 1, 1], index=1)
     assert list(pareto(run).index) == list(best_under_slo(run).index) == [("lowlat", 1, 7)]
     assert best_under_slo(run, interactivity=100).empty
+
+
+def test_an_export_of_winners_does_not_stop_a_runs_repeats_from_being_pooled(run, other, invoke, tmp_path):
+    repeated(run, [1, 1])
+    repeated(other, [1.5, 0.6, 0.6])
+    export = tmp_path / "winners.csv"
+    invoke("results", run, "--pareto", "--format", "csv", "--output", export)
+    assert best_under_slo([export, other])[["run", "repeats"]].to_numpy().tolist() == [["run", 2]]
+    assert list(pool_repeats([export, run])["repeats"]) == [2]
+    text = invoke("results", export, other, columns=160).stdout
+    assert "ok, mean of 2\n" in text and "ok, mean of 3\n" in text
+
+
+def test_repeats_of_a_search_that_disagree_are_told_apart(run, invoke):
+    for repeat, highest in enumerate((4, 8)):
+        point = run.point(planned=[], repeat=repeat)
+        for concurrency in (4, 8, 16):
+            run.measure(point, concurrency, slo_met=concurrency <= highest)
+        close_search(point)
+    assert list(pool_repeats(run)["answer"]) == [True, False, False]
+    text = invoke("results", run).stdout
+    assert "lowlat[0] 1p2d: concurrency 4 is" in text and "lowlat[0] repeat 1 1p2d: concurrency 8 is" in text
+    assert "lowlat[0] repeat 1" in text.partition("Time and cost")[2]
 
 
 def test_two_runs_as_the_candidate_are_pooled_so_that_a_slow_one_fails(run, tmp_path, invoke):

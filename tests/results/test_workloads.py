@@ -130,3 +130,21 @@ def test_agentic_rows_compete_on_their_own_axis_and_export_as_their_own_record(s
     assert sorted(frontier["p90_e2e_interactivity"].fillna(0)) == pytest.approx([0, 2 * 147.55007])
     [exported] = inferencex_records(tmp_path / "a")
     assert exported["scenario_type"] == "agentic-coding" and "isl" not in exported
+
+
+def test_an_agentic_record_is_no_baseline_for_fixed_lengths(shared, tmp_path):
+    agentic = json.loads((shared / "faults/inferencex-agentic-record.json").read_text())
+    fixed = {name: value for name, value in agentic.items() if name not in ("scenario_type", "request_metrics")}
+    fixed |= {"isl": 1024, "osl": 1024, "tput_per_gpu": 100, "output_tput_per_gpu": 100}
+    both = write(tmp_path / "both/records.json", [fixed, agentic])
+    comparison = compare(both, write(tmp_path / "one/records.json", [agentic]))
+    assert set(comparison.changes["change"]) == {0} and list(comparison.missing["status"]) == ["absent"]
+
+
+@pytest.mark.parametrize("choice", [["--pareto"], ["--best", "interactivity=1"]])
+def test_a_workload_without_gpu_counts_has_a_winner_beside_the_others(run, invoke, tmp_path, choice):
+    run.point(planned=[4])
+    for name, speed in (("slow", 1), ("fast", 2)):
+        write(tmp_path / f"loose/{name}.json", client_result(4, speed, model_id="org/other"))
+    rows = json.loads(invoke("results", run, tmp_path / "loose", *choice, "--format", "json").stdout)
+    assert [row["point"] for row in rows] == ["sweep_lowlat_0", "fast"]
