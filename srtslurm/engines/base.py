@@ -120,6 +120,7 @@ class ServerProcess:
     wrapper: tuple[str, ...] = ()  # see rundir.steps.Step
     unset: tuple[str, ...] = ()
     leads: bool = True  # it takes requests, as opposed to following another process
+    ranks: int = 1  # the data-parallel ranks behind its server that a router can ask for, numbered from 0
     own_metrics: bool = False  # though it follows, the leader's figures leave out its ranks
     http: str = ""  # the port of its own server
     scheme: str = "http"

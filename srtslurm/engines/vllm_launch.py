@@ -52,6 +52,8 @@ class RoleLaunch:
                 process.argv = [*command, *process.argv, *(leader_settings if part.leads else follower_settings)]
                 if self.connector is not None:
                     process.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = side_channel[0]
+                if len(parts) == 1:  # the ranks of later parts would not be numbered from 0
+                    process.ranks = pool.shape.dp
                 if index == 0:
                     process.ports += rendezvous + side_channel + events
                 processes.append(process)

@@ -85,6 +85,7 @@ class RouterFrontend(Frontend):
 
     replicates: ClassVar[bool] = True  # several can stand behind nginx
     starts_last: ClassVar[bool] = True  # it expects its workers to be up
+    runs_setup_script: ClassVar[bool] = False  # its container is prepared as the workers' are
     sums: ClassVar[dict[str, str]] = {}  # from its /metrics; see rundir.steps.Scrape
     counters: ClassVar[CounterNames] = CounterNames()
 

@@ -23,6 +23,7 @@ class DynamoFrontend(RouterFrontend):
     uses_dynamo = True
     session_header = "X-Dynamo-Session-ID"
     starts_last = False
+    runs_setup_script = True
     sums: ClassVar = {
         "running_requests": r"dynamo_frontend_inflight_requests\b",
         "queued_requests": r"dynamo_frontend_queued_requests\b",

@@ -18,12 +18,15 @@ class StaticRouter(RouterFrontend):
     def probes(self, url: str, workers: Workers, serving: Serving) -> list[Probe]:
         return listed_workers(url, workers)
 
-    def process(self, command: list[str], endpoint: Endpoint, serving: Serving, ports: Ports) -> RouterProcess:
+    def process(
+        self, command: list[str], endpoint: Endpoint, serving: Serving, ports: Ports, defaults: Flags | None = None
+    ) -> RouterProcess:
+        """The command with the recipe's flags, which win over `defaults`."""
         metrics = ports.one(endpoint.node)
         wiring = {"host": endpoint.host, "port": endpoint.port}
         wiring |= {"prometheus-host": endpoint.host, "prometheus-port": metrics}
         # Left alone, it looks for its workers only every 30 seconds.
-        args = {"worker-startup-check-interval": 1, **kebab(self.args), **wiring}
+        args = {"worker-startup-check-interval": 1, **(defaults or {}), **kebab(self.args), **wiring}
         if serving.sessions and "policy" not in args:
             args = self.session_flags | args
         return RouterProcess([*command, *flags(args)], other_ports=(metrics,))

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 
 from srtslurm.engines.base import Serving
 from srtslurm.engines.ports import Ports
+from srtslurm.fields import Flags
 from srtslurm.frontends.base import Endpoint, RouterProcess, Workers
 from srtslurm.frontends.routers import StaticRouter, worker_flags
 from srtslurm.rundir.steps import Probe
@@ -13,6 +14,7 @@ from srtslurm.rundir.steps import Probe
 class VLLMRouter(StaticRouter):
     type: Literal["vllm-router"] = "vllm-router"
 
+    runs_setup_script = True  # vLLM's images lack the router, so recipes install it there
     session_header = "X-Session-ID"
     session_flags: ClassVar = {"policy": "consistent_hash"}
 
@@ -23,8 +25,16 @@ class VLLMRouter(StaticRouter):
     def launch(self, workers: Workers, endpoint: Endpoint, serving: Serving, ports: Ports) -> RouterProcess:
         if not serving.registry:
             command = ["vllm-router", *worker_flags(workers, "--vllm-pd-disaggregation")]
-            return self.process(command, endpoint, serving, ports)
+            return self.process(command, endpoint, serving, ports, _rank_flags(workers))
         command = ["vllm-router", "--vllm-pd-disaggregation", "--kv-connector", serving.registry.connector]
         command += ["--vllm-discovery-address", f"{serving.registry.host}:{serving.registry.port}"]
-        process = self.process(command, endpoint, serving, ports)
+        process = self.process(command, endpoint, serving, ports, _rank_flags(workers))
         return replace(process, other_ports=(*process.other_ports, serving.registry.port))
+
+
+def _rank_flags(workers: Workers) -> Flags:
+    """Without this flag a worker chooses the rank, and a session loses its cache. One number holds for all workers."""
+    sizes = {process.ranks for process in workers.values()}
+    if len(sizes) > 1 or sizes == {1}:
+        return {}
+    return {"intra-node-data-parallel-size": sizes.pop()}

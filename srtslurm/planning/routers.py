@@ -101,7 +101,7 @@ def _router_step(
         files=process.files,
         wrapper=dynamo.network_wrapper if dynamo else (),
         preamble=context.preamble,
-        container=context.container(context.image_or_models(router.container_image), prepared=bool(dynamo)),
+        container=context.container(context.image_or_models(router.container_image), prepared=router.runs_setup_script),
         ports=(endpoint.port, *process.other_ports),
         after=after,
         probes=(Probe("tcp", endpoint.address),),

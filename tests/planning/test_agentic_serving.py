@@ -165,6 +165,31 @@ def test_drafts_from_the_text_are_not_labelled_mtp(plan, engine, args):
     assert plan.point(engine=engine, roles={"decode": {"args": args}}).facts.spec_decoding == "draft_model"
 
 
+@pytest.mark.parametrize(
+    ("prefill_ranks", "decode_ranks", "router_args", "expected"),
+    [
+        (4, 4, {}, "4"),
+        (4, 4, {"intra_node_data_parallel_size": 1}, "1"),
+        (1, 1, {}, None),
+        (2, 4, {}, None),
+        (8, 8, {}, None),  # each worker has a server on each of two nodes
+    ],
+)
+def test_the_vllm_router_routes_to_ranks_where_it_can(plan, prefill_ranks, decode_ranks, router_args, expected):
+    sizes = {"prefill": prefill_ranks, "decode": decode_ranks}
+    roles = {role: {"gpus": ranks, "args": {"data-parallel-size": ranks}} for role, ranks in sizes.items()}
+    router = plan.steps(engine="vllm", frontend={"type": "vllm-router", "args": router_args}, roles=roles)["frontend-0"]
+    name = "--intra-node-data-parallel-size"
+    assert (flag(router, name) if name in router.argv else None) == expected
+
+
+def test_the_setup_script_can_install_the_vllm_router(plan):
+    steps = plan.steps(engine="vllm", frontend={"type": "vllm-router"}, setup_script="install-router.sh")
+    router = steps["frontend-0"]
+    scripts = [steps[name] for name in router.after if name.startswith("setup-script")]
+    assert any(script.container == router.container and router.nodes[0] in script.nodes for script in scripts)
+
+
 def test_lmcache_gets_a_server_on_each_node_before_its_workers(plan):
     steps = plan.steps(
         engine={"type": "vllm", "connector": "lmcache-mp"},
