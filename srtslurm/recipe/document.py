@@ -137,14 +137,8 @@ class Dumper(yaml.SafeDumper):
     def represent_spelt(self, text: scalars.Spelt) -> yaml.ScalarNode:
         return self.represent_scalar(self.resolve(yaml.ScalarNode, text, (True, False)), str(text))
 
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        """Quotes text such as 008 too, which is no number to PyYAML but is one to us."""
-        style = None if isinstance(scalars.meaning(text), str) else "'"
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
-
 
 Dumper.add_representer(scalars.Spelt, Dumper.represent_spelt)
-Dumper.add_representer(str, Dumper.represent_text)
 
 
 class _PlainCopier:
