@@ -62,10 +62,12 @@ class AgentX(Benchmark):
     workers: Literal["fresh", "reuse"] = Field(
         "fresh", description="Start new workers for each concurrency, as the rules require, or empty their caches."
     )
-    slo: dict[str, PositiveFloat] = Field({}, description="Limits to search within, in place of `concurrencies`.")
+    slo: dict[str, PositiveFloat] = Field(
+        default_factory=dict, description="Limits to search within, in place of `concurrencies`."
+    )
     max_concurrency: Count | None = Field(None, description="The most lanes that the search may try.")
     agentx_package: str | None = Field(None, description="Install this, even if agentx is on the PATH.")
-    agentx_args: Flags = Field({}, description="Further flags for `agentx profile`.")
+    agentx_args: Flags = Field(default_factory=dict, description="Further flags for `agentx profile`.")
 
     sessions = True
 

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
@@ -14,14 +14,14 @@ from srtslurm.evals.prompt_cache import PromptCache
 from srtslurm.fields import Concurrencies, Count, Environment, Model
 from srtslurm.rundir import tokens
 from srtslurm.rundir.facts import LoadFacts, LoadKind, content_id
-from srtslurm.rundir.records import revised
+from srtslurm.rundir.records import revised, value_class
 from srtslurm.rundir.steps import Call, Container, Scrape, Step
 
 READY = "ready"  # the step that ends once the deployment has generated a token
 _NOT_THE_LOAD = {"concurrencies", "placement", "colocate_with_frontend"}
 
 
-@dataclass(frozen=True)
+@value_class
 class Target:
     """A planned deployment, as its clients see it."""
 
@@ -112,7 +112,7 @@ class Benchmark(Model):
     concurrencies: Concurrencies = Field((), description='Requests in flight: `8`, `"4x8"`, `"4, 8"` or a list.')
     isl: Count | None = Field(None, description="Input length in tokens.")
     osl: Count | None = Field(None, description="Output length in tokens.")
-    env: Environment = Field({}, description="The client's variables.")
+    env: Environment = Field(default_factory=dict, description="The client's variables.")
     placement: ClientPlacement = ClientPlacement.default()
     colocate_with_frontend: bool = Field(True, description="Those that ask for a dedicated node share one.")
 

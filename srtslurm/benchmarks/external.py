@@ -69,7 +69,9 @@ class _Aiperf(_External):
     ttft_threshold_ms: PositiveFloat = Field(2000, description="Requests within both thresholds count as goodput.")
     itl_threshold_ms: PositiveFloat = Field(25, description="Likewise.")
     aiperf_package: str | None = Field(None, description="Install this, even if aiperf is on the PATH.")
-    aiperf_args: Flags = Field({}, description="Further flags for `aiperf profile`; they win over ours.")
+    aiperf_args: Flags = Field(
+        default_factory=dict, description="Further flags for `aiperf profile`; they win over ours."
+    )
     trace_file: str | None = Field(None, description="A trace in Mooncake's format.")
 
     @property

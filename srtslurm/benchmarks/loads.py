@@ -1,8 +1,7 @@
 """Gives each load of a point its identity and its names, and puts the loads' steps in order."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
 
 from srtslurm.benchmarks.base import READY, Benchmark, Target
 from srtslurm.rundir.facts import LoadFacts, content_id
@@ -10,39 +9,34 @@ from srtslurm.rundir.records import revised
 from srtslurm.rundir.steps import Step
 
 
-@dataclass(frozen=True)
-class _PlannedLoad:
-    section: Benchmark
-    facts: LoadFacts
-
-
 def load_facts(benchmarks: Sequence[Benchmark]) -> tuple[LoadFacts, ...]:
     """The loads of a recipe's benchmark and the evaluations after it, in the order in which they are sent."""
-    return tuple(load.facts for load in _loads(benchmarks))
-
-
-def load_steps(benchmarks: Sequence[Benchmark], target_of: Callable[[Benchmark, LoadFacts], Target]) -> list[Step]:
-    """The steps of all those loads. No two loads share a step's name, a generated file or a result folder."""
-    steps: list[Step] = []
-    folders: set[str] = set()
-    for load in _loads(benchmarks):
-        name = _unused(load.section.step_name, {step.name for step in steps})
-        folder = _unused(load.section.folder, folders)
-        folders.add(folder)
-        target = revised(target_of(load.section, load.facts), load=load.facts.id, name=name, folder=folder)
-        steps = _joined(steps, load.section.steps(target))
-    return _in_turn(steps)
-
-
-def _loads(benchmarks: Sequence[Benchmark]) -> Iterator[_PlannedLoad]:
+    loads = []
     seen: Counter[str] = Counter()
     for index, benchmark in enumerate(benchmarks):
         for variant in benchmark.variants():
-            facts = revised(variant.describe(), evaluation=index > 0)
-            seen[facts.id] += 1
-            if seen[facts.id] > 1:
-                facts = revised(facts, id=content_id(facts.id, seen[facts.id]))
-            yield _PlannedLoad(variant, facts)
+            load = revised(variant.describe(), evaluation=index > 0)
+            seen[load.id] += 1
+            if seen[load.id] > 1:
+                load = revised(load, id=content_id(load.id, seen[load.id]))
+            loads.append(load)
+    return tuple(loads)
+
+
+def load_steps(
+    benchmarks: Sequence[Benchmark], loads: Sequence[LoadFacts], target_of: Callable[[Benchmark, LoadFacts], Target]
+) -> list[Step]:
+    """The steps of all those loads. No two loads share a step's name, a generated file or a result folder."""
+    sections = [variant for benchmark in benchmarks for variant in benchmark.variants()]
+    steps: list[Step] = []
+    folders: set[str] = set()
+    for section, load in zip(sections, loads, strict=True):
+        name = _unused(section.step_name, {step.name for step in steps})
+        folder = _unused(section.folder, folders)
+        folders.add(folder)
+        target = revised(target_of(section, load), load=load.id, name=name, folder=folder)
+        steps = _joined(steps, section.steps(target))
+    return _in_turn(steps)
 
 
 def _unused(name: str, taken: Collection[str]) -> str:

@@ -52,7 +52,9 @@ class SaBench(Benchmark):
     slow_down_sleep_time: float | None = Field(None, description="Stall decode steps by this long at first.")
     slow_down_wait_time: float | None = Field(None, description="Seconds until that stops.")
     stall_timeout_seconds: PositiveFloat = Field(Load.stall_s, description="Give up after this long with no token.")
-    slo: dict[str, PositiveFloat] = Field({}, description="Limits to search within, in place of `concurrencies`.")
+    slo: dict[str, PositiveFloat] = Field(
+        default_factory=dict, description="Limits to search within, in place of `concurrencies`."
+    )
     max_concurrency: int | None = Field(None, gt=0, description="The search's bound; by default twice the batch caps.")
     start_concurrency: Count | None = Field(None, description="The search's first probe; by default the batch cap.")
     steady: SteadyState | None = Field(None, description="End each measurement once its figures have settled.")

@@ -14,6 +14,7 @@ from srtslurm.engines.ports import PUBLIC_PORT, Ports
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.fields import Flags, Model, as_text
 from srtslurm.rundir import tokens
+from srtslurm.rundir.records import value_class
 from srtslurm.rundir.steps import Call
 
 SESSION_KEEP_ALIVE_S = 900  # longer than a session's pauses
@@ -23,7 +24,7 @@ READ_TRACEBACK = "read the first traceback in the step's log"
 FIND_HUNG_RANK = "a rank hung; look at each rank's last lines, and at the fabric"
 
 
-@dataclass(frozen=True)
+@value_class
 class Shape:
     """What an engine's settings say about one worker. None means that they leave it to the engine."""
 
@@ -43,7 +44,7 @@ class Shape:
     forced_acceptance: float | None = None  # tokens that each speculative step is made to yield
 
 
-@dataclass(frozen=True)
+@value_class
 class Worker:
     role: str
     index: int
@@ -51,7 +52,7 @@ class Worker:
     gpus: tuple[int, ...]  # on each node
 
 
-@dataclass(frozen=True)
+@value_class
 class Pool:
     """The workers of one role."""
 
@@ -83,7 +84,7 @@ class Registry:
     port: str
 
 
-@dataclass(frozen=True)
+@value_class
 class Serving:
     """What the workers of a point have in common."""
 

@@ -67,18 +67,30 @@ class _Rotation:
         self._offset = 0
 
     def take(self, size: int, nodes: Sequence[int]) -> int:
-        taken = [self._taken[node] for node in nodes]
+        block = self._ranges[self._range][self._offset : self._offset + size]
+        if len(block) == size and self._claim(block, nodes):  # as nearly always
+            self._offset += size
+            return block.start
         for index, offset in self._starts(size):
             block = self._ranges[index][offset : offset + size]
-            if self._reserved.isdisjoint(block) and all(ports.isdisjoint(block) for ports in taken):
-                for ports in taken:
-                    ports.update(block)
+            if self._claim(block, nodes):
                 self._range = index
                 self._offset = offset + size
                 return block.start
         first = self._more
         self._more += size * self._ranges[0].step
         return first
+
+    def _claim(self, block: range, nodes: Sequence[int]) -> bool:
+        """Takes these ports on all these nodes, if they are free."""
+        if not self._reserved.isdisjoint(block):
+            return False
+        for node in nodes:
+            if not self._taken[node].isdisjoint(block):
+                return False
+        for node in nodes:
+            self._taken[node].update(block)
+        return True
 
     def _starts(self, size: int) -> Iterator[tuple[int, int]]:
         """Each place where such a block could start, as a range's index and an offset in it."""

@@ -27,7 +27,7 @@ class Simulation(Model):
     load_time_s: NonNegativeFloat = Field(0, description="How long a simulated worker takes to load.")
     speed: PositiveFloat | None = Field(None, description="Scales the simulated GPUs' speed.")
     faults: dict[Literal["prefill", "decode", "agg", "router"], str] = Field(
-        {}, description="A fault, such as `crash:20`, for the role's first process. It fires once."
+        default_factory=dict, description="A fault, such as `crash:20`, for the role's first process. It fires once."
     )
 
     @field_validator("faults")

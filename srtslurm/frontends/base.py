@@ -49,8 +49,8 @@ class Frontend(Model):
     """A recipe's `frontend` section, and how to put workers behind it."""
 
     type: str
-    args: Flags = Field({}, description="The router's flags.")
-    env: Environment = Field({}, description="The router's variables.")
+    args: Flags = Field(default_factory=dict, description="The router's flags.")
+    env: Environment = Field(default_factory=dict, description="The router's variables.")
     placement: FrontendPlacement = FrontendPlacement.default()
     container_image: str | None = Field(None, description="The router's image; by default the model's.")
     numa_bind: bool = Field(False, description="Bind the router to NUMA node 0.")

@@ -16,9 +16,9 @@ from srtslurm.rundir import tokens
 
 class TensorRTLLMServe(RouterFrontend):
     type: Literal["trtllm_serve"] = "trtllm_serve"
-    ctx_router: dict[str, Any] = Field({}, description="How to choose a prefill worker.")
-    gen_router: dict[str, Any] = Field({}, description="How to choose a decode worker.")
-    server_config_extra: dict[str, Any] = Field({}, description="More keys for the server's file.")
+    ctx_router: dict[str, Any] = Field(default_factory=dict, description="How to choose a prefill worker.")
+    gen_router: dict[str, Any] = Field(default_factory=dict, description="How to choose a decode worker.")
+    server_config_extra: dict[str, Any] = Field(default_factory=dict, description="More keys for the server's file.")
 
     replicates = False
 

@@ -1,11 +1,13 @@
 """Resolved recipes as YAML. A sweep's points share nearly all their lines, so each is worked out once."""
 
+import re
 import textwrap
 from typing import Any
 
 import yaml
 
 _MOST_REMEMBERED = 4096
+_NUMBERED_NAME = re.compile(r"[A-Za-z][\w.-]*\d", re.ASCII)
 
 
 class RecipeWriter:
@@ -27,12 +29,18 @@ class RecipeWriter:
         return self._known[known_as]
 
     def _written(self, key: str, value: Any, depth: int) -> str:
-        if isinstance(value, dict) and value:
-            heading = self._entry(key, {}, depth)
-            if heading.count("\n") == 1:  # a very long key takes a form of its own
-                return heading.removesuffix(" {}\n") + "\n" + self._entries(value, depth + 1)
+        is_section = isinstance(value, dict) and bool(value)
+        if is_section or _needs_no_quotes(value):
+            heading = self._entry(key, {}, depth).removesuffix(" {}\n")
+            if "\n" not in heading:  # a very long key takes a form of its own
+                return f"{heading}\n{self._entries(value, depth + 1)}" if is_section else f"{heading} {value}\n"
         text = yaml.dump({key: value}, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
         return textwrap.indent(text.removesuffix("...\n"), "  " * depth)
+
+
+def _needs_no_quotes(value: Any) -> bool:
+    """Whether it is a whole number or a numbered name, which is what differs between most points."""
+    return type(value) is int or (isinstance(value, str) and bool(_NUMBERED_NAME.fullmatch(value)))
 
 
 class _Dumper(yaml.CSafeDumper):

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from srtslurm.errors import UserError, did_you_mean
+from srtslurm.rundir.records import value_class
 
 PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99, "p99.9": 99.9}
 LATENCIES = ("ttft", "tpot", "itl", "e2el")
@@ -16,7 +17,7 @@ MAX_REQUESTS = 10_000_000  # in one measurement
 MAX_TOKENS = 16_000_000  # in one prompt or answer
 
 
-@dataclass(frozen=True)
+@value_class
 class Load:
     url: str
     model: str

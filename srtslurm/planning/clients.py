@@ -7,7 +7,7 @@ from srtslurm.planning.context import Context
 from srtslurm.planning.power_log import power_log_steps
 from srtslurm.planning.servers import Servers, metrics_url
 from srtslurm.rundir import tokens
-from srtslurm.rundir.facts import LoadFacts
+from srtslurm.rundir.facts import Facts, LoadFacts
 from srtslurm.rundir.records import revised
 from srtslurm.rundir.steps import Step
 
@@ -33,7 +33,7 @@ def addresses(servers: Servers) -> dict[str, str]:
     return env | {"AIPERF_SERVER_METRICS_URLS": ",".join(metrics)}
 
 
-def client_steps(context: Context, target: Target) -> list[Step]:
+def client_steps(context: Context, facts: Facts, target: Target) -> list[Step]:
     def target_of(benchmark: Benchmark, load: LoadFacts) -> Target:
         image = benchmark.client_image
         own_env = context.env(context.recipe.environment | benchmark.env)
@@ -46,5 +46,5 @@ def client_steps(context: Context, target: Target) -> list[Step]:
             before=[] if load.evaluation else target.before,
         )
 
-    steps = loads.load_steps(context.recipe.benchmarks, target_of)
+    steps = loads.load_steps(context.recipe.benchmarks, facts.loads, target_of)
     return steps + power_log_steps(context, target, steps)

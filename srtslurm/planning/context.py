@@ -54,7 +54,7 @@ class Context:
         """Whether the recipe is for a server that is already up, and says nothing of its workers."""
         return not (self.recipe.roles or self.recipe.topology)
 
-    @property
+    @cached_property
     def contained(self) -> bool:
         return not self.on_host and self.site.cluster.container_runtime != "none"
 

@@ -1,5 +1,7 @@
 """Dynamo's wheels are downloaded or built once, into the site's cache, and each node then installs them from there."""
 
+import functools
+
 from srtslurm.cache.entries import digest
 from srtslurm.engines.dynamo import Dynamo, DynamoSource
 from srtslurm.planning.context import Context
@@ -127,6 +129,7 @@ def _entry(context: Context, source: DynamoSource, image: str) -> str:
     return entry
 
 
+@functools.lru_cache(maxsize=1024)
 def _is_wiring(value: str) -> bool:
     """Whether a variable belongs to the deployment, which the job that fills the cache does not have."""
     kinds = {kind for kind, _ in tokens.PATTERN.findall(value)}

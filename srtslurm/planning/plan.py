@@ -31,11 +31,12 @@ _SIMULATED_MEASUREMENT_S = 3
 
 
 def plan_point(context: Context, facts: Facts, resolved: dict[str, Any]) -> PlannedPoint:
+    target = base_target(context)
     if context.site.server:
-        plan = _against_server(context, facts)
+        plan = _against_server(context, facts, target)
         binaries: tuple[str, ...] = ()
     else:
-        plan, binaries = _deployed(context, facts)
+        plan, binaries = _deployed(context, facts, target)
     images = [step.container.image for step in plan.steps if step.container and context.contained]
     return PlannedPoint(
         facts,
@@ -50,11 +51,11 @@ def plan_point(context: Context, facts: Facts, resolved: dict[str, Any]) -> Plan
         load_s=context.recipe.simulation.load_time_s + 1 if context.site.simulate else _TYPICAL_LOAD_S,
         measure_s=_measure_s(context),
         secrets=context.secrets,
-        paths=_paths(context),
+        paths=_paths(context, target),
     )
 
 
-def _deployed(context: Context, facts: Facts) -> tuple[Plan, tuple[str, ...]]:
+def _deployed(context: Context, facts: Facts, target: Target) -> tuple[Plan, tuple[str, ...]]:
     """The plan of a point that starts its own servers, and the programs that these need on the hosts."""
     ports = Ports(context.site.local, reserved=stated_ports(context))
     first, teardown = setup.host_steps(context)
@@ -70,7 +71,7 @@ def _deployed(context: Context, facts: Facts) -> tuple[Plan, tuple[str, ...]]:
     steps += setup.image_guard(context, workers[0].container, workers[0].nodes[0])
     lasting = [step for step in services.late + power if step.service]
     steps.append(Step(READY, "check", (), (servers.public_node,), service=False, after=(SERVING, *_names(lasting))))
-    steps += client_steps(context, _target(servers, services, workers, power, _names(first)))
+    steps += client_steps(context, facts, _deployed_target(target, servers, services, workers, power, _names(first)))
     steps = first + setup.prepare_containers(context, steps, _names(first))
     steps = with_fast_start(context, steps, _names(first))
     plan = Plan(
@@ -85,12 +86,16 @@ def _deployed(context: Context, facts: Facts) -> tuple[Plan, tuple[str, ...]]:
     return plan, tuple(step.argv[0] for step in on_hosts if not step.container)
 
 
-def _target(
-    servers: Servers, services: Services, workers: list[Step], power: list[Step], prepared: tuple[str, ...]
+def _deployed_target(
+    target: Target,
+    servers: Servers,
+    services: Services,
+    workers: list[Step],
+    power: list[Step],
+    prepared: tuple[str, ...],
 ) -> Target:
     context = servers.context
     decoding = context.roles.decoding.name
-    target = base_target(context)
     return revised(
         target,
         url=servers.url,
@@ -108,15 +113,14 @@ def _target(
     )
 
 
-def _against_server(context: Context, facts: Facts) -> Plan:
+def _against_server(context: Context, facts: Facts, target: Target) -> Plan:
     """The plan of a point that only sends load, to a server that is already up. Nothing here starts or stops it."""
     url = urlsplit(context.site.server)
     port = url.port or (443 if url.scheme == "https" else 80)
     reachable = Probe("tcp", f"{url.hostname}:{port}")
     ready = Step(READY, "check", (), (0,), service=False, probes=(reachable,), timeout_s=30)
-    target = base_target(context)
     env = {"SRT_FRONTEND_HOST": url.hostname or "", "SRT_FRONTEND_PORT": str(port)}
-    clients = client_steps(context, revised(target, env=target.env | env))
+    clients = client_steps(context, facts, revised(target, env=target.env | env))
     steps = tuple(with_final_names([ready, *clients]))
     return Plan(facts.name, steps, context.site.server, audits=server_audits(context.site.server))
 
@@ -155,11 +159,10 @@ def _identity(context: Context) -> dict[str, str]:
     return expected
 
 
-def _paths(context: Context) -> dict[str, str]:
+def _paths(context: Context, target: Target) -> dict[str, str]:
     """The files and folders that must be there before the job starts, to what each is for."""
     if context.site.simulate:
         return {}
-    target = base_target(context)
     paths = {}
     for mount in context.mounts:
         source = mount.partition(":/")[0]

@@ -1,13 +1,14 @@
 """What planning makes of a point: its facts, its steps, and the allocation that they need."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from srtslurm.rundir.facts import Facts
+from srtslurm.rundir.records import value_class
 from srtslurm.rundir.steps import Plan
 
 
-@dataclass(frozen=True)
+@value_class
 class AllocationRequest:
     nodes: tuple[int, ...]  # one count for each component of a heterogeneous job
     time_limit_s: int
@@ -17,7 +18,7 @@ class AllocationRequest:
     segment: bool | None  # None: only where the cluster has blocks
 
 
-@dataclass(frozen=True)
+@value_class
 class PlannedPoint:
     facts: Facts
     plan: Plan

@@ -7,7 +7,7 @@ from srtslurm.planning.context import Context
 from srtslurm.planning.servers import Servers, launch_workers
 from srtslurm.planning.service_types import CACHE_SERVICES
 from srtslurm.planning.services import wanted_services
-from srtslurm.rundir.facts import Facts, content_id
+from srtslurm.rundir.facts import Facts
 from srtslurm.rundir.records import revised
 from srtslurm.rundir.steps import Call, Step
 
@@ -23,18 +23,13 @@ def with_reuse_keys(steps: list[Step], context: Context, facts: Facts, registrie
     if not all(benchmark.fresh_prompts for benchmark in context.recipe.benchmarks):
         # The last point may have sent the same prompts, and left them in the workers' caches.
         worker_key = own_key
-    # etcd and NATS remember stopped workers for a while, and a ready check would count those.
-    launches = [(step.argv, step.env, step.files, step.container) for step in steps if step.worker is not None]
-    registry_key = content_id(worker_key, launches) if registries else ""
 
-    def key(step: Step) -> str:
-        if step.worker is not None:
-            return worker_key
+    def keyed(step: Step) -> Step:
         if step.name in registries:
-            return registry_key
-        return repeat_key
+            return revised(step, reuse_key=worker_key, registry=True)
+        return revised(step, reuse_key=repeat_key if step.worker is None else worker_key)
 
-    return [revised(step, reuse_key=key(step)) if step.service else step for step in steps]
+    return [keyed(step) if step.service else step for step in steps]
 
 
 def cache_reset(servers: Servers) -> tuple[Call, ...] | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 from srtslurm.engines import DEFAULT_ENGINE, ENGINES
@@ -11,11 +11,12 @@ from srtslurm.engines.flags import parse_words, without
 from srtslurm.errors import Problem, RecipeError
 from srtslurm.fields import Flags
 from srtslurm.recipe.model import ROLES, Recipe, Role, parse_topology
+from srtslurm.rundir.records import value_class
 from srtslurm.site.hardware import EngineDefaults, Hardware, row_name
 from srtslurm.site.site import Site
 
 
-@dataclass(frozen=True)
+@value_class
 class SizedRole:
     name: str
     spec: Role
@@ -49,7 +50,7 @@ class SizedRole:
         return self.shape.max_batch * self.workers if self.shape.max_batch else None
 
 
-@dataclass(frozen=True)
+@value_class
 class Roles:
     by_name: dict[str, SizedRole]
     gpu_type: str

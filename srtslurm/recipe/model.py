@@ -67,17 +67,17 @@ class Role(Model):
     nodes: Annotated[int | Literal["colocate"] | None, BeforeValidator(_nodes)] = Field(
         None, description="By default as many as the workers need. `colocate` puts decode on prefill's free GPUs."
     )
-    args: Flags = Field({}, description="The engine's flags, or for TensorRT-LLM its YAML.")
+    args: Flags = Field(default_factory=dict, description="The engine's flags, or for TensorRT-LLM its YAML.")
     extra_args: Words = Field((), description="Appended to the command as they are.")
-    env: Environment = Field({}, description="The workers' variables.")
+    env: Environment = Field(default_factory=dict, description="The workers' variables.")
     kv_events: bool | dict[str, Any] = Field(False, description="Publish KV cache events; ports are allocated.")
     critical: bool = Field(True, description="False lets the point outlive a worker, and marks what that touched.")
     restart: RestartPolicy = RestartPolicy.default()
     engine: AnyEngine | None = Field(None, description="In place of the top-level `engine`, on every role.")
     container: str | None = Field(None, description="By default the model's.")
-    srun_options: Options = Field({}, description="Merged over the top-level ones.")
+    srun_options: Options = Field(default_factory=dict, description="Merged over the top-level ones.")
     mooncake_store_config: dict[str, Any] = Field(
-        {}, description="This role's Mooncake client settings, over the master's `store_config`."
+        default_factory=dict, description="This role's Mooncake client settings, over the master's `store_config`."
     )
 
 
@@ -102,7 +102,9 @@ class Recipe(Model):
     )
     resources: sections.Resources = sections.Resources.default()
     engine: AnyEngine | None = Field(None, description="A type, or a mapping of `type` and options; by default SGLang.")
-    roles: dict[Literal["prefill", "decode", "agg"], Role] = Field({}, description="Prefill and decode, or agg.")
+    roles: dict[Literal["prefill", "decode", "agg"], Role] = Field(
+        default_factory=dict, description="Prefill and decode, or agg."
+    )
     frontend: AnyFrontend = Field({}, validate_default=True)
     dynamo: Dynamo = Dynamo.default()
     benchmark: AnyBenchmark = Field({}, validate_default=True)
@@ -114,11 +116,15 @@ class Recipe(Model):
     tune: Tune | None = Field(None, description="What `srtslurm tune` chooses among, and aims for.")
     services: tuple[Service, ...] = ()
     slurm: sections.SlurmSection = sections.SlurmSection.default()
-    environment: Environment = Field({}, description="For workers, routers and clients; wins over a role's `env`.")
-    container_mounts: Options = Field({}, description="Host path to container path. `$VARS` expand.")
+    environment: Environment = Field(
+        default_factory=dict, description="For workers, routers and clients; wins over a role's `env`."
+    )
+    container_mounts: Options = Field(default_factory=dict, description="Host path to container path. `$VARS` expand.")
     extra_mount: Words = Field((), description="The same, as `HOST:CONTAINER[:FLAGS]`.")
-    srun_options: Options = Field({}, description="For the workers' and the client's srun; empty gives a bare flag.")
-    sbatch_directives: Options = Field({}, description="For sbatch, likewise.")
+    srun_options: Options = Field(
+        default_factory=dict, description="For the workers' and the client's srun; empty gives a bare flag."
+    )
+    sbatch_directives: Options = Field(default_factory=dict, description="For sbatch, likewise.")
     setup_script: str | None = Field(None, description="A script under /configs, run once in each node's container.")
     host_setup: sections.HostSetup | None = None
     health_check: sections.HealthCheck | None = None

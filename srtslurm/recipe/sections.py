@@ -66,7 +66,9 @@ class ContainerIdentity(Model):
 class Identity(Model):
     model: ModelIdentity = ModelIdentity.default()
     container: ContainerIdentity = ContainerIdentity.default()
-    frameworks: Options = Field({}, description="Package to version. A job that finds another says so.")
+    frameworks: Options = Field(
+        default_factory=dict, description="Package to version. A job that finds another says so."
+    )
 
 
 class ProfiledRole(Model):

@@ -65,11 +65,11 @@ class ServicePlacement(Model):
 class Service(Model):
     name: str = Field(pattern=r"^\w[\w.-]*$", description="Unique. `etcd` and `nats` replace the implied ones.")
     type: str = Field("generic", description=f"One of {', '.join(_OPTIONS)}.")
-    options: dict[str, Any] = Field({}, description="The type's own settings.")
+    options: dict[str, Any] = Field(default_factory=dict, description="The type's own settings.")
     command: Words = Field((), description="Its arguments, with no shell; by default the type's.")
     args: Words = Field((), description="Appended to the command.")
     container: str | None = Field(None, description="By default the model's; etcd and NATS run on the host.")
-    env: Environment = Field({}, description="Its variables.")
+    env: Environment = Field(default_factory=dict, description="Its variables.")
     preamble: str = Field("", description="Shell to run first.")
     enabled: bool = Field(True, description="False drops it, an implied one too.")
     external: str | None = Field(None, description="The address of a running etcd, NATS or Mooncake master.")
@@ -81,7 +81,7 @@ class Service(Model):
     inherit_discovery_env: bool = Field(True, description="Pass it `ETCD_ENDPOINTS` and `NATS_SERVER`.")
     cpus_per_task: Count | None = Field(None, description="For srun.")
     cpu_bind: str | None = Field(None, description="For srun.")
-    srun_options: Options = Field({}, description="For srun.")
+    srun_options: Options = Field(default_factory=dict, description="For srun.")
 
     @model_validator(mode="after")
     def _fits_type(self) -> "Service":

@@ -14,9 +14,9 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 class WorkerShape(Model):
     """What sets one way to run a worker apart. It is merged over the role's own settings."""
 
-    args: Flags = Field({}, description="Flags over the role's; null removes one.")
+    args: Flags = Field(default_factory=dict, description="Flags over the role's; null removes one.")
     extra_args: Words = Field((), description="In place of the role's.")
-    env: Environment = Field({}, description="Variables over the role's.")
+    env: Environment = Field(default_factory=dict, description="Variables over the role's.")
     gpus: Count | None = Field(None, le=4096, description="For each worker; by default from `args`.")
 
     @model_validator(mode="before")

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from typing import Any, NamedTuple, Optional
 
 from srtslurm.rundir import FORMAT
+from srtslurm.rundir.records import value_class
 
 NO_OFFLOAD = "none"
 _SORTED = json.JSONEncoder(sort_keys=True, default=str, check_circular=False)
@@ -17,7 +18,7 @@ def content_id(*parts: object) -> str:
     return hashlib.sha256(_SORTED.encode(parts).encode()).hexdigest()[:16]
 
 
-@dataclass(frozen=True)
+@value_class
 class RoleFacts:
     workers: int = 0
     working_gpus: int = 0  # of each worker: those that its parallelism uses, or 0 if that is not known
@@ -38,7 +39,7 @@ class LoadKind(str, Enum):
     COMMAND = "command"  # the user's own client: one measurement, of whatever results it leaves
 
 
-@dataclass(frozen=True)
+@value_class
 class LoadFacts:
     """One kind of traffic that a point is sent. A benchmark has one of these, or one for each of its variants."""
 
@@ -60,7 +61,7 @@ class PlannedMeasurement(NamedTuple):
     concurrency: Optional[int]
 
 
-@dataclass(frozen=True)
+@value_class
 class Facts:
     name: str  # unique in the run, and the name of its folder
     deployment_id: str  # from all that decides what the servers are

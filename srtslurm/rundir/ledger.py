@@ -22,7 +22,7 @@ from srtslurm.rundir import records
 from srtslurm.rundir.files import publish, publish_new, read_file, write_file
 from srtslurm.rundir.layout import JOB_SCRIPT, JobDir
 from srtslurm.rundir.reader import PLAIN_READER, FileReader
-from srtslurm.rundir.records import DamagedFileError
+from srtslurm.rundir.records import DamagedFileError, value_class
 
 TOKEN_VARIABLE = "SRTSLURM_SUBMISSION"
 CLAIM_S = 60  # sbatch gets this long. After it, a submission that Slurm does not list may be made again.
@@ -41,7 +41,7 @@ class ClusterIdentity:
         return self.controllers == other.controllers or not set(self.controllers).isdisjoint(other.controllers)
 
 
-@dataclass(frozen=True)
+@value_class
 class Submission:
     number: int = 0  # 0: never submitted
     time: float = 0

@@ -3,13 +3,15 @@
 Any text in them may hold the tokens of `tokens.py`. Nodes are indices into the allocation.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Optional
+
+from srtslurm.rundir.records import value_class
 
 API_KEY = "OPENAI_API_KEY"
 
 
-@dataclass(frozen=True)
+@value_class
 class Container:
     image: str  # a file or folder, or a registry reference in either spelling (nvcr.io/a/b:1, nvcr.io#a/b:1)
     mounts: tuple[str, ...] = ()  # SOURCE:TARGET[:FLAGS]
@@ -20,7 +22,7 @@ class Container:
     devices: tuple[str, ...] = ()  # device files to pass in; none means NVIDIA's own hook
 
 
-@dataclass(frozen=True)
+@value_class
 class Call:
     """An HTTP request: a POST of `body` as JSON, or a GET when there is none."""
 
@@ -28,7 +30,7 @@ class Call:
     body: Optional[dict[str, Any]] = None
 
 
-@dataclass(frozen=True)
+@value_class
 class Probe:
     """One condition for being ready.
 
@@ -52,7 +54,7 @@ class Probe:
     members: dict[str, str] = field(default_factory=dict)  # step name to text in its entry, to name who is missing
 
 
-@dataclass(frozen=True)
+@value_class
 class Restart:
     """All steps of one worker restart together."""
 
@@ -62,7 +64,7 @@ class Restart:
     max_backoff_s: float = 300
 
 
-@dataclass(frozen=True)
+@value_class
 class Scrape:
     """Prometheus figures to sample during measurements: our name for each, to a pattern for its sample lines."""
 
@@ -72,7 +74,7 @@ class Scrape:
     interval_s: Optional[float] = None  # None samples seldom enough not to disturb a server
 
 
-@dataclass(frozen=True)
+@value_class
 class Audit:
     """Counters that are held against what the client sent. Patterns are as in Scrape, and are summed over `urls`."""
 
@@ -84,7 +86,7 @@ class Audit:
     health_checks: bool = False  # something checks these servers by generating, and is counted too
 
 
-@dataclass(frozen=True)
+@value_class
 class Step:
     """One launch. A service is ready once its probes pass, and must then stay up; a task, once it exits with 0.
 
@@ -128,9 +130,10 @@ class Step:
     drained: str = ""
     cache_entry: str = ""  # KIND/KEY in the site's cache: this task only fills it, and is left out if it is there
     reuse_key: str = ""  # a packed job keeps a service running only if this is equal too
+    registry: bool = False  # workers register with it, so it is kept running only if they are the same
 
 
-@dataclass(frozen=True)
+@value_class
 class Plan:
     """One point. It ends when every task has, or with `hold`, when it is cancelled."""
 
@@ -143,7 +146,7 @@ class Plan:
     audits: tuple[Audit, ...] = ()
 
 
-@dataclass(frozen=True)
+@value_class
 class Job:
     """One allocation. Its plans run in turn, and a service that the next plan would start unchanged keeps running."""
 

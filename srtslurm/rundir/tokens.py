@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import re
 from collections.abc import Iterator
@@ -42,19 +43,23 @@ def port_numbers(value: object) -> list[int]:
     return [int(number) for kind, number in PATTERN.findall(" ".join(used_in(value))) if kind == "port"]
 
 
+@functools.cache
 def ip(node: int) -> str:
     return f"<<ip:{node}>>"
 
 
+@functools.cache
 def host(node: int) -> str:
     return f"<<host:{node}>>"
 
 
+@functools.cache
 def nic(node: int) -> str:
     """The name of the interface that holds the node's address."""
     return f"<<nic:{node}>>"
 
 
+@functools.cache
 def port(number: int) -> str:
     """That number under Slurm. `--local` moves a job's ports to a free range, keeping neighbours together."""
     return f"<<port:{number}>>"
@@ -78,6 +83,7 @@ def generated_secret(name: str) -> str:
     return secret(GENERATED + name)
 
 
+@functools.lru_cache(maxsize=256)
 def pin(name: str) -> str:
     """What a name that can move, such as an image's tag, meant when the run was submitted."""
     return f"<<pin:{hashlib.sha256(name.encode()).hexdigest()[:12]}>>"

@@ -29,10 +29,13 @@ def handed_on(plan: Plan, following: Plan, healthy: Collection[str]) -> set[str]
     if plan.teardown != following.teardown:
         return set()
     earlier = {step.name: step for step in plan.steps if step.name in healthy}
+    same_workers = _workers(plan) == _workers(following)
 
     def stays(step: Step) -> bool:
         if earlier.get(step.name) != step:
             return False
+        if step.registry and not same_workers:
+            return False  # etcd and NATS remember stopped workers for a while, and a ready check would count those
         if not step.service:
             return step.role in ("setup", "check")
         mounts = step.container.mounts if step.container else ()
@@ -45,6 +48,10 @@ def handed_on(plan: Plan, following: Plan, healthy: Collection[str]) -> set[str]
         if all(map(stays, needed)):
             kept.update(step.name for step in needed if step.service or step.role == "setup")
     return kept
+
+
+def _workers(plan: Plan) -> list[Step]:
+    return [step for step in plan.steps if step.worker is not None]
 
 
 def same_worker(one: Step, other: Step) -> bool:

@@ -29,14 +29,18 @@ class Cluster(Model):
         None, description="Ask for `--exclusive`; by default unless the directives ask for a number of CPUs."
     )
     use_het_jobs: bool = Field(False, description="Give prefill and decode a job component each.")
-    default_sbatch_directives: Options = Field({}, description="More sbatch options; the recipe's win, key by key.")
+    default_sbatch_directives: Options = Field(
+        default_factory=dict, description="More sbatch options; the recipe's win, key by key."
+    )
     default_health_check: HealthCheck | None = Field(None, description="For recipes without `health_check`.")
     default_host_setup: HostSetup | None = Field(None, description="For recipes without `host_setup`.")
-    default_mounts: Options = Field({}, description="Host path to container path, for every job. `$VARS` expand.")
+    default_mounts: Options = Field(
+        default_factory=dict, description="Host path to container path, for every job. `$VARS` expand."
+    )
     default_bash_preamble: str = Field("", description="Shell to run in each container ahead of its command.")
     nginx_raise_ulimit: bool = Field(False, description="Let nginx open a million files.")
-    model_paths: Options = Field({}, description="Aliases for `model.path`.")
-    containers: Options = Field({}, description="Aliases for images.")
+    model_paths: Options = Field(default_factory=dict, description="Aliases for `model.path`.")
+    containers: Options = Field(default_factory=dict, description="Aliases for images.")
     srtctl_root: str = Field("", description="A folder whose `configs/` is mounted at /configs.")
     output_dir: str = Field("", description="Where runs go; by default `outputs/`.")
     cache_dir: str = Field(
@@ -44,7 +48,7 @@ class Cluster(Model):
     )
     cache_limit_gb: PositiveFloat = Field(2000, description="Beyond this size, the cache drops its oldest entries.")
     fetch_sbatch_directives: Options = Field(
-        {}, description="More sbatch options for the job that fetches images and models."
+        default_factory=dict, description="More sbatch options for the job that fetches images and models."
     )
     preflight: bool = Field(True, description="Check paths, images and Slurm's limits before submitting.")
     container_runtime: Literal["pyxis", "apptainer", "docker", "podman", "none"] | None = Field(
@@ -54,17 +58,21 @@ class Cluster(Model):
     python: str = Field("python3", description="Python 3.9 or newer on the compute nodes, for the supervisor.")
     architecture: str = Field("", description="The compute nodes' `uname -m`; by default that of the GPU type.")
     tools_dir: str = Field("", description="Where `srtslurm setup` stages what compute nodes need.")
-    binaries: Options = Field({}, description="Paths of `etcd`, `nats-server` and `nginx` on the compute nodes.")
+    binaries: Options = Field(
+        default_factory=dict, description="Paths of `etcd`, `nats-server` and `nginx` on the compute nodes."
+    )
     templates: str = Field("", description="A folder of templates that replace ours, file by file.")
     max_queued_jobs: Count | None = Field(None, description="Keep no more than this many of a run's jobs queued.")
     recipe_defaults: str = Field("", description="A file of settings that go beneath every recipe's.")
     fabric: dict[str, str | Words] = Field(
-        {}, description="Values for `@fabric.NAME` in recipes; a list is joined by commas."
+        default_factory=dict, description="Values for `@fabric.NAME` in recipes; a list is joined by commas."
     )
     dram: dict[str, Count] = Field(
-        {}, description="Values for `@dram.NAME`. A node's `total-gb` gives the usual others."
+        default_factory=dict, description="Values for `@dram.NAME`. A node's `total-gb` gives the usual others."
     )
-    hardware: dict[str, Hardware] = Field({}, description="Additions to the hardware table, by GPU type.")
+    hardware: dict[str, Hardware] = Field(
+        default_factory=dict, description="Additions to the hardware table, by GPU type."
+    )
 
     @field_validator("binaries")
     @classmethod

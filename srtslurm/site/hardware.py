@@ -9,8 +9,8 @@ from srtslurm.fields import Count, Flags, Model, Options, Words
 
 class EngineDefaults(Model):
     image: str = Field("", description="Used when the recipe names none.")
-    env: Options = Field({}, description="Beneath the recipe's variables.")
-    args: Flags = Field({}, description="Beneath the recipe's flags.")
+    env: Options = Field(default_factory=dict, description="Beneath the recipe's variables.")
+    args: Flags = Field(default_factory=dict, description="Beneath the recipe's flags.")
 
 
 class Hardware(Model):
@@ -21,9 +21,9 @@ class Hardware(Model):
     memory_gb: float | None = Field(None, description="Of one GPU.")
     visible_devices_env: str = Field("CUDA_VISIBLE_DEVICES", description="The variable that masks GPUs.")
     devices: Words = Field((), description="Device files that containers need.")
-    env: Options = Field({}, description="For every engine, beneath the recipe's variables.")
+    env: Options = Field(default_factory=dict, description="For every engine, beneath the recipe's variables.")
     unset: Words = Field((), description="Variables to remove, unless the recipe sets them.")
-    engines: dict[str, EngineDefaults] = Field({}, description="Defaults by engine type.")
+    engines: dict[str, EngineDefaults] = Field(default_factory=dict, description="Defaults by engine type.")
 
 
 def _nvidia(arch: str, cpu: str, gpus: int, memory_gb: int) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -105,11 +105,16 @@ class Site:
         return re.sub(r"\$(\w+)|\$\{(\w+)\}", lambda match: self.environ.get(match[1] or match[2], match[0]), text)
 
     def path(self, text: str) -> str:
-        return os.path.normpath(os.path.join(self.cwd, self.expand(text)))  # noqa: PTH118 - pathlib is slow here
+        return _absolute(self.expand(text), self.cwd)
 
     def image(self, name: str) -> str:
         image = self.expand(self.cluster.containers.get(name, name))
         return self.path(image) if image.startswith(("/", ".")) or image.endswith((".sqsh", ".sif")) else image
+
+
+@lru_cache(maxsize=256)
+def _absolute(path: str, cwd: str) -> str:
+    return os.path.normpath(Path(cwd, path))
 
 
 def inspect_site(cluster: Cluster, *, simulate: bool = False, local: bool = False, server: str = "") -> Site:

@@ -12,7 +12,7 @@ import pytest
 
 from srtslurm.benchmarks import BENCHMARKS
 from srtslurm.benchmarks.base import Target
-from srtslurm.benchmarks.loads import load_steps
+from srtslurm.benchmarks.loads import load_facts, load_steps
 from srtslurm.engines.base import Shape
 from srtslurm.jobs import zipapp as archive
 from srtslurm.rundir import control, records, tokens
@@ -85,7 +85,7 @@ class Job:
 
     def steps(self, *sections, **changes):
         benchmarks = [BENCHMARKS[section["type"]].model_validate(section) for section in sections]
-        return load_steps(benchmarks, lambda *_: self.target(**changes))
+        return load_steps(benchmarks, load_facts(benchmarks), lambda *_: self.target(**changes))
 
     def run(self, steps, concurrencies=None):
         """Runs steps until one fails. Gives that step's name and its output, or None and the last one's."""

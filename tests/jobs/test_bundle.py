@@ -135,9 +135,8 @@ def test_a_stored_recipe_reads_back_as_it_was(seed):
     def value(depth):
         if depth and rng.random() < 0.5:
             return {awkward_text(rng) * rng.choice([1, 1, 40]): value(depth - 1) for _ in range(rng.randint(0, 4))}
-        return rng.choice(
-            [awkward_text(rng) * 5, "a\n\n  b\n\n", "a\u2028b\x85", "...", 1, 1.0, True, "1", None, [shared] * 2]
-        )
+        texts = [awkward_text(rng) * 5, "a\n\n  b\n\n", "a\u2028b\x85", "...", "1", "e5", "run_1.10", "a-1\n"]
+        return rng.choice([*texts, 1, -7, 1.0, True, None, [shared] * 2])
 
     writer = RecipeWriter()
     for _ in range(10):
