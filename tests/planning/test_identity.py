@@ -6,6 +6,7 @@ import pytest
 
 from srtslurm.planning.checks.review import Review
 from srtslurm.planning.plan import plan_point
+from srtslurm.runtime.packing import handed_on
 from srtslurm.site.cluster import Cluster
 from srtslurm.site.site import Site
 from srtslurm.sweep import stream
@@ -120,8 +121,10 @@ def test_workers_are_kept_only_for_a_load_whose_prompts_are_new(plan):
 
 
 def test_etcd_starts_again_with_other_workers(plan):
-    first, second = (services(plan.point(roles={"decode": {"args": {"max-running-requests": n}}})) for n in (8, 16))
-    assert first["etcd"].reuse_key != second["etcd"].reuse_key
+    first, same, other = (plan.point(roles={"decode": {"args": {"max-running-requests": n}}}).plan for n in (8, 8, 16))
+    healthy = [step.name for step in first.steps]
+    assert {"etcd", "nats", "prefill-0", "decode-0"} <= handed_on(first, same, healthy)
+    assert handed_on(first, other, healthy).isdisjoint({"etcd", "nats", "prefill-0", "decode-0"})
 
 
 def test_a_service_cannot_take_the_name_of_another_step(plan):

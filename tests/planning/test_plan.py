@@ -271,7 +271,6 @@ def test_packed_points_keep_workers_only_where_no_prompt_can_repeat(plan):
 
     assert workers("a", isl=64) == workers("b", isl=256)
     assert workers("a", seed=1) != workers("b", seed=1)
-    assert plan.steps()["etcd"] != plan.steps(roles={"decode": {"args": {"a": 1}}})["etcd"]
 
 
 @pytest.mark.parametrize(("payload_mb", "pending_mb"), [(8, 64), (128, 128)])
