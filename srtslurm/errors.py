@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -45,3 +46,20 @@ def did_you_mean(word: object, known: Iterable[str]) -> str:
     if meant := nearest(word, names):
         return f"did you mean {meant}?"
     return f"use one of: {', '.join(names)}"
+
+
+def why_unreadable(error: Exception) -> str:
+    """In words, what an error from reading a file of JSON and using its values says about that file."""
+    if isinstance(error, json.JSONDecodeError):
+        return f"cut short or not JSON (line {error.lineno}, column {error.colno})"
+    if isinstance(error, UnicodeDecodeError):
+        return "not text, or not saved as UTF-8"
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    if isinstance(error, ValueError):
+        return str(error)
+    if isinstance(error, KeyError):
+        return f"it has no {error}"
+    if isinstance(error, (TypeError, AttributeError)):
+        return "a value is of the wrong kind, such as text or null where a number belongs"
+    return f"not in the expected form ({error})"

@@ -14,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from srtslurm.errors import why_unreadable
 from srtslurm.rundir.facts import LoadFacts
 from srtslurm.rundir.files import read_file
 from srtslurm.rundir.layout import PointDir
@@ -78,22 +79,9 @@ class Problems(list[str]):
             self.add(path, error)
 
     def add(self, path: object, error: Exception) -> str:
-        self.append(f"{path}: {_cause(error)}")
+        cause = error.cause if isinstance(error, DamagedFileError) else why_unreadable(error)
+        self.append(f"{path}: {cause}")
         return self[-1]
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, DamagedFileError):
-        return error.cause
-    if isinstance(error, json.JSONDecodeError):
-        return f"cut short or not JSON (line {error.lineno}, column {error.colno})"
-    if isinstance(error, UnicodeDecodeError):
-        return "not text, or not saved as UTF-8"
-    if isinstance(error, OSError):
-        return error.strerror or str(error)
-    if type(error) is ValueError or isinstance(error, msgspec.DecodeError):
-        return str(error)
-    return f"not in the expected form ({type(error).__name__}: {error})"
 
 
 def to_text(data: bytes) -> str:

@@ -12,7 +12,7 @@ from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, Union
 
-from srtslurm.errors import UserError
+from srtslurm.errors import UserError, why_unreadable
 from srtslurm.rundir.files import publish
 
 R = TypeVar("R")
@@ -72,14 +72,8 @@ def read(kind: type[R], path: Path, upgrade: Callable[[dict[str, Any]], dict[str
         return decode(kind, upgrade(_expect(dict, json.loads(path.read_bytes()))))
     except FileNotFoundError:
         raise
-    except OSError as error:
-        raise DamagedFileError(path, error.strerror or str(error)) from None
-    except json.JSONDecodeError as error:
-        raise DamagedFileError(path, f"cut short or not JSON (line {error.lineno}, column {error.colno})") from None
-    except ValueError as error:
-        raise DamagedFileError(path, f"not in the expected form ({error})") from None
-    except (LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise DamagedFileError(path, f"not in the expected form ({error!r})") from None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise DamagedFileError(path, why_unreadable(error)) from None
 
 
 def _fields(record: Any) -> dict[str, Any]:

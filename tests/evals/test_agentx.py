@@ -252,3 +252,19 @@ def test_the_offload_backend_survives_an_export(tmp_path):
     assert (exported["kv_offloading"], exported["kv_offload_backend"]) == ("dram", {"name": "hicache"})
     (tmp_path / "agg.json").write_text(json.dumps(exported))
     assert list(srtslurm.load_results(tmp_path / "agg.json")["kv_offload"]) == ["hicache"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"t": 0.0', '"t": Infinity', "Infinity is neither a time nor a count"),
+        ('"t": 0.0', '"t": null', "text or null where a number belongs"),
+        ('"block_size"', '"blocks"', "it has no 'block_size'"),
+        ("}", ",}", "not JSON \\(line 1"),
+    ],
+)
+def test_a_faulty_trace_is_named_with_its_cause(tmp_path, old, new, cause):
+    path = tmp_path / "trace.json"
+    path.write_text(json.dumps(growing_session("a", 4, 3, 1)).replace(old, new, 1))
+    with pytest.raises(srtslurm.UserError, match=f"trace.json: .*{cause}"):
+        traces.read_corpus([path])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from srtslurm.errors import UserError
+from srtslurm.errors import UserError, why_unreadable
 
 LONGEST_PAUSE_S = 300  # the client cuts a session's longer pauses to this
 
@@ -57,7 +57,8 @@ def read_corpus(files: Iterable[Path]) -> Corpus:
         try:
             sessions += [_session(trace) for trace in _traces(path)]
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise UserError(f"{path}: not a trace in AgentX's format ({error!r}); mend or remove it") from None
+            cause = f"not a trace in AgentX's format: {why_unreadable(error)}"
+            raise UserError(f"{path}: {cause}; mend or remove it") from None
     return Corpus([session for session in sessions if session.calls])
 
 
@@ -67,10 +68,17 @@ def trace_files(folder: Path) -> list[Path]:
 
 def _traces(path: Path) -> Iterator[dict[str, Any]]:
     if path.suffix == ".json":
-        yield json.loads(path.read_bytes())
+        yield _parse(path.read_bytes())
         return
     with path.open("rb") as lines:
-        yield from (json.loads(line) for line in lines if line.strip())
+        yield from (_parse(line) for line in lines if line.strip())
+
+
+def _parse(text: bytes) -> Any:
+    def refuse(word: str) -> None:
+        raise ValueError(f"{word} is neither a time nor a count")
+
+    return json.loads(text, parse_constant=refuse)
 
 
 def _timed_calls(trace: dict[str, Any]) -> list[tuple[float, dict[str, Any]]]:
