@@ -103,8 +103,8 @@ def main() -> None:
         os.environ.update(PATH=f"{folder}/bin:{os.environ['PATH']}:/usr/sbin", DO_NOT_TRACK="1")
         try:
             for number in range(ROUNDS):
-                for tool, argv in tools.items():
-                    times[tool].append(time_job(argv, folder / f"{tool}-{number}"))
+                for tool in sorted(tools, reverse=bool(number % 2)):  # so that none is always first
+                    times[tool].append(time_job(tools[tool], folder / f"{tool}-{number}"))
         finally:
             subprocess.run([MINI_SLURM, "stop", folder / "slurm"], check=True)
     print(f"A whole 1p3d job, {ROUNDS} rounds; load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")

@@ -211,10 +211,10 @@ def flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """A section's settings by dotted path."""
     flat = {}
     for name, value in section.items():
-        if isinstance(value, dict):
-            flat.update(flatten(value, f"{prefix}{name}."))
-        else:
+        if not isinstance(value, dict):
             flat[prefix + name] = value
+        elif value:
+            flat.update(flatten(value, f"{prefix}{name}."))
     return flat
 
 

@@ -1,7 +1,9 @@
 """Gives each load of a point its identity and its names, and puts the loads' steps in order."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 
 from srtslurm.benchmarks.base import READY, Benchmark, Target
 from srtslurm.rundir.facts import LoadFacts, content_id
@@ -11,9 +13,22 @@ from srtslurm.rundir.steps import Step
 
 def load_facts(benchmarks: Sequence[Benchmark]) -> tuple[LoadFacts, ...]:
     """The loads of a recipe's benchmark and the evaluations after it, in the order in which they are sent."""
+    return _described(_Sections(benchmarks, repr([vars(benchmark) for benchmark in benchmarks])))
+
+
+@dataclass(frozen=True)
+class _Sections:
+    """Benchmarks, known by their text. As values, settings of 1, 1.0 and true would be equal."""
+
+    benchmarks: Sequence[Benchmark] = field(compare=False)
+    text: str
+
+
+@functools.lru_cache(maxsize=256)  # a large sweep has few different loads
+def _described(sections: _Sections) -> tuple[LoadFacts, ...]:
     loads = []
     seen: Counter[str] = Counter()
-    for index, benchmark in enumerate(benchmarks):
+    for index, benchmark in enumerate(sections.benchmarks):
         for variant in benchmark.variants():
             load = revised(variant.describe(), evaluation=index > 0)
             seen[load.id] += 1

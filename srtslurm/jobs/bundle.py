@@ -21,7 +21,7 @@ from srtslurm.jobs.zipapp import digest_of, source_digest, zipapp
 from srtslurm.planning.records import PlannedPoint
 from srtslurm.rundir import FORMAT, records
 from srtslurm.rundir.files import publish, write_file, write_json
-from srtslurm.rundir.layout import RunDir
+from srtslurm.rundir.layout import FACTS, JOB_SCRIPT, JOB_SPEC, RECIPE, RunDir
 from srtslurm.rundir.ledger import Ledger
 from srtslurm.rundir.manifest import Batch, Listing, Manifest
 from srtslurm.rundir.records import revised
@@ -88,8 +88,9 @@ def write(
     local: bool = False,
     pack: bool = False,
     dry_run: bool = False,
+    code: Path | None = None,
 ) -> RunDir:
-    """Make a run of these points, in a new or empty folder."""
+    """Make a run of these points, in a new or empty folder. `code` is a zipapp to copy, in place of packing one."""
     folder = RunDir(path.resolve())
     jobs = packing.group(points, pack)
     manifest = Manifest(
@@ -108,7 +109,7 @@ def write(
     writer = _BatchWriter(folder, manifest, manifest, jobs, cluster, options)
     _reserve(folder)
     try:
-        folder.zipapp.write_bytes(zipapp())
+        folder.zipapp.write_bytes(code.read_bytes() if code else zipapp())
         folder.points.mkdir()
         for point in points:
             folder.point(point.facts.name).path.mkdir()
@@ -252,16 +253,17 @@ class _BatchWriter:
             time_limit_s=packing.time_limit_s(points) if self._limited else None,
         )
         job.path.mkdir()
-        write_file(str(job.spec), _encode_job(spec))
-        write_file(str(job.script), text.encode())
+        write_file(f"{job.path}/{JOB_SPEC}", _encode_job(spec))
+        write_file(f"{job.path}/{JOB_SCRIPT}", text.encode())
         if first.secrets and not self._manifest.dry_run:
             write_json(job.secrets, first.secrets, 0o600)
         Ledger(job).begin()
         for point in points:
             folder = self._folder.point(point.facts.name)
             folder.logs.mkdir()
-            write_file(str(folder.facts), records.encode(revised(point.facts, job=spec.name, batch=self._batch.number)))
-            write_file(str(folder.recipe), self._recipes.text(point.recipe).encode())
+            facts = revised(point.facts, job=spec.name, batch=self._batch.number)
+            write_file(f"{folder.path}/{FACTS}", records.encode(facts))
+            write_file(f"{folder.path}/{RECIPE}", self._recipes.text(point.recipe).encode())
 
 
 def _encode_job(job: Job) -> bytes:

@@ -49,9 +49,8 @@ def prepare(folder: RunDir, batch: Batch, points: Sequence[PlannedPoint], cluste
     if not fetchers:
         return
     folder.fetch.mkdir(exist_ok=True)
-    run = bundle.write(
-        fetch_run(folder, batch.number).path, fetchers, cluster.model_copy(update={"max_queued_jobs": None})
-    )
+    uncapped = cluster.model_copy(update={"max_queued_jobs": None})
+    run = bundle.write(fetch_run(folder, batch.number).path, fetchers, uncapped, code=folder.path / batch.zipapp)
     for name in wanted:
         job = records.read(Job, run.job(name).spec)
         job = replace(job, pins=parent.pins, cache_dir=parent.cache_dir, container_runtime=parent.container_runtime)

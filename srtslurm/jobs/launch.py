@@ -14,7 +14,7 @@ from srtslurm.errors import UserError
 from srtslurm.jobs import environment, fetch_record, local, slurm
 from srtslurm.jobs.status import Tracker
 from srtslurm.rundir.files import read_file
-from srtslurm.rundir.layout import JobDir
+from srtslurm.rundir.layout import JOB_SCRIPT, JobDir
 from srtslurm.rundir.ledger import CLAIM_S, TOKEN_VARIABLE, ClusterIdentity, Ledger, Submission, new_token
 from srtslurm.rundir.manifest import Batch
 from srtslurm.rundir.records import revised
@@ -179,6 +179,6 @@ def _link_log(log: Path, link: Path) -> None:
 
 def _read_script(job: JobDir) -> str:
     try:
-        return read_file(str(job.script)).decode()
+        return read_file(f"{job.path}/{JOB_SCRIPT}").decode()
     except (OSError, ValueError) as error:
         raise UserError(f"{job.path.name} was not submitted: its script cannot be read: {error}") from None

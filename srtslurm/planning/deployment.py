@@ -54,8 +54,10 @@ def deployment_id(context: Context, settings: dict[str, Any]) -> str:
     """A name for `settings` as this site resolves them. Nothing in it depends on the point's name, file or load."""
     recipe = context.recipe
     site = context.site
-    identifying = {name: value for name, value in settings.items() if name not in _NOT_IDENTIFYING}
-    if not site.simulate:
+    identifying = dict(settings)
+    for name in _NOT_IDENTIFYING:
+        identifying.pop(name, None)
+    if recipe.simulation.model_fields_set and not site.simulate:
         identifying = {name: value for name, value in identifying.items() if not name.startswith("simulation.")}
     resolved = {
         "model": context.model_folder or context.model,

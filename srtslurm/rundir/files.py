@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,14 @@ from typing import Any
 _READ_BYTES = 1 << 16
 
 
-def read_file(path: str) -> bytes:
-    """Read a whole file. A small one takes half as long as through `open`, and large runs have a million."""
+def read_file(path: str, most_bytes: int = sys.maxsize) -> bytes:
+    """Read a file. A small one takes half as long as through `open`, and large runs have a million."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         parts = []
-        while part := os.read(descriptor, _READ_BYTES):
+        while part := os.read(descriptor, min(_READ_BYTES, most_bytes)):
             parts.append(part)
+            most_bytes -= len(part)
         return b"".join(parts)
     finally:
         os.close(descriptor)

@@ -21,6 +21,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+# Code that goes through thousands of folders joins these names as strings, since pathlib is slow.
+FACTS = "point.json"
+RECIPE = "recipe.yaml"
+STATE = "state.json"
+MEASUREMENTS = "measurements"
+LOGS = "logs"
+JOB_SPEC = "job.json"
 JOB_SCRIPT = "job.sbatch"
 JOB_LOG = "sweep_{job_id}.log"
 
@@ -31,23 +38,23 @@ class PointDir:
 
     @property
     def facts(self) -> Path:
-        return self.path / "point.json"
+        return self.path / FACTS
 
     @property
     def recipe(self) -> Path:
-        return self.path / "recipe.yaml"
+        return self.path / RECIPE
 
     @property
     def state(self) -> Path:
-        return self.path / "state.json"
+        return self.path / STATE
 
     @property
     def measurements(self) -> Path:
-        return self.path / "measurements"
+        return self.path / MEASUREMENTS
 
     @property
     def logs(self) -> Path:
-        return self.path / "logs"
+        return self.path / LOGS
 
     @property
     def files(self) -> Path:
@@ -89,7 +96,7 @@ class JobDir:
 
     @property
     def spec(self) -> Path:
-        return self.path / "job.json"
+        return self.path / JOB_SPEC
 
     @property
     def script(self) -> Path:

@@ -1,6 +1,5 @@
 """The record of one measurement. The supervisor writes it, and a result file counts only through such a record."""
 
-import io
 import os
 import re
 import zlib
@@ -9,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Optional, Union
 
+from srtslurm.rundir.files import read_file
 from srtslurm.rundir.layout import PointDir
 from srtslurm.rundir.status import Status
 
@@ -56,11 +56,9 @@ def fingerprint(size: int, head: bytes) -> str:
 
 
 def fingerprint_of(path: Union[Path, str]) -> str:
-    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - pathlib is slow here
-        size = os.fstat(file.fileno()).st_size
-        if size <= _CHECKED_BYTES:
-            return fingerprint(size, file.readall())
-        return fingerprint(size, io.BufferedReader(file).read(_CHECKED_BYTES))
+    head = read_file(str(path), _CHECKED_BYTES)
+    size = len(head) if len(head) < _CHECKED_BYTES else Path(path).stat().st_size
+    return fingerprint(size, head)
 
 
 def is_result_name(name: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, Optional
 
 from srtslurm.rundir import format1
 from srtslurm.rundir.facts import Facts, PlannedMeasurement
-from srtslurm.rundir.layout import PointDir
+from srtslurm.rundir.layout import FACTS, LOGS, MEASUREMENTS, STATE, PointDir
 from srtslurm.rundir.measurement import Measurement, unclaimed_results
 from srtslurm.rundir.reader import PLAIN_READER, FileReader
 from srtslurm.rundir.records import DamagedFileError
@@ -50,13 +50,13 @@ class StoredPoint:
 
 
 def read_facts(point: PointDir, reader: FileReader = PLAIN_READER) -> Facts:
-    return reader.record(Facts, str(point.facts), _upgrade_facts)
+    return reader.record(Facts, f"{point.path}/{FACTS}", _upgrade_facts)
 
 
 def read_state(point: PointDir, reader: FileReader = PLAIN_READER) -> Optional[State]:
     """None until a supervisor has begun the point. Raises DamagedFileError."""
     try:
-        return reader.record(State, str(point.state), _upgrade_state)
+        return reader.record(State, f"{point.path}/{STATE}", _upgrade_state)
     except FileNotFoundError:
         return None
 
@@ -78,8 +78,8 @@ def read_point(point: PointDir, reader: FileReader = PLAIN_READER) -> StoredPoin
     if facts.format == 1:
         found = format1.measurements(point, facts, state, reader)
     else:
-        recorded = _read_measurements(str(point.measurements), facts, damaged, reader)
-        logs = str(point.logs)
+        recorded = _read_measurements(f"{point.path}/{MEASUREMENTS}", facts, damaged, reader)
+        logs = f"{point.path}/{LOGS}"
         found = [_checked(logs, _with_results_so_far(point, each, recorded), reader) for each in recorded]
     return StoredPoint(point, facts, state, {each.id: each for each in found}, damaged)
 

@@ -26,7 +26,7 @@ class NewerFormatError(UserError):
 class StoredRun:
     folder: RunDir
     manifest: Manifest
-    batches: list[Batch]  # in order; the first is the manifest
+    batches: list[Batch]  # in order; the first is the manifest, and only the newest listing is read
     damaged: list[DamagedFileError] = field(default_factory=list)  # their batches were rebuilt from the points
 
     def members(self) -> dict[str, list[str]]:
@@ -97,29 +97,37 @@ def read_run(folder: RunDir) -> StoredRun:
     except DamagedFileError as error:
         damaged.append(error)
         manifest = _rebuild_manifest(folder)
-    batches: list[Batch] = [manifest]
-    while (path := folder.batch(len(batches) + 1)).exists():
+    count = 1
+    while folder.batch(count + 1).exists():
+        count += 1
+    newest_first = []
+    wants_listing = True
+    for number in range(count, 1, -1):
         try:
-            batches.append(_read_batch(path))
+            batch = _read_batch(folder.batch(number), wants_listing)
         except DamagedFileError as error:
             damaged.append(error)
-            number = len(batches) + 1
-            batches.append(Batch(_rebuild_members(folder, number), number))
-    return StoredRun(folder, manifest, batches, damaged)
+            batch = Batch(_rebuild_members(folder, number), number)
+        newest_first.append(batch)
+        if batch.listing:
+            wants_listing = False
+    return StoredRun(folder, manifest, [manifest, *reversed(newest_first)], damaged)
 
 
-def _read_batch(path: Path) -> Batch:
+def _read_batch(path: Path, with_listing: bool) -> Batch:
     """A batch never changes and may list thousands of points, so it is decoded once however often it is read."""
     try:
         stat = path.stat()
     except OSError as error:
         raise DamagedFileError(path, error.strerror or str(error)) from None
-    return _remembered_batch(path, (stat.st_ino, stat.st_size, stat.st_ctime_ns))
+    return _remembered_batch(path, (stat.st_ino, stat.st_size, stat.st_ctime_ns), with_listing)
 
 
 @functools.lru_cache(maxsize=8)
-def _remembered_batch(path: Path, version: tuple[int, int, int]) -> Batch:
-    return records.read(Batch, path)
+def _remembered_batch(path: Path, version: tuple[int, int, int], with_listing: bool) -> Batch:
+    if with_listing:
+        return records.read(Batch, path)
+    return records.read(Batch, path, lambda fields: fields | {"listing": []})
 
 
 def append_batch(folder: RunDir, batch: Batch) -> bool:

@@ -1,6 +1,7 @@
 """Records are written and read through the same types, and a file that holds none is named."""
 
 import json
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,8 +9,16 @@ import pytest
 from srtslurm.rundir import records, steps
 from srtslurm.rundir.facts import Facts, LoadFacts, LoadKind
 from srtslurm.rundir.files import publish, publish_new
+from srtslurm.rundir.measurement import fingerprint, fingerprint_of
 from srtslurm.rundir.records import DamagedFileError
 from srtslurm.rundir.state import State
+
+
+@pytest.mark.parametrize("size", [0, 9, 2**16, 2**20 - 1, 2**20, 2**20 + 1, 2**21])
+def test_a_files_fingerprint_is_that_of_its_content(tmp_path, size):
+    content = random.Random(size).randbytes(size)
+    (tmp_path / "result").write_bytes(content)
+    assert fingerprint_of(tmp_path / "result") == fingerprint(size, content)
 
 
 def test_a_job_survives_json():
