@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 from srtslurm.jobs import limits, segments
 from srtslurm.planning.records import PlannedPoint
-from srtslurm.rundir.steps import Step
 from srtslurm.runtime import blocks
 from srtslurm.runtime.packing import handed_on
 
@@ -57,17 +56,13 @@ def _layout_key(point: PlannedPoint) -> list[list[int]]:
     return sorted(sorted(group) for group in blocks.node_groups([point.plan]))
 
 
-def _workers(point: PlannedPoint) -> list[Step]:
-    return [step for step in point.plan.steps if step.worker is not None]
-
-
 def _workers_key(point: PlannedPoint) -> str:
-    return hashlib.sha256(repr(_workers(point)).encode()).hexdigest()
+    return hashlib.sha256(repr(point.plan.workers).encode()).hexdigest()
 
 
 def _stays_loaded(before: PlannedPoint, point: PlannedPoint) -> bool:
     """Whether a point saves its model load. Workers load side by side, so the supervisor has to keep all of them."""
-    if _workers(before) != _workers(point):
+    if before.plan.workers != point.plan.workers:
         return False
     kept = handed_on(before.plan, point.plan, {step.name for step in before.plan.steps})
     return all(step.name in kept for step in point.plan.steps if step.service and step.worker is not None)

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 else:
 
     def value_class(kind):
-        """A dataclass that only the type checker holds frozen. A large one is then built five times as fast."""
+        """A dataclass that only the type checker holds frozen. A step is then built four times as fast."""
         return dataclasses.dataclass(kind, unsafe_hash=True)
 
     def revised(record, /, **changes):

@@ -145,6 +145,10 @@ class Plan:
     identity: dict[str, str] = field(default_factory=dict)  # distribution, or "image", to what the recipe expects
     audits: tuple[Audit, ...] = ()
 
+    @property
+    def workers(self) -> list[Step]:
+        return [step for step in self.steps if step.worker is not None]
+
 
 @value_class
 class Job:

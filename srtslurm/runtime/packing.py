@@ -29,7 +29,7 @@ def handed_on(plan: Plan, following: Plan, healthy: Collection[str]) -> set[str]
     if plan.teardown != following.teardown:
         return set()
     earlier = {step.name: step for step in plan.steps if step.name in healthy}
-    same_workers = _workers(plan) == _workers(following)
+    same_workers = plan.workers == following.workers
 
     def stays(step: Step) -> bool:
         if earlier.get(step.name) != step:
@@ -48,10 +48,6 @@ def handed_on(plan: Plan, following: Plan, healthy: Collection[str]) -> set[str]
         if all(map(stays, needed)):
             kept.update(step.name for step in needed if step.service or step.role == "setup")
     return kept
-
-
-def _workers(plan: Plan) -> list[Step]:
-    return [step for step in plan.steps if step.worker is not None]
 
 
 def same_worker(one: Step, other: Step) -> bool:
